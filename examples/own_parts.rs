@@ -5,14 +5,13 @@ mod support;
 use std::sync::mpsc;
 
 use cofferdam::backend::Spec;
-use cofferdam::network::Network;
 use cofferdam::{
     Action, AuditRecord, AuditSink, Backend, Command, CredentialBroker, Decision, Error, Lease,
     LeaseRequest, Policy, ProcessBackend, Rules, Sandbox, SandboxBuilder, async_trait,
 };
 use support::{Result, mock};
 
-/// Adds a rule of its own to ordinary ones. Pass on each method that your rules use.
+/// Adds a rule of its own to ordinary ones.
 struct Freeze(Rules);
 
 impl Policy for Freeze {
@@ -25,8 +24,8 @@ impl Policy for Freeze {
         }
     }
 
-    fn network(&self) -> Option<Network> {
-        self.0.network()
+    fn base(&self) -> Option<&dyn Policy> {
+        Some(&self.0)
     }
 }
 

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use cofferdam::network::Network;
 use cofferdam::policy::RulesBuilder;
 use cofferdam::{
     Action, Decision, Error, JsonlSink, Limits, Policy, Result, Rules, SandboxBuilder, Verdict,
@@ -110,16 +109,12 @@ impl Policy for WithoutLimits {
         self.0.decide(action)
     }
 
-    fn hidden(&self) -> Vec<String> {
-        self.0.hidden()
+    fn base(&self) -> Option<&dyn Policy> {
+        Some(&self.0)
     }
 
-    fn readable(&self) -> Vec<PathBuf> {
-        self.0.readable()
-    }
-
-    fn network(&self) -> Option<Network> {
-        self.0.network()
+    fn limits(&self) -> Limits {
+        Limits::new()
     }
 
     fn fingerprint(&self) -> Option<String> {

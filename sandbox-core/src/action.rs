@@ -15,8 +15,8 @@ pub enum Action {
     Run(Invocation),
     /// Use a file through the sandbox's API.
     File(FileUse),
-    /// Use the host application's tool of this name.
-    Tool(String),
+    /// Use one of the host application's tools.
+    Tool(ToolUse),
     /// Use the credential of this name.
     Credential(String),
     /// Apply changes to a host directory.
@@ -44,6 +44,11 @@ impl Action {
         Self::File(FileUse { access, path: path.as_ref().into(), in_workspace })
     }
 
+    /// Using the application's tool of this name.
+    pub fn tool(name: impl Into<String>) -> Self {
+        Self::Tool(ToolUse { name: name.into() })
+    }
+
     /// Applying changes to these relative paths in a host directory.
     pub fn apply(
         directory: impl AsRef<Path>,
@@ -61,7 +66,7 @@ impl fmt::Display for Action {
             Self::File(FileUse { access, path, .. }) => {
                 write!(formatter, "{access} {}", printable(path))
             }
-            Self::Tool(name) => write!(formatter, "use the tool {}", printable(name)),
+            Self::Tool(tool) => write!(formatter, "use the tool {}", printable(&tool.name)),
             Self::Credential(name) => write!(formatter, "use the credential {}", printable(name)),
             Self::Resolve(name) => write!(formatter, "look up {}", printable(name)),
             Self::Connect(endpoint) => write!(formatter, "connect to {endpoint}"),
@@ -142,6 +147,14 @@ pub struct FileUse {
     pub path: PathBuf,
     /// Its path relative to the workspace, if it is in there.
     pub in_workspace: Option<PathBuf>,
+}
+
+/// The use of one of the application's tools.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct ToolUse {
+    /// Its name.
+    pub name: String,
 }
 
 /// The applying of changes.

@@ -120,6 +120,11 @@ impl Approval {
         Self { scope: None, by: by.into(), comment: None }
     }
 
+    /// Whether the answer is yes.
+    pub fn is_granted(&self) -> bool {
+        self.scope.is_some()
+    }
+
     /// Adds a comment.
     #[must_use]
     pub fn with_comment(self, comment: impl Into<String>) -> Self {

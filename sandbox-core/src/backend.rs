@@ -13,7 +13,9 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use crate::enforcement::Demands;
-pub use crate::gate::{Approved, InUse, Lineage, Process, Traffic};
+#[doc(hidden)]
+pub use crate::gate::{Approved, InUse, Traffic};
+pub use crate::gate::{Lineage, Process};
 use crate::network::Resolver;
 pub use crate::volume::{Claim, Mount, VolumeSource};
 use crate::{
@@ -85,6 +87,7 @@ impl Spec {
     }
 
     /// For a backend that cannot show the workspace where it was asked to. The gate follows.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_workspace_at(&self, path: &Path) -> Self {
         self.gate.move_workspace(path);
@@ -112,16 +115,19 @@ impl Spec {
     }
 
     /// Keeps the idle time-out from running, for as long as the result is held.
+    #[doc(hidden)]
     pub fn in_use(&self) -> Result<InUse> {
         self.gate.in_use()
     }
 
     /// Set if the policy asks for a gateway. Say that there is one with [`Info::with_gateway`].
+    #[doc(hidden)]
     pub fn traffic(&self) -> Option<Traffic> {
         self.gate.has_network().then(|| Traffic(self.gate.clone()))
     }
 
     /// Records something that the backend does by itself, with the keys of a JSON object.
+    #[doc(hidden)]
     pub async fn note(
         &self,
         event: &str,
@@ -133,11 +139,13 @@ impl Spec {
     }
 
     /// The application's broker of this name.
+    #[doc(hidden)]
     pub fn broker(&self, name: &str) -> Option<Arc<dyn CredentialBroker>> {
         self.brokers.get(name).cloned()
     }
 
     /// The application's resolver.
+    #[doc(hidden)]
     pub fn resolver(&self) -> Option<Arc<dyn Resolver>> {
         self.resolver.clone()
     }

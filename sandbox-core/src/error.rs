@@ -110,7 +110,7 @@ pub enum Error {
     #[error("{problem}: {}; {}", printable(reason), problem.fix())]
     Platform {
         /// What kind of trouble it is.
-        problem: Problem,
+        problem: PlatformProblem,
         /// What the platform says.
         reason: String,
     },
@@ -122,7 +122,7 @@ pub enum Error {
 /// The kind of an [`Error::Platform`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
-pub enum Problem {
+pub enum PlatformProblem {
     /// A quota has no room for it now.
     #[error("the quota is full")]
     QuotaFull,
@@ -146,7 +146,7 @@ pub enum Problem {
     Refused,
 }
 
-impl Problem {
+impl PlatformProblem {
     fn fix(self) -> &'static str {
         match self {
             Self::QuotaFull => "destroy other sandboxes, lower the limits or raise the quota",

@@ -10,6 +10,7 @@ pub struct SandboxId(u64);
 
 impl SandboxId {
     /// The same id as a number.
+    #[doc(hidden)]
     pub fn as_u64(self) -> u64 {
         self.0
     }

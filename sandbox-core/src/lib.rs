@@ -51,7 +51,7 @@ mod units;
 mod volume;
 mod workspace;
 
-pub use action::{Access, Action, Apply, FileUse, Invocation};
+pub use action::{Access, Action, Apply, FileUse, Invocation, ToolUse};
 pub use approval::{Approval, ApprovalRequest, ApprovalScope, Approver};
 pub use async_trait::async_trait;
 pub use audit::{AuditRecord, AuditSink, Outcome};
@@ -65,7 +65,7 @@ pub use child::{Child, ChildHandle, Event};
 pub use command::{Command, Signal, TerminalSize};
 pub use credential::{Attach, Credential, CredentialBroker, Lease, LeaseRequest};
 pub use enforcement::{Enforcement, Level, Restriction, Safeguard};
-pub use error::{BoxError, Error, Problem, Result};
+pub use error::{BoxError, Error, PlatformProblem, Result};
 pub use exit::{Exit, Limit, Report, Usage};
 pub use files::{FileType, Metadata, Transfer};
 pub use forward::ForwardedPort;

@@ -15,6 +15,11 @@ pub struct Output {
 }
 
 impl Output {
+    /// How it ended.
+    pub fn exit(&self) -> &Exit {
+        &self.exit
+    }
+
     /// Standard output.
     pub fn stdout(&self) -> &Captured {
         &self.stdout

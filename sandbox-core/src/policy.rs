@@ -13,24 +13,30 @@ pub trait Policy: Send + Sync {
     /// Decides on one action. A command waits for the answer, so be quick, and do not block.
     fn decide(&self, action: &Action) -> Decision;
 
+    /// The policy that this one wraps. Its limits, hidden and readable paths and network then hold,
+    /// unless this one gives its own.
+    fn base(&self) -> Option<&dyn Policy> {
+        None
+    }
+
     /// The most that a sandbox may use. The builder's own limits can only lower these.
     fn limits(&self) -> Limits {
-        Limits::new()
+        self.base().map(Policy::limits).unwrap_or_default()
     }
 
     /// More patterns to hide in the workspace. The builder cannot reveal what they match.
     fn hidden(&self) -> Vec<String> {
-        Vec::new()
+        self.base().map(Policy::hidden).unwrap_or_default()
     }
 
     /// More host paths to show, read-only.
     fn readable(&self) -> Vec<PathBuf> {
-        Vec::new()
+        self.base().map(Policy::readable).unwrap_or_default()
     }
 
     /// How the sandbox reaches the network. With none, it has no gateway at all.
     fn network(&self) -> Option<Network> {
-        None
+        self.base()?.network()
     }
 
     /// A hash of the rules, for the audit trail.
@@ -48,6 +54,10 @@ impl<F: Fn(&Action) -> Decision + Send + Sync> Policy for F {
 impl<P: Policy + ?Sized> Policy for Arc<P> {
     fn decide(&self, action: &Action) -> Decision {
         P::decide(self, action)
+    }
+
+    fn base(&self) -> Option<&dyn Policy> {
+        P::base(self)
     }
 
     fn limits(&self) -> Limits {

@@ -30,6 +30,7 @@ pub fn command_line(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Strin
 }
 
 /// Bytes in lower-case hexadecimal.
+#[doc(hidden)]
 pub fn hex(bytes: &[u8]) -> String {
     bytes
         .iter()

@@ -49,11 +49,11 @@ impl GitHubAppBroker {
         let app = required("a GitHub App", "GITHUB_APP_ID")?;
         let broker =
             Self::new(app.expose_secret(), required("a GitHub App", "GITHUB_APP_PRIVATE_KEY")?)?;
-        setting("GITHUB_API_URL").into_iter().try_fold(broker, |broker, url| broker.with_api(&url))
+        setting("GITHUB_API_URL").into_iter().try_fold(broker, |broker, url| broker.with_api_url(&url))
     }
 
     /// Uses the API of a GitHub Enterprise Server.
-    pub fn with_api(self, url: &str) -> Result<Self> {
+    pub fn with_api_url(self, url: &str) -> Result<Self> {
         Ok(Self { api: Api::new(url, None)?, ..self })
     }
 

@@ -39,7 +39,7 @@ impl OAuth2Broker {
     }
 
     /// Revokes tokens at this URL. Without one, they cannot be revoked.
-    pub fn with_revocation(self, url: &str) -> Result<Self> {
+    pub fn with_revocation_url(self, url: &str) -> Result<Self> {
         Ok(Self { revocation: Some(Api::new(url, None)?), ..self })
     }
 
@@ -97,7 +97,7 @@ impl FromScope {
         let broker = OAuth2Broker::new(&request.target, client, local::variable(secret)?)?;
         Ok(text(request, SETTINGS[2])?
             .into_iter()
-            .try_fold(broker, OAuth2Broker::with_revocation)?)
+            .try_fold(broker, OAuth2Broker::with_revocation_url)?)
     }
 }
 

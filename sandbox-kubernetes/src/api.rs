@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cofferdam_core::{Error, Problem, Result};
+use cofferdam_core::{Error, PlatformProblem, Result};
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -180,9 +180,9 @@ impl Api {
                     "apply what \"cofferdam kubernetes manifests\" prints",
                 );
             }
-            403 if message.contains("exceeded quota") => Problem::QuotaFull,
-            429 => Problem::Throttled,
-            _ => Problem::Refused,
+            403 if message.contains("exceeded quota") => PlatformProblem::QuotaFull,
+            429 => PlatformProblem::Throttled,
+            _ => PlatformProblem::Refused,
         };
         Error::Platform { problem, reason: message }
     }

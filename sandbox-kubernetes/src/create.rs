@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam_core::backend::Spec;
-use cofferdam_core::{Level, Problem, Restriction, Result, Safeguard, Sandbox, async_trait};
+use cofferdam_core::{Level, PlatformProblem, Restriction, Result, Safeguard, Sandbox, async_trait};
 use cofferdam_host::container::{self, Remote, check_paths, explain, open_origin};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::contained::{CPU_DIRECTORY, Contained};
@@ -100,7 +100,7 @@ impl Wall for Attachment {
         let reason = said.unwrap_or(
             "the attachment was closed by the cluster, or by something on the way".into(),
         );
-        Some(Loss { problem: Some(Problem::ConnectionLost), reason })
+        Some(Loss { problem: Some(PlatformProblem::ConnectionLost), reason })
     }
 }
 

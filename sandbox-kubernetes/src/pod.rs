@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use cofferdam_core::{Error, Problem, Result};
+use cofferdam_core::{Error, PlatformProblem, Result};
 use cofferdam_host::Loss;
 use futures_util::StreamExt;
 use hyper::Method;
@@ -56,7 +56,7 @@ impl Pod {
         match (status::obstacle(&pod), blind) {
             (Some(error), _) => Err(error),
             _ if status::is_running(&pod, container) => Ok(()),
-            (_, Some(reason)) => Err(Error::Platform { problem: Problem::Refused, reason }),
+            (_, Some(reason)) => Err(Error::Platform { problem: PlatformProblem::Refused, reason }),
             _ => Err(status::delay(&pod)),
         }
     }

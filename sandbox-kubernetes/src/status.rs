@@ -1,6 +1,6 @@
 //! What a pod's status means. No I/O.
 
-use cofferdam_core::{Error, Problem};
+use cofferdam_core::{Error, PlatformProblem};
 use cofferdam_host::Loss;
 use serde_json::Value;
 
@@ -39,7 +39,7 @@ pub(crate) fn end(pod: &Value) -> Option<Loss> {
     let evicted = condition(pod, "DisruptionTarget", "True")
         .or((status["reason"] == "Evicted").then_some(status));
     if let Some(cause) = evicted {
-        return Some(Loss { problem: Some(Problem::Evicted), reason: words(cause) });
+        return Some(Loss { problem: Some(PlatformProblem::Evicted), reason: words(cause) });
     } else if pod["metadata"]["deletionTimestamp"].is_string() {
         return Some("its pod was deleted from outside; create a new one".into());
     } else if status["reason"].is_string() && has_ended(pod) {
@@ -59,9 +59,9 @@ pub(crate) fn obstacle(pod: &Value) -> Option<Error> {
         let waiting = &status["state"]["waiting"];
         let problem = match waiting["reason"].as_str()? {
             "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
-                Problem::ImagePull
+                PlatformProblem::ImagePull
             }
-            "CreateContainerConfigError" | "CreateContainerError" => Problem::Refused,
+            "CreateContainerConfigError" | "CreateContainerError" => PlatformProblem::Refused,
             _ => return None,
         };
         Some(Error::Platform {
@@ -71,7 +71,7 @@ pub(crate) fn obstacle(pod: &Value) -> Option<Error> {
     });
     stuck.or_else(|| {
         end(pod).map(|Loss { problem, reason }| Error::Platform {
-            problem: problem.unwrap_or(Problem::Refused),
+            problem: problem.unwrap_or(PlatformProblem::Refused),
             reason,
         })
     })
@@ -88,7 +88,7 @@ pub(crate) fn delay(pod: &Value) -> Error {
         .map(words)
         .or_else(|| Some(format!("its node is still at {}", waiting()?)));
     Error::Platform {
-        problem: Problem::Unschedulable,
+        problem: PlatformProblem::Unschedulable,
         reason: reason.unwrap_or("no scheduler has answered".into()),
     }
 }

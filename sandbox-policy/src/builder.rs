@@ -11,7 +11,7 @@ use crate::Rules;
 use crate::reach::Reach;
 use crate::rule::{Table, Written};
 
-/// Builds [`Rules`]. Each method is a key of the policy file, and rules have the same syntax.
+/// Builds [`Rules`]. It can say all that a policy file can, and rules have the same syntax.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[must_use]
 pub struct RulesBuilder {
@@ -74,7 +74,7 @@ impl RulesBuilder {
     }
 
     /// A rule on applying changes to paths, such as `Makefile`.
-    pub fn apply(self, verdict: Verdict, rule: &str) -> Self {
+    pub fn change(self, verdict: Verdict, rule: &str) -> Self {
         self.rule(Table::Apply, verdict, rule)
     }
 
@@ -125,9 +125,9 @@ impl RulesBuilder {
     pub fn registry(
         mut self,
         ecosystem: Ecosystem,
-        indexes: impl IntoIterator<Item = String>,
+        indexes: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        self.reach.registries.insert(ecosystem, indexes.into_iter().collect());
+        self.reach.registries.insert(ecosystem, indexes.into_iter().map(Into::into).collect());
         self
     }
 

@@ -160,7 +160,7 @@ impl Policy for Rules {
             Action::File(file) => files
                 .decide(file.access, Some(&file.path), file.in_workspace.as_deref())
                 .unwrap_or(other_files),
-            Action::Tool(name) => tools.decide(name),
+            Action::Tool(tool) => tools.decide(&tool.name),
             Action::Credential(name) => return self.0.of_credential(name),
             Action::Resolve(name) => return network.resolve(name),
             Action::Connect(endpoint) => {

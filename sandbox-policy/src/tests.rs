@@ -154,9 +154,9 @@ fn files_tools_and_changes_have_rules_of_their_own() {
         (file(Access::Read, "/w/tmp/private/a"), Allow),
         (file(Access::Read, "/w/docs/public/a"), Allow),
         (file(Access::Write, "/w/docs/public/a"), Ask),
-        (Action::Tool("send_log".into()), Allow),
-        (Action::Tool("send_mail".into()), Ask),
-        (Action::Tool("other".into()), Deny),
+        (Action::tool("send_log"), Allow),
+        (Action::tool("send_mail"), Ask),
+        (Action::tool("other"), Deny),
         (Action::apply("/h", ["a", "b"]), Allow),
         (Action::apply("/h", ["a", "b/Makefile"]), Ask),
     ] {
@@ -234,6 +234,25 @@ fn a_ceiling_bounds_limits_and_paths_too() {
     );
 }
 
+#[test]
+fn a_policy_that_wraps_another_keeps_its_limits_paths_and_network_but_not_its_hash() {
+    struct Strict(Rules);
+    impl Policy for Strict {
+        fn decide(&self, _: &Action) -> cofferdam_core::Decision {
+            cofferdam_core::Decision::deny("strict")
+        }
+        fn base(&self) -> Option<&dyn Policy> {
+            Some(&self.0)
+        }
+    }
+    let text = "limits.cpus = 1\nnetwork.allow = ['a.test']\n[filesystem]\nread = ['/a']\nhide = ['x']";
+    let base = Rules::from_toml(text).unwrap();
+    let strict = Strict(base.clone());
+    assert_eq!((strict.limits().cpus(), strict.hidden()), (1.0, vec!["x".into()]));
+    assert_eq!((strict.readable(), strict.network()), (base.readable(), base.network()));
+    assert!(strict.network().is_some() && strict.fingerprint().is_none());
+}
+
 fn line(words: &'static [&'static str]) -> impl Strategy<Value = String> {
     (select(&["git", "kubectl", "x"][..]), vec(select(words), 0..5))
         .prop_map(|(program, words)| format!("{program} {}", words.join(" ")))
@@ -282,7 +301,7 @@ proptest! {
 
     #[test]
     fn any_rule_is_taken_or_quoted_in_the_error(text in r#"[a*\[{/'" =é!.-]{1,9}"#) {
-        let built = Rules::builder().command(Ask, &text).file(Ask, &text).apply(Ask, &text).build();
+        let built = Rules::builder().command(Ask, &text).file(Ask, &text).change(Ask, &text).build();
         prop_assert!(built.err().is_none_or(|error| error.to_string().contains(text.trim())));
     }
 }

@@ -84,7 +84,7 @@ impl Toolbox {
     /// The tools to offer: all that the policy does not deny.
     pub fn definitions(&self) -> Vec<Definition> {
         let verdict =
-            |name: &str| self.sandbox().gate().decide(&Action::Tool(name.into())).verdict();
+            |name: &str| self.sandbox().gate().decide(&Action::tool(name)).verdict();
         ALL.iter().filter(|tool| verdict(tool.name()) != Verdict::Deny).cloned().collect()
     }
 
@@ -109,7 +109,7 @@ impl Toolbox {
         let context =
             Context { sandbox: &**sandbox, session, processes, editing, budget: self.budget };
         let work = (tool.prepare)(arguments, context)?;
-        let permit = sandbox.gate().admit(Action::Tool(name.into())).await?;
+        let permit = sandbox.gate().admit(Action::tool(name)).await?;
         let answer = work.await;
         permit.finish(if answer.is_ok() { Outcome::Success } else { Outcome::Failure }).await?;
         answer

@@ -11,7 +11,7 @@ use serde_json::json;
 #[tokio::test]
 async fn an_agent_is_offered_the_tools_and_reads_each_reply() {
     let policy = |action: &Action| match action {
-        Action::Tool(name) if name == "edit_file" => Decision::deny("no-edits"),
+        Action::Tool(tool) if tool.name == "edit_file" => Decision::deny("no-edits"),
         _ => Decision::allow("default"),
     };
     let builder = SandboxBuilder::new(ProcessBackend::new()).policy(policy);

@@ -68,7 +68,7 @@ impl Approvals {
                     None,
                     Some(format!("it needs approval, and asking failed: {error}")),
                 ),
-                Ok(Ok(answer)) if answer.scope.is_some() => (Outcome::Success, Some(answer), None),
+                Ok(Ok(answer)) if answer.is_granted() => (Outcome::Success, Some(answer), None),
                 Ok(Ok(answer)) => {
                     let comment = answer
                         .comment

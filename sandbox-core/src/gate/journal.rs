@@ -65,7 +65,7 @@ impl Journal {
                 record.with(json!({ "directory": invocation.directory.as_ref().map(printable) }))
             }
             Action::File(file) => about(&format!("file.{}", file.access), printable(&file.path)),
-            Action::Tool(name) => about("tool", name.clone()),
+            Action::Tool(tool) => about("tool", tool.name.clone()),
             Action::Credential(name) => about("credential", name.clone()),
             Action::Apply(apply) => about("apply", printable(&apply.directory)),
             Action::Resolve(name) => about("resolve", name.clone()),

@@ -70,7 +70,7 @@ impl Default for Governance {
 /// ```
 /// # use cofferdam_core::{Action, Outcome, Result, Sandbox};
 /// # async fn example(sandbox: &dyn Sandbox) -> Result<()> {
-/// let permit = sandbox.gate().admit(Action::Tool("send_email".into())).await?;
+/// let permit = sandbox.gate().admit(Action::tool("send_email")).await?;
 /// // ... send it ...
 /// permit.finish(Outcome::Success).await?;
 /// # Ok(()) }
@@ -167,6 +167,7 @@ impl Gate {
     }
 
     /// For backends: whether there is a policy.
+    #[doc(hidden)]
     pub fn has_policy(&self) -> bool {
         self.policy().is_some()
     }

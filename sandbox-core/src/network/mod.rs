@@ -38,6 +38,7 @@ pub struct Network {
 
 impl Network {
     /// The routes to a host.
+    #[doc(hidden)]
     pub fn routes_to<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a Route> {
         self.routes.iter().filter(|route| route.to.matches_host(host))
     }
@@ -82,6 +83,7 @@ impl Route {
     }
 
     /// The ports that connections may be let through to.
+    #[doc(hidden)]
     pub fn open_ports(&self) -> Vec<u16> {
         match self.to.port() {
             _ if !self.is_open => Vec::new(),
@@ -105,6 +107,7 @@ pub struct TrafficLimits {
 
 impl TrafficLimits {
     /// For each limit, the lower of the values that were set.
+    #[doc(hidden)]
     #[must_use]
     pub fn min(self, other: Self) -> Self {
         fn lower<T: Ord>(own: Option<T>, other: Option<T>) -> Option<T> {
@@ -118,6 +121,7 @@ impl TrafficLimits {
     }
 
     /// For each limit, this value if it was set, or else the other's.
+    #[doc(hidden)]
     #[must_use]
     pub fn or(self, other: Self) -> Self {
         Self {

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cofferdam_core::backend::Lineage;
-use cofferdam_core::{Error, Limit, Problem, Result, async_trait};
+use cofferdam_core::{Error, Limit, PlatformProblem, Result, async_trait};
 use cofferdam_wire::{self as wire, CONTROL, Failure, Fault, Request};
 use egress::Gateway;
 use state::State;
@@ -45,7 +45,7 @@ pub trait Wall: Send {
 #[derive(Debug, Clone)]
 pub struct Loss {
     /// Set if the platform is the cause.
-    pub problem: Option<Problem>,
+    pub problem: Option<PlatformProblem>,
     /// For people.
     pub reason: String,
 }
@@ -87,7 +87,7 @@ impl Channel {
                     self.open(&Request::Usage, Purpose("reach", "the guest".into())).ok()?;
                 if tokio::time::timeout(patience, stream.next()).await.is_err() {
                     let reason = format!("it has not answered for {patience:?}");
-                    break Some(Loss { problem: Some(Problem::ConnectionLost), reason });
+                    break Some(Loss { problem: Some(PlatformProblem::ConnectionLost), reason });
                 }
             }
         };

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use cofferdam::{Backend, Command, Error, KubernetesBackend, Problem, SandboxBuilder};
+use cofferdam::{Backend, Command, Error, KubernetesBackend, PlatformProblem, SandboxBuilder};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::cluster::{BUSYBOX, Namespace, state};
 use crate::support::{assert_has, eventually, run};
 
 #[track_caller]
-fn assert_is(error: &Error, expected: Problem, words: &str) {
+fn assert_is(error: &Error, expected: PlatformProblem, words: &str) {
     assert!(matches!(error, Error::Platform { problem, .. } if *problem == expected), "{error}");
     assert_has(&error.to_string(), words);
 }
@@ -33,17 +33,17 @@ async fn a_pod_that_cannot_start_is_a_typed_error_and_is_removed() {
         ),
         refusal(namespace.backend("localhost:1/absent:1")),
     );
-    assert_is(&unplaced, Problem::Unschedulable, "didn't match");
-    assert_is(&unpulled, Problem::ImagePull, "absent:1");
+    assert_is(&unplaced, PlatformProblem::Unschedulable, "didn't match");
+    assert_is(&unpulled, PlatformProblem::ImagePull, "absent:1");
     let builder = SandboxBuilder::new(namespace.backend(BUSYBOX));
     tokio::time::timeout(Duration::from_millis(300), builder.create()).await.unwrap_err();
     eventually("no pod is left", || namespace.sh("k get pods -o name").is_empty()).await;
 
     namespace.sh(r#"k patch quota cofferdam -p '{"spec": {"hard": {"pods": "0"}}}'; k wait quota/cofferdam --for 'jsonpath={.status.hard.pods}=0'"#);
-    assert_is(&refusal(namespace.backend(BUSYBOX)).await, Problem::QuotaFull, "pods=0");
+    assert_is(&refusal(namespace.backend(BUSYBOX)).await, PlatformProblem::QuotaFull, "pods=0");
     assert_is(
         &refusal(namespace.backend(BUSYBOX).namespace("default")).await,
-        Problem::Refused,
+        PlatformProblem::Refused,
         "forbidden",
     );
 }
@@ -81,11 +81,11 @@ async fn an_eviction_and_a_lost_attachment_are_told_apart() {
     namespace.sh(&format!(
         "echo '{eviction}' | k create --raw /api/v1/namespaces/lost/pods/{name}/eviction -f -"
     ));
-    assert_is(&child.wait().await.unwrap_err(), Problem::Evicted, "Eviction API");
+    assert_is(&child.wait().await.unwrap_err(), PlatformProblem::Evicted, "Eviction API");
 
     let mut child = lost.spawn(wait()).await.unwrap();
     cut.send(()).unwrap();
-    assert_is(&child.wait().await.unwrap_err(), Problem::ConnectionLost, "create a new one");
+    assert_is(&child.wait().await.unwrap_err(), PlatformProblem::ConnectionLost, "create a new one");
     lost.destroy().await.unwrap();
     assert_eq!(namespace.sh("k get pods -o name"), "");
 }
@@ -153,6 +153,6 @@ async fn throttling_is_retried_a_bounded_number_of_times_and_a_missing_kubeconfi
         "{{ current-context: a, contexts: [{{ name: a, context: {{ cluster: a }} }}], clusters: [{{ name: a, cluster: {{ server: '{url}' }} }}] }}"
     );
     std::fs::write(file, config).unwrap();
-    assert_is(&refusal(backend).await, Problem::Throttled, "Too many requests");
+    assert_is(&refusal(backend).await, PlatformProblem::Throttled, "Too many requests");
     assert_eq!(calls.load(Relaxed), 2 + 6);
 }

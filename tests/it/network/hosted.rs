@@ -151,7 +151,7 @@ async fn a_github_token_is_narrowed_and_revoked() {
     })
     .await;
     let create = async |key: &str, scope: &str| {
-        let broker = GitHubAppBroker::new("4821", key).unwrap().with_api(&api).unwrap();
+        let broker = GitHubAppBroker::new("4821", key).unwrap().with_api_url(&api).unwrap();
         builder()
             .policy(lending(&site, &format!("source = 'github-app:acme'\n{scope}")))
             .broker("github-app", broker)
