@@ -1,14 +1,17 @@
-//! The little of DNS that a stub resolver needs (RFC 1035). No I/O.
+//! Reads a stub resolver's queries, and writes our replies. No I/O.
 
 use std::net::Ipv4Addr;
 
-const HEADER: usize = 12;
-const LONGEST_NAME: usize = 255;
-const TYPE_A_IN: [u8; 4] = [0, 1, 0, 1];
+use hickory_proto::op::{self, Header, Message, MessageType, Metadata, OpCode, ResponseCode};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
 
-pub(crate) struct Query<'a> {
-    /// The header and the question.
-    bytes: &'a [u8],
+const HEADER: usize = 12;
+const SECONDS_TO_LIVE: u32 = 5;
+
+pub(crate) struct Query {
+    metadata: Metadata,
+    question: op::Query,
     /// A byte that cannot be in a host's name stands as `?`.
     pub(crate) name: String,
 }
@@ -19,45 +22,47 @@ pub(crate) enum Reply {
     NoName,
 }
 
-impl<'a> Query<'a> {
-    /// Absent unless it is a standard query with one question.
-    pub(crate) fn parse(packet: &'a [u8]) -> Option<Self> {
-        let header = packet.first_chunk::<HEADER>()?;
-        if header[2] & 0xf8 != 0 || header[4..6] != [0, 1] {
+impl Query {
+    /// Absent unless it is a standard query with one question. Nothing after that is read.
+    pub(crate) fn parse(packet: &[u8]) -> Option<Self> {
+        let mut decoder = BinDecoder::new(packet);
+        let Header { metadata, counts } = Header::read(&mut decoder).ok()?;
+        let kind = (metadata.message_type, metadata.op_code, counts.queries);
+        if kind != (MessageType::Query, OpCode::Query, 1) {
             return None;
         }
-        let (mut position, mut labels) = (HEADER, Vec::new());
-        while let length @ 1.. = usize::from(*packet.get(position)?) {
-            let label = packet.get(position + 1..position + 1 + length).filter(|_| length < 64)?;
-            let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
-            labels.push(String::from_iter(
-                label.iter().map(|byte| if is_plain(byte) { char::from(*byte) } else { '?' }),
-            ));
-            position += 1 + length;
+        let question = op::Query::read(&mut decoder).ok()?;
+        // A first name has nothing to point back to.
+        let spelt_out: usize = question.name().iter().map(|label| label.len() + 1).sum();
+        if decoder.index() != HEADER + spelt_out + 5 {
+            return None;
         }
-        let bytes = packet.get(..position + 5).filter(|_| position - HEADER < LONGEST_NAME)?;
-        Some(Self { bytes, name: labels.join(".") })
+        let plain = |byte: &u8| match byte.is_ascii_alphanumeric() || b"-_".contains(byte) {
+            true => char::from(*byte),
+            false => '?',
+        };
+        let labels = question.name().iter().map(|label| String::from_iter(label.iter().map(plain)));
+        Some(Self { name: Vec::from_iter(labels).join("."), metadata, question })
     }
 
     pub(crate) fn wants_ipv4(&self) -> bool {
-        self.bytes.ends_with(&TYPE_A_IN)
+        (self.question.query_type(), self.question.query_class()) == (RecordType::A, DNSClass::IN)
     }
 
-    pub(crate) fn reply(&self, reply: &Reply) -> Vec<u8> {
-        let mut packet = self.bytes.to_vec();
-        // A response, authoritative, with recursion as it was asked for, and available.
-        packet[2] = 0x84 | (packet[2] & 1);
-        packet[3] = 0x80 | if matches!(reply, Reply::NoName) { 3 } else { 0 };
-        packet[6..HEADER].fill(0);
-        if let Reply::Address(address) = reply {
-            packet[7] = 1;
-            // The question's name, its type and class, five seconds to live, and four bytes.
-            packet.extend(
-                [&[0xc0, HEADER as u8][..], &TYPE_A_IN, &[0, 0, 0, 5, 0, 4], &address.octets()]
-                    .concat(),
-            );
+    pub(crate) fn reply(&self, reply: &Reply) -> Option<Vec<u8>> {
+        let mut message = Message::response(self.metadata.id, OpCode::Query);
+        message.metadata.recursion_desired = self.metadata.recursion_desired;
+        (message.metadata.authoritative, message.metadata.recursion_available) = (true, true);
+        message.add_query(self.question.clone());
+        match reply {
+            Reply::Address(address) => {
+                let (name, data) = (self.question.name().clone(), RData::A((*address).into()));
+                message.add_answer(Record::from_rdata(name, SECONDS_TO_LIVE, data));
+            }
+            Reply::NoRecord => {}
+            Reply::NoName => message.metadata.response_code = ResponseCode::NXDomain,
         }
-        packet
+        message.to_vec().ok()
     }
 }
 
@@ -84,7 +89,7 @@ mod tests {
         fn any_packet_is_ignored_or_gets_a_reply_that_is_no_query(rest in vec(prop_oneof![0u8..4, any::<u8>()], 0..40)) {
             let packet = [START, &rest].concat();
             if let Some(query) = Query::parse(&packet) {
-                let reply = query.reply(&Reply::Address(Ipv4Addr::LOCALHOST));
+                let reply = query.reply(&Reply::Address(Ipv4Addr::LOCALHOST)).unwrap();
                 prop_assert!(reply.len() <= packet.len() + 16 && reply[..2] == packet[..2] && Query::parse(&reply).is_none());
             }
         }

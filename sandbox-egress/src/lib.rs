@@ -97,8 +97,8 @@ pub mod fuzz {
     }
 
     pub fn dns(packet: &[u8]) {
-        let reply =
-            Query::parse(packet).map(|query| query.reply(&Reply::Address([127, 128, 0, 1].into())));
+        let reply = Query::parse(packet)
+            .and_then(|query| query.reply(&Reply::Address([127, 128, 0, 1].into())));
         assert!(
             reply.is_none_or(
                 |reply| reply.len() <= packet.len() + 16 && Query::parse(&reply).is_none()

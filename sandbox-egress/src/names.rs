@@ -52,7 +52,7 @@ pub(crate) async fn answer(shared: &Shared, packet: &[u8]) -> Option<Answer> {
         Some(_) => Reply::NoRecord,
         None => Reply::NoName,
     };
-    Some(Answer { packet: query.reply(&reply), listen })
+    Some(Answer { packet: query.reply(&reply)?, listen })
 }
 
 /// Clients ask for both kinds of address at once, so only one of the two is recorded.
