@@ -4,18 +4,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::PoisonError;
 
 use cofferdam_core::{Error, FileType, Result, Withheld};
-use cofferdam_wire::Entry;
 
 use super::candidates::{Candidate, Candidates};
 use super::node::{Node, is_same, look_alike};
 use super::spool::Spool;
 use super::store::Difference;
 use super::{Collector, Detail};
-use crate::files::Receiver;
 use crate::git::control::{is_control_file, within_git};
 use crate::git::index;
 use crate::workspace::Origin;
@@ -69,14 +67,11 @@ pub(super) async fn with_content(
     };
     let paths: Vec<_> =
         found.values().filter(needs_content).map(|found| found.path.clone()).collect();
-    let mut fetched = Fetched {
-        spool,
-        awaited: paths.iter().map(|path| (path.clone(), None)).collect(),
-        current: None,
-    };
-    collector.files.fetch(&collector.workspace, &paths, &mut fetched).await?;
-    for (path, node) in fetched.awaited {
-        // A command that is still running may have removed the file since it was listed.
+    for (path, item) in collector.fetch(&paths, spool).await? {
+        let node = item.map(|(entry, content)| match Node::from_entry(&entry) {
+            Node::File { mode, .. } => Node::File { mode, content },
+            other => other,
+        });
         found.entry(path).and_modify(|difference| difference.new = node);
     }
 
@@ -197,36 +192,4 @@ fn settle(
         .or((is_link_in_git || (!is_directory && is_control_file(path)))
             .then_some(Withheld::GitControlFile));
     Ok(old.is_some() || new.is_some())
-}
-
-/// Stores the files that the guest sends.
-struct Fetched<'a> {
-    spool: &'a mut Spool,
-    awaited: BTreeMap<PathBuf, Option<Node>>,
-    current: Option<PathBuf>,
-}
-
-impl Receiver for Fetched<'_> {
-    fn entry(&mut self, entry: Entry) -> Result<()> {
-        let path = entry.path.as_path();
-        let Some(slot @ None) = self.awaited.get_mut(path) else {
-            return Err(Error::Protocol("an entry that was not asked for".into()));
-        };
-        *slot = Some(match Node::from_entry(&entry) {
-            Node::File { mode, .. } => Node::File { mode, content: self.spool.begin() },
-            other => other,
-        });
-        self.current = Some(path.into());
-        Ok(())
-    }
-
-    fn content(&mut self, data: &[u8]) -> Result<()> {
-        match self.current.as_ref().and_then(|path| Some((path, self.awaited.get_mut(path)?))) {
-            Some((path, Some(Node::File { content, .. }))) => self
-                .spool
-                .extend(content, data)
-                .map_err(|error| Error::io("keep a copy of", path, error)),
-            _ => Err(Error::Protocol("content with no file".into())),
-        }
-    }
 }

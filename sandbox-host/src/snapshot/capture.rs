@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use cofferdam_core::{Error, Result};
-use cofferdam_wire::{Entry, EntryKind};
+use cofferdam_wire::EntryKind;
 
 use super::{Base, Frozen, Item};
 use crate::changes::spool::Spool;
 use crate::changes::{Collector, is_edited_on_host};
-use crate::files::Receiver;
 
 pub(super) async fn capture(collector: Collector, base: Option<Arc<Base>>) -> Result<Frozen> {
     let taken = UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -32,19 +31,10 @@ pub(super) async fn capture(collector: Collector, base: Option<Arc<Base>>) -> Re
     let present = Vec::from_iter(
         candidates.iter().filter(|(_, it)| it.now.is_some()).map(|(path, _)| path.clone()),
     );
-    let mut fetched = Fetched {
-        layer: candidates.into_keys().map(|path| (path, None)).collect(),
-        spool: Spool::new(collector.spool.clone()),
-        current: None,
-    };
-    collector.files.fetch(&collector.workspace, &present, &mut fetched).await?;
-    Ok(Frozen {
-        base,
-        layer: without_orphans(fetched.layer),
-        contested,
-        spool: fetched.spool,
-        taken,
-    })
+    let mut spool = Spool::new(collector.spool.clone());
+    let mut layer = BTreeMap::from_iter(candidates.into_keys().map(|path| (path, None)));
+    layer.extend(collector.fetch(&present, &mut spool).await?);
+    Ok(Frozen { base, layer: without_orphans(layer), contested, spool, taken })
 }
 
 /// What is beneath a path that is no directory goes with that path.
@@ -56,36 +46,4 @@ fn without_orphans(layer: BTreeMap<PathBuf, Item>) -> BTreeMap<PathBuf, Item> {
         }
     }
     kept
-}
-
-struct Fetched {
-    layer: BTreeMap<PathBuf, Item>,
-    spool: Spool,
-    current: Option<PathBuf>,
-}
-
-impl Receiver for Fetched {
-    fn entry(&mut self, entry: Entry) -> Result<()> {
-        let is_plain = matches!(
-            entry.kind,
-            EntryKind::File | EntryKind::Directory | EntryKind::Symlink(_) | EntryKind::Special
-        );
-        let Some(slot @ None) = self.layer.get_mut(entry.path.as_path()).filter(|_| is_plain)
-        else {
-            return Err(Error::Protocol("an entry that was not asked for".into()));
-        };
-        self.current = (entry.kind == EntryKind::File).then(|| entry.path.as_path().into());
-        *slot = Some((entry, self.spool.begin()));
-        Ok(())
-    }
-
-    fn content(&mut self, data: &[u8]) -> Result<()> {
-        match self.current.as_ref().and_then(|path| self.layer.get_mut(path)?.as_mut()) {
-            Some((entry, content)) => self
-                .spool
-                .extend(content, data)
-                .map_err(|error| Error::io("keep a copy of", entry.path.as_path(), error)),
-            None => Err(Error::Protocol("content with no file".into())),
-        }
-    }
 }

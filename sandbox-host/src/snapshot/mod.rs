@@ -16,16 +16,13 @@ use std::time::Duration;
 use base::Base;
 use cofferdam_core::backend::SnapshotStore;
 use cofferdam_core::{Error, Result, Snapshot, Workspace, WorkspaceSource, async_trait};
-use cofferdam_wire::{Entry, EntryKind};
+use cofferdam_wire::EntryKind;
 pub use read::open_snapshot;
 use tokio::sync::OnceCell;
 
 use crate::blocking;
-use crate::changes::Collector;
-use crate::changes::spool::{Blob, Spool};
-
-/// What the sandbox has at one path. A file's content is in the spool.
-type Item = Option<(Entry, Blob)>;
+use crate::changes::spool::Spool;
+use crate::changes::{Collector, Item};
 
 struct Frozen {
     /// Absent for a workspace that started empty.

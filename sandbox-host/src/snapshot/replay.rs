@@ -27,6 +27,8 @@ pub(super) async fn replay(collector: Collector, frozen: Arc<Frozen>) -> Result<
     }
     let current = collector.candidates().await?;
     let paths: BTreeSet<_> = current.keys().chain(frozen.layer.keys()).collect();
+    let original = origin.map(|it| it.listing.among(paths.iter().map(|path| path.as_path())));
+    let original = original.unwrap_or_default();
     let mut stream = collector
         .files
         .channel
@@ -37,7 +39,8 @@ pub(super) async fn replay(collector: Collector, frozen: Arc<Frozen>) -> Result<
             continue;
         }
         let failed = |error| Error::io("restore", path, error);
-        let wanted = wanted(&frozen, origin, path).map_err(failed)?;
+        let wanted =
+            wanted(&frozen, origin, path, original.contains(path.as_path())).map_err(failed)?;
         if let Some((entry, _)) =
             wanted.as_ref().filter(|(entry, _)| entry.kind == EntryKind::Directory)
         {
@@ -66,6 +69,7 @@ fn wanted<'a>(
     frozen: &'a Frozen,
     origin: Option<&'a Origin>,
     path: &Path,
+    is_original: bool,
 ) -> io::Result<Wanted<'a>> {
     let is_hidden = origin.is_some_and(|origin| origin.hides(path));
     // A stricter policy hides an edited copy of a file as well as the file.
@@ -75,7 +79,7 @@ fn wanted<'a>(
             .clone()
             .map(|(entry, content)| (entry, Box::new(frozen.spool.reader(content)) as _)));
     }
-    let Some(origin) = origin.filter(|origin| !is_hidden && origin.listing.has(path)) else {
+    let Some(origin) = origin.filter(|_| !is_hidden && is_original) else {
         return Ok(None);
     };
     match describe(&origin.directory, path, path)?.filter(|entry| entry.kind != EntryKind::Special)

@@ -1,6 +1,6 @@
 //! The names that a tree had at the start, in about as many bytes as they are long.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -35,9 +35,16 @@ impl Listing {
         self.0.extend(other.0);
     }
 
-    pub(crate) fn has(&self, path: &Path) -> bool {
-        let (parent, name) = (path.parent().unwrap_or(path), path.file_name());
-        self.children(parent).any(|(child, _)| Some(child) == name)
+    /// Those of these paths that it has. Each directory is read once, however wide it is.
+    pub(crate) fn among<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> HashSet<&'a Path> {
+        let mut names = HashMap::<_, HashSet<_>>::new();
+        let is_listed = |path: &&'a Path| {
+            path.parent().zip(path.file_name()).is_some_and(|(parent, name)| {
+                let listed = || self.children(parent).map(|(child, _)| child).collect();
+                names.entry(parent).or_insert_with(listed).contains(name)
+            })
+        };
+        paths.filter(is_listed).collect()
     }
 
     /// Empty if the path was no directory.
