@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Backend, Error, Result, Sandbox, async_trait};
 use cofferdam_host::wire::{self, Fault};
-use cofferdam_host::{LaunchError, clone_beneath, connect, leftovers};
+use cofferdam_host::{LaunchError, clone_beneath, connect};
 use tempfile::TempDir;
 use tokio::task::{JoinError, spawn_blocking};
 
@@ -119,10 +119,7 @@ impl Backend for ProcessBackend {
 
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         let places = self.scratch_dir.clone().into_iter().chain(scratch::candidates());
-        joined(
-            spawn_blocking(|| Ok([scratch::sweep_cgroups(), leftovers::sweep(places)?].concat()))
-                .await,
-        )
+        joined(spawn_blocking(|| scratch::sweep(&Vec::from_iter(places))).await)
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {

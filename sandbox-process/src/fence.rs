@@ -122,6 +122,7 @@ fn plan(mut draft: Draft, version: i64) -> Result<(Spec, Keeper, Fence, Launch)>
     launch.notes.extend(origin.iter().flat_map(|origin| origin.survey().notes.clone()));
     (launch.env, launch.origin, launch.spool) = (layout.env, origin.map(Arc::new), parent);
     let fence = Fence {
+        sandbox: spec.identity().sandbox().as_u64(),
         host_id,
         scratch: OsBytes::new(scratch),
         content,

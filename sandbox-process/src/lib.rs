@@ -26,6 +26,7 @@ mod kernel;
 mod layout;
 mod plan;
 mod scratch;
+mod stragglers;
 mod survey;
 mod toolchains;
 mod volumes;

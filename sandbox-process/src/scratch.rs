@@ -5,9 +5,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use cofferdam_core::text::printable;
 use cofferdam_core::{Error, Result};
-use cofferdam_host::leftovers::{abandoned_in, remove_tree};
+use cofferdam_host::leftovers::{self, abandoned_in, remove_tree};
 use rustix::fs::{Access, StatVfsMountFlags, access, statfs};
+
+use crate::stragglers;
 
 /// From best to worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,6 +76,7 @@ fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<Place> {
 
 /// For when the keeper was killed before it could do this itself.
 pub(crate) fn clear_leftovers(directories: &[PathBuf], cgroups: &[PathBuf]) -> Result<()> {
+    directories.iter().for_each(|directory| _ = stragglers::end(directory));
     let steps =
         cgroups.iter().map(|path| (path, true)).chain(directories.iter().map(|path| (path, false)));
     for (path, is_cgroup) in steps {
@@ -89,13 +93,19 @@ pub(crate) fn clear_leftovers(directories: &[PathBuf], cgroups: &[PathBuf]) -> R
     Ok(())
 }
 
-/// Removes the empty cgroups of dead owners, wherever those ran, and describes each.
-pub(crate) fn sweep_cgroups() -> Vec<String> {
+/// Removes what dead owners left here and in any cgroup, and describes each.
+pub(crate) fn sweep(places: &[PathBuf]) -> Result<Vec<String>> {
+    let abandoned = places.iter().flat_map(|place| abandoned_in(place));
+    let ended = abandoned.filter(|directory| stragglers::end(directory));
+    let ended = Vec::from_iter(ended.map(|it| format!("processes of {}", printable(it))));
+    Ok([ended, sweep_cgroups(), leftovers::sweep(places.to_vec())?].concat())
+}
+
+fn sweep_cgroups() -> Vec<String> {
     let (mut pending, mut removed) = (vec![PathBuf::from("/sys/fs/cgroup")], Vec::new());
     while let Some(parent) = pending.pop() {
         let gone = abandoned_in(&parent).into_iter().filter(|group| fs::remove_dir(group).is_ok());
-        removed
-            .extend(gone.map(|group| format!("cgroup {}", cofferdam_core::text::printable(group))));
+        removed.extend(gone.map(|group| format!("cgroup {}", printable(group))));
         let entries = fs::read_dir(parent).into_iter().flatten().flatten();
         pending.extend(
             entries

@@ -3,6 +3,8 @@
 //! It precedes all frames on the channel, after its length. When nothing of the sandbox is left, the
 //! guest's first process writes a byte to its output.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 use crate::OsBytes;
@@ -11,9 +13,17 @@ use crate::wall::Item;
 /// The guest's only argument.
 pub const ARGUMENT: &str = "fence";
 
+/// The tags of one sandbox on the host. Its keeper and guest have the highest, and commands the rest.
+pub fn tags(sandbox: u64) -> RangeInclusive<u64> {
+    let lowest = (1 << 62) + (sandbox >> 34 << 32);
+    lowest..=lowest + u64::from(u32::MAX)
+}
+
 /// All of such a wall. Every path is the host's own.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fence {
+    /// The sandbox's id, from which its [`tags`] follow.
+    pub sandbox: u64,
     /// The user and group to become. Set when root starts the sandbox.
     pub host_id: Option<u32>,
     /// A directory to create, which is all that can be written, and to remove at the end.

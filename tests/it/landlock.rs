@@ -78,10 +78,10 @@ async fn the_users_files_sockets_and_processes_are_out_of_reach() {
 }
 
 #[tokio::test]
-async fn every_process_is_gone_at_the_end_even_if_the_guest_is_killed() {
+async fn every_process_is_gone_at_the_end_even_if_the_guest_or_the_keeper_is_killed() {
     let work = tempfile::tempdir().unwrap();
     let count = || on_host("/".as_ref(), "grep -las '^sleep.471[2]' /proc/[0-9]*/cmdline | wc -l");
-    for kills_the_guest in [false, true] {
+    for victim in [":", "kill -9 $guest", "kill -9 $(cut -d' ' -f4 /proc/$guest/stat)"] {
         let sandbox = SandboxBuilder::new(backend())
             .workspace(Workspace::copy_on_write(&work))
             .create()
@@ -89,9 +89,7 @@ async fn every_process_is_gone_at_the_end_even_if_the_guest_is_killed() {
             .unwrap();
         let guest = run(&*sandbox, "(setsid sleep 4712 &); sleep 4712 & echo $PPID").await;
         eventually("both run", || count() == "2\n").await;
-        if kills_the_guest {
-            on_host("/".as_ref(), &format!("kill -9 {guest}"));
-        }
+        on_host("/".as_ref(), &format!("guest={guest}{victim}"));
         sandbox.destroy().await.unwrap();
         assert!(count() == "0\n" && !sandbox.workspace().exists());
     }

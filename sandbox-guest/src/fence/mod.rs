@@ -7,7 +7,7 @@ pub(crate) mod targets;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, chown, symlink};
 
-use cofferdam_wire::fence::Fence;
+use cofferdam_wire::fence::{Fence, tags};
 use cofferdam_wire::wall::{Item, Node};
 use cofferdam_wire::{Decoder, Event, VERSION, decode};
 use rustix::fs::{CWD, Mode};
@@ -30,14 +30,11 @@ pub(crate) fn keep() -> Result<()> {
     sys::process::close_inherited().cannot("close inherited descriptors")?;
     sys::signals::reset_and_block();
     process::umask(Mode::WGRP | Mode::WOTH);
-    // Each sandbox on the host has a range of tags of its own. This comes before anything can fail:
-    // without it, killing everything would mean the host's processes.
-    let mut random = [0; 4];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).bare()?;
-    let top = (1 << 62) + (u64::from(u32::from_ne_bytes(random) >> 2) << 32);
-    monitor::own_only_tags_below(top);
     channel::send_now(&Event::Hello(VERSION))?;
     let fence: Fence = decode(&channel::read_part()?).map_err(bad_frame)?;
+    // Without this, killing everything would mean the host's processes.
+    let top = *tags(fence.sandbox).end();
+    monitor::own_only_tags_below(top);
     let scratch = fence.scratch.as_path();
     DirBuilder::new()
         .mode(0o700)
