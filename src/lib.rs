@@ -21,8 +21,6 @@ pub use cofferdam_approval::TerminalApprover;
 #[cfg(feature = "audit")]
 pub use cofferdam_audit::{self as audit, JsonlSink};
 pub use cofferdam_core::*;
-#[cfg(feature = "egress")]
-pub use cofferdam_credentials as credentials;
 #[cfg(all(feature = "docker", target_os = "linux"))]
 pub use cofferdam_docker::{self as docker, DockerBackend};
 #[cfg(all(feature = "kubernetes-own-api", target_os = "linux"))]
@@ -38,6 +36,15 @@ pub use cofferdam_vm::{self as vm, VmBackend};
 #[cfg(not(target_os = "linux"))]
 #[allow(unused_imports, reason = "there may be no backend")]
 pub use unsupported::*;
+
+/// Brokers that lend out secrets. A policy's `source` names one, which is then set up from the
+/// usual variables of its provider. To set one up in code, give it to [`SandboxBuilder::broker`].
+#[cfg(feature = "egress")]
+pub mod credentials {
+    pub use cofferdam_credentials::*;
+    #[cfg(target_os = "linux")]
+    pub use cofferdam_host::revoke_abandoned;
+}
 
 /// What outlives a sandbox: volumes, artifacts and saved snapshots.
 #[cfg(all(feature = "storage", target_os = "linux"))]

@@ -31,6 +31,14 @@ pub trait CredentialBroker: Send + Sync {
     async fn revoke(&self, _request: &LeaseRequest, _lease: &Lease) -> Result<bool, BoxError> {
         Ok(false)
     }
+
+    /// Where a lease can be revoked, such as its provider's address. By default, nowhere.
+    ///
+    /// Such a lease is noted in a private file in memory, so that another process can revoke it if
+    /// this one is killed. The note has the lease's id or, only if it has none, its secret.
+    fn revocable_at(&self, _request: &LeaseRequest, _lease: &Lease) -> Option<String> {
+        None
+    }
 }
 
 #[async_trait]
@@ -49,6 +57,10 @@ impl<B: CredentialBroker + ?Sized> CredentialBroker for Arc<B> {
 
     async fn revoke(&self, request: &LeaseRequest, lease: &Lease) -> Result<bool, BoxError> {
         B::revoke(self, request, lease).await
+    }
+
+    fn revocable_at(&self, request: &LeaseRequest, lease: &Lease) -> Option<String> {
+        B::revocable_at(self, request, lease)
     }
 }
 

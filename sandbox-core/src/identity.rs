@@ -43,6 +43,12 @@ impl Identity {
         Ok(Self { sandbox: SandboxId(random), agent, task })
     }
 
+    /// The same agent and task, in a sandbox that existed before.
+    #[doc(hidden)]
+    pub fn in_sandbox(self, id: u64) -> Self {
+        Self { sandbox: SandboxId(id), ..self }
+    }
+
     pub(crate) fn for_task(&self, task: &str) -> Self {
         Self { task: task.into(), ..self.clone() }
     }

@@ -42,6 +42,11 @@ impl Api {
         Ok(Self { url, client: builder.build().map_err(|error| Error::Other(error.into()))? })
     }
 
+    /// Without any login, so that it can stand in a message.
+    pub(crate) fn address(&self) -> String {
+        self.url.origin().ascii_serialization() + self.url.path().trim_end_matches('/')
+    }
+
     /// `path` is empty, or starts with a slash.
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let base = if path.is_empty() {

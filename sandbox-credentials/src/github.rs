@@ -49,7 +49,9 @@ impl GitHubAppBroker {
         let app = required("a GitHub App", "GITHUB_APP_ID")?;
         let broker =
             Self::new(app.expose_secret(), required("a GitHub App", "GITHUB_APP_PRIVATE_KEY")?)?;
-        setting("GITHUB_API_URL").into_iter().try_fold(broker, |broker, url| broker.with_api_url(&url))
+        setting("GITHUB_API_URL")
+            .into_iter()
+            .try_fold(broker, |broker, url| broker.with_api_url(&url))
     }
 
     /// Uses the API of a GitHub Enterprise Server.
@@ -112,5 +114,9 @@ impl CredentialBroker for GitHubAppBroker {
         self.call(Method::DELETE, "/installation/token", lease.secret.expose_secret(), None)
             .await
             .map(|_| true)
+    }
+
+    fn revocable_at(&self, _request: &LeaseRequest, _lease: &Lease) -> Option<String> {
+        Some(self.api.address())
     }
 }

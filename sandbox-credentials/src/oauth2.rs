@@ -82,6 +82,10 @@ impl CredentialBroker for OAuth2Broker {
         let fields = [("token", lease.secret.expose_secret()), ("token_type_hint", "access_token")];
         self.post(api, &fields).await.map(|_| true)
     }
+
+    fn revocable_at(&self, _request: &LeaseRequest, _lease: &Lease) -> Option<String> {
+        self.revocation.as_ref().map(Api::address)
+    }
 }
 
 /// `oauth2:TOKEN-URL`, with the client named in the scope.
@@ -109,5 +113,9 @@ impl CredentialBroker for FromScope {
 
     async fn revoke(&self, request: &LeaseRequest, lease: &Lease) -> Result<bool, BoxError> {
         Self::broker(request)?.revoke(request, lease).await
+    }
+
+    fn revocable_at(&self, request: &LeaseRequest, _lease: &Lease) -> Option<String> {
+        text(request, SETTINGS[2]).ok()?.map(Into::into)
     }
 }

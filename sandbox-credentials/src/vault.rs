@@ -126,4 +126,9 @@ impl CredentialBroker for VaultBroker {
             .await
             .map(|_| true)
     }
+
+    fn revocable_at(&self, _request: &LeaseRequest, lease: &Lease) -> Option<String> {
+        let namespace = self.namespace.as_ref().map(|name| format!(" in {name}"));
+        lease.id.as_ref().map(|_| self.api.address() + &namespace.unwrap_or_default())
+    }
 }

@@ -22,8 +22,8 @@ use crate::{Duplex, Scrubber, Setup, connection, setup};
 /// Beyond these, a query goes unanswered, and its client asks again.
 const MOST_QUERIES: usize = 4096;
 
-/// Finds the broker that a source names, where the application has none of that name.
-pub type Brokers = fn(&str) -> Result<Arc<dyn CredentialBroker>>;
+/// Finds the broker that a source names.
+pub type Brokers = fn(&Spec, &str) -> Result<Arc<dyn CredentialBroker>>;
 
 /// What is known of the other end of a connection, beside its bytes.
 #[async_trait]

@@ -13,6 +13,9 @@ use sha2::{Digest, Sha256};
 
 use crate::changes::journal;
 
+/// The word in the name of a lease's receipt.
+pub(crate) const LEASE: &str = "lease";
+
 /// This machine and this PID namespace, in which alone a process id means something.
 static PLACE: LazyLock<String> = LazyLock::new(|| {
     let machine = fs::read("/etc/machine-id").unwrap_or_default();
@@ -51,6 +54,20 @@ pub fn temporary_directory() -> PathBuf {
         .unwrap_or_else(std::env::temp_dir)
 }
 
+/// The directories in memory where this user may have receipts, with the one for new ones first.
+pub(crate) fn runtime_directories() -> Vec<PathBuf> {
+    const TMPFS: u32 = 0x0102_1994;
+    let named = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    let usual = [format!("/run/user/{}", geteuid().as_raw()), "/dev/shm".into()].map(PathBuf::from);
+    let mut found = Vec::new();
+    for path in named.into_iter().chain(usual).filter_map(|path| path.canonicalize().ok()) {
+        let is_usable = rustix::fs::statfs(&path).is_ok_and(|it| it.f_type as u32 == TMPFS)
+            && rustix::fs::access(&path, rustix::fs::Access::WRITE_OK).is_ok();
+        found.extend((is_usable && !found.contains(&path)).then_some(path));
+    }
+    found
+}
+
 /// A directory that only its user can enter, and that [`sweep`] finds if this process dies.
 #[derive(Debug)]
 pub struct OwnedDirectory(PathBuf);
@@ -66,6 +83,11 @@ impl OwnedDirectory {
         let path = made.and_then(|made| made.keep().canonicalize());
         path.map(Self)
             .map_err(|error| cofferdam_core::Error::io("create a directory in", parent, error))
+    }
+
+    /// Leaves it in place.
+    pub fn keep(self) -> PathBuf {
+        std::mem::take(&mut std::mem::ManuallyDrop::new(self).0)
     }
 
     /// Where it is, with links resolved.
@@ -106,6 +128,12 @@ pub fn abandoned_in(parent: &Path) -> Vec<PathBuf> {
     entries.filter(|entry| is_abandoned(entry) == Some(true)).map(|entry| entry.path()).collect()
 }
 
+/// Whether it is an [`OwnedDirectory`] with this word.
+pub(crate) fn bears(path: &Path, word: &str) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.starts_with(format!("cofferdam-{word}-").as_bytes())
+}
+
 pub(crate) fn is_own(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.uid() == geteuid().as_raw())
 }
@@ -128,12 +156,8 @@ pub fn sweep(parents: impl IntoIterator<Item = PathBuf>) -> cofferdam_core::Resu
     let mut removed = Vec::new();
     for path in parents.into_iter().flat_map(|parent| abandoned_in(&parent)) {
         removed.extend(journal::recover(&path)?);
-        // Another user's journal is that user's to settle.
-        if path
-            .file_name()
-            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"cofferdam-apply-"))
-            && !is_own(&path)
-        {
+        // Another user's journal is that user's to settle, and a receipt goes only with its lease.
+        if (bears(&path, "apply") && !is_own(&path)) || bears(&path, LEASE) {
             continue;
         }
         match remove_tree(&path) {

@@ -24,6 +24,8 @@ mod git;
 mod host_dir;
 mod launch;
 pub mod leftovers;
+#[cfg(feature = "egress")]
+mod receipts;
 mod sandbox;
 mod snapshot;
 mod supply;
@@ -38,6 +40,8 @@ pub use git::config::{system_config as git_config, without_logins};
 pub use git::fetch::clone_beneath;
 pub use git::link::LINKED_GIT;
 pub use launch::{Launch, LaunchError, Role, connect};
+#[cfg(feature = "egress")]
+pub use receipts::revoke_abandoned;
 pub use snapshot::open_snapshot;
 pub use supply::{Load, Supply};
 pub use workspace::{Covers, Origin, Survey, homes, is_likely_secret};

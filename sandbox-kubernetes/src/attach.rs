@@ -33,7 +33,9 @@ pub(crate) async fn attach(
         hyper::Request::get(path).body(Vec::new()).map_err(|error| Error::Other(error.into()))?;
     let connection = retry(|| async { Ok(api.client.connect(request.clone()).await?) }).await;
     let connection = connection.map_err(|refusal| match refusal.code {
-        500.. => Error::Platform { problem: PlatformProblem::ConnectionLost, reason: refusal.message },
+        500.. => {
+            Error::Platform { problem: PlatformProblem::ConnectionLost, reason: refusal.message }
+        }
         _ => api.explain(refusal),
     })?;
     let mut key = [0; 32];

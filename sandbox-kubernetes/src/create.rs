@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam_core::backend::Spec;
-use cofferdam_core::{Level, PlatformProblem, Restriction, Result, Safeguard, Sandbox, async_trait};
+use cofferdam_core::{
+    Level, PlatformProblem, Restriction, Result, Safeguard, Sandbox, async_trait,
+};
 use cofferdam_host::container::{self, Remote, check_paths, explain, open_origin};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::contained::{CPU_DIRECTORY, Contained};

@@ -245,7 +245,8 @@ fn a_policy_that_wraps_another_keeps_its_limits_paths_and_network_but_not_its_ha
             Some(&self.0)
         }
     }
-    let text = "limits.cpus = 1\nnetwork.allow = ['a.test']\n[filesystem]\nread = ['/a']\nhide = ['x']";
+    let text =
+        "limits.cpus = 1\nnetwork.allow = ['a.test']\n[filesystem]\nread = ['/a']\nhide = ['x']";
     let base = Rules::from_toml(text).unwrap();
     let strict = Strict(base.clone());
     assert_eq!((strict.limits().cpus(), strict.hidden()), (1.0, vec!["x".into()]));

@@ -83,8 +83,7 @@ impl Toolbox {
 
     /// The tools to offer: all that the policy does not deny.
     pub fn definitions(&self) -> Vec<Definition> {
-        let verdict =
-            |name: &str| self.sandbox().gate().decide(&Action::tool(name)).verdict();
+        let verdict = |name: &str| self.sandbox().gate().decide(&Action::tool(name)).verdict();
         ALL.iter().filter(|tool| verdict(tool.name()) != Verdict::Deny).cloned().collect()
     }
 

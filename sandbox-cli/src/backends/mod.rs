@@ -117,13 +117,24 @@ impl Backends {
         let here = AutoBackend::new(ProcessBackend::new())
             .or(DockerBackend::new(""))
             .or(self.vm.backend(""));
-        let removed = match self.kind()? {
-            Kind::Kubernetes => self.cluster()?.collect_garbage().await?,
-            _ => here.collect_garbage().await?,
-        };
-        removed
-            .iter()
-            .try_for_each(|what| crate::print(format_args!("removed {what}\n")))
-            .map(|()| 0)
+        let is_cluster = self.kind()? == Kind::Kubernetes;
+        let backend: Box<dyn Backend> =
+            if is_cluster { Box::new(self.cluster()?) } else { Box::new(here) };
+        // First, because a live credential is the worst that can be left.
+        let mut outcomes = cofferdam::credentials::revoke_abandoned(&[]).await;
+        match backend.collect_garbage().await {
+            Ok(removed) => outcomes.extend(removed.into_iter().map(Ok)),
+            Err(error) => outcomes.push(Err(error)),
+        }
+        for outcome in &outcomes {
+            match outcome {
+                Ok(what) => crate::print(format_args!(
+                    "removed {what}
+"
+                ))?,
+                Err(error) => crate::say(error),
+            }
+        }
+        Ok(if outcomes.iter().all(Result::is_ok) { 0 } else { crate::status::FAILED })
     }
 }

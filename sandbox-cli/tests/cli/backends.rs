@@ -3,10 +3,10 @@ use std::time::Duration;
 
 use crate::Place;
 
-const IMAGE: &str = "cofferdam-test:debian-1";
+pub(crate) const IMAGE: &str = "cofferdam-test:debian-1";
 
 /// Absent, after a note, if the image that `scripts/test` builds is not to be had.
-fn with_docker(setup: &str) -> Option<Place> {
+pub(crate) fn with_docker(setup: &str) -> Option<Place> {
     let place = Place::new(setup);
     if place.sh(&format!("docker image inspect {IMAGE}")).code == 0 {
         return Some(place);

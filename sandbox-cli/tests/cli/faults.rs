@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::Place;
+use crate::backends::{IMAGE, with_docker};
 use crate::hosts::is_root;
+use crate::vault::{self, Vault};
 
 const TREE: &str = "rm -rf ../work/* ../log ../ran; for n in $(seq 40); do mkdir d$n; echo old > d$n/a; echo old > d$n/b; done";
 const LOOK: &str = "find . | sort | cksum; cat */* | cksum";
@@ -31,45 +33,111 @@ fn children(pid: u32) -> Vec<u32> {
     lists.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
-/// The host, the keeper, the guest and the command, as far as they exist.
-fn lineage(host: &Child) -> Vec<u32> {
-    std::iter::successors(Some(host.id()), |pid| children(*pid).first().copied()).take(4).collect()
+#[derive(Clone, Copy, PartialEq)]
+enum Wall {
+    Namespaces,
+    Landlock,
+    Docker,
 }
 
 struct Trial {
     place: Place,
+    wall: Wall,
+    /// Lends each sandbox a credential.
+    vault: Option<Vault>,
     /// How the workspace looks before the work, and after.
     states: [String; 2],
 }
 
+#[derive(Debug, Default)]
+struct Tally {
+    applies_settled: u32,
+    leases_revoked_by_gc: u32,
+    leases_cut_off_while_issued: u32,
+}
+
 impl Trial {
-    fn new() -> (Self, Duration) {
-        let mut trial = Self { place: Place::new(TREE), states: Default::default() };
-        let (before, began) = (trial.place.sh(LOOK).stdout, Instant::now());
-        assert!(trial.start("").wait().unwrap().success());
-        let took = began.elapsed();
-        trial.states = [before, trial.place.sh(LOOK).stdout];
+    fn new(place: Place, wall: Wall) -> (Self, Duration) {
+        let vault = if wall == Wall::Landlock { None } else { Vault::start() };
+        let policy = if vault.is_some() { vault::POLICY } else { "" };
+        std::fs::write(place.path("home/policy.toml"), policy).unwrap();
+        let mut trial = Self { place, wall, vault, states: Default::default() };
+        // The first run warms caches, and the second is timed.
+        let [_, took] = [(); 2].map(|()| {
+            trial.states[0] = trial.place.sh(&format!("{TREE}; {LOOK}")).stdout;
+            let began = Instant::now();
+            assert!(trial.start("").wait().unwrap().success());
+            began.elapsed()
+        });
+        trial.states[1] = trial.place.sh(LOOK).stdout;
         (trial, took)
     }
 
+    fn settings(&self) -> String {
+        self.vault.as_ref().map(Vault::settings).unwrap_or_default()
+    }
+
+    /// Tells this trial's stragglers from those of another.
+    fn marker(&self) -> String {
+        format!("4711{}", self.wall as u8)
+    }
+
     fn start(&self, before: &str) -> Child {
-        let script = format!(
-            "exec > ../ran; {before}\nexec cofferdam run -q --apply --audit ../log -- sh -c '{WORK}'"
-        );
+        let wall = match self.wall {
+            Wall::Namespaces => "--tier namespaces".into(),
+            Wall::Landlock => "--tier landlock".into(),
+            Wall::Docker => format!("--image {IMAGE}"),
+        };
+        let (settings, work) = (self.settings(), WORK.replace("4711", &self.marker()));
+        let run = "cofferdam run -q --apply --policy ../policy.toml --audit ../log";
+        let script =
+            format!("exec > ../ran; {settings}{before}\nexec {run} {wall} -- sh -c '{work}'");
         self.place.shell(&script).stderr(Stdio::null()).spawn().unwrap()
     }
 
-    /// Returns whether an apply had to be settled.
-    fn check(&self, host: u32, round: &str) -> bool {
-        let left = format!(
-            "ls -A ../../scratch; find /sys/fs/cgroup -name 'cofferdam-*.{host}.*' 2>/dev/null || :; grep -F \"$TMPDIR\" /proc/self/mounts || :"
+    /// The host, the keeper, the guest and the command, as far as they exist. A container has no keeper.
+    fn lineage(&self, host: u32) -> Vec<u32> {
+        let from = |top| std::iter::successors(top, |pid| children(*pid).first().copied());
+        if self.wall != Wall::Docker {
+            return from(Some(host)).take(4).collect();
+        }
+        let own = of_owner("docker ps", "ID", host);
+        let guest = self.place.sh(&format!("docker inspect -f '{{{{.State.Pid}}}}' $({own})"));
+        let guest = guest.stdout.trim().parse().ok().filter(|pid| *pid != 0);
+        [host].into_iter().chain(guest).chain(from(guest)).take(4).collect()
+    }
+
+    /// Runs `gc` until nothing of this host is left, and returns what it said.
+    fn collect_garbage(&self, host: u32, round: &str) -> String {
+        let mut left = format!(
+            "ls -A ../../scratch; find /sys/fs/cgroup -name 'cofferdam-*.{host}.*' 2>/dev/null || :; grep -F \"$TMPDIR\" /proc/self/mounts || :
+            grep -las '^sleep.{}.$' /proc/[0-9]*/cmdline || :",
+            self.marker()
         );
+        let mut gc = self.settings();
+        if self.vault.is_some() {
+            left += &format!("; {gc} ls -A $XDG_RUNTIME_DIR");
+        }
+        if self.wall == Wall::Docker {
+            let [containers, volumes] = [("docker ps -a", "ID"), ("docker volume ls", "Name")]
+                .map(|(list, key)| of_owner(list, key, host));
+            left += &format!("; {containers}; {volumes}");
+        } else {
+            gc += "DOCKER_HOST=unix:///none ";
+        }
         let (began, mut removed) = (Instant::now(), String::new());
         // A cgroup cannot be removed before the kernel has ended its processes.
-        while !self.place.sh(&left).stdout.is_empty() {
-            removed += &self.place.sh("DOCKER_HOST=unix:///none cofferdam gc").stdout;
-            assert!(began.elapsed().as_secs() < 30, "{round}: {}", self.place.sh(&left).stdout);
+        while let left = self.place.sh(&left).expect(0).stdout
+            && !left.is_empty()
+        {
+            removed += &self.place.sh(&format!("{gc}cofferdam gc")).stdout;
+            assert!(began.elapsed().as_secs() < 30, "{round}: {left}");
         }
+        removed
+    }
+
+    fn check(&self, host: u32, round: &str, tally: &mut Tally) {
+        let removed = self.collect_garbage(host, round);
         let (state, log) = (self.place.sh(LOOK).stdout, self.place.sh("cat ../log || :").stdout);
         assert!(self.states.contains(&state), "{round}: {}", self.place.sh("ls -AR").stdout);
         assert!(state == self.states[0] || log.contains(r#""event":"apply""#), "{round}: {log}");
@@ -82,14 +150,31 @@ impl Trial {
             1,
             "{round}"
         );
-        removed.contains("an apply")
+        tally.applies_settled += u32::from(removed.contains("an apply"));
+        tally.leases_revoked_by_gc += u32::from(removed.contains("lease of"));
+        if let Some(vault) = self.vault.as_ref().filter(|vault| vault.leases() > 0) {
+            // Nobody can revoke a lease whose answer never arrived. Nobody has its secret, either.
+            let issues =
+                Vec::from_iter(log.lines().filter(|it| it.contains(r#""event":"credential""#)));
+            let has_arrived = issues.iter().any(|line| line.contains(r#""result":"success""#));
+            assert!(!issues.is_empty() && !has_arrived, "{round}: a lease is left: {log}");
+            vault.revoke_all();
+            tally.leases_cut_off_while_issued += 1;
+        }
     }
 }
 
-#[test]
-fn no_kill_or_lack_of_descriptors_leaves_anything_half_done_or_unrecorded() {
-    let rounds = std::env::var("COFFERDAM_ROUNDS").map_or(30, |rounds| rounds.parse().unwrap());
-    let ((trial, whole), mut dice, mut settled) = (Trial::new(), Dice(8), 0);
+fn of_owner(list: &str, key: &str, host: u32) -> String {
+    format!(
+        r#"{list} --format '{{{{.{key}}}}} {{{{.Label "cofferdam.owner"}}}}' | sed -n 's/ .*\.{host}\..*//p'"#
+    )
+}
+
+fn withstands_faults(place: Place, wall: Wall, usual_rounds: u32) {
+    let rounds =
+        std::env::var("COFFERDAM_ROUNDS").map_or(usual_rounds, |rounds| rounds.parse().unwrap());
+    let ((trial, whole), mut dice) = (Trial::new(place, wall), Dice(8));
+    let (mut tally, mut hosts) = (Tally::default(), Vec::new());
     for round in 0..rounds {
         trial.place.sh(TREE).expect(0);
         let (fault, moment) =
@@ -104,22 +189,46 @@ fn no_kill_or_lack_of_descriptors_leaves_anything_half_done_or_unrecorded() {
             && trial.place.path("home/work/d1/b").exists()
             && trial.place.path("home/work/d9/b").exists()
         {}
-        let lineage = if host.try_wait().unwrap().is_none() { lineage(&host) } else { Vec::new() };
-        let victims = [0..1, 1..2, 2..3, 3..4, 0..2, 0..1, 0..0][fault]
-            .clone()
-            .filter_map(|level| lineage.get(level));
+        let levels = [0..1, 1..2, 2..3, 3..4, 0..2, 0..1, 0..0][fault].clone();
+        let lineage = match host.try_wait().unwrap() {
+            Some(_) => Vec::new(),
+            None if levels.end <= 1 => vec![host.id()],
+            None => trial.lineage(host.id()),
+        };
+        let victims = levels.filter_map(|level| lineage.get(level));
         victims.for_each(|pid| _ = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL));
         assert_ne!(host.wait().unwrap().code(), Some(101), "round {round} panicked under {limit}");
         // A command that is killed has still done a part of its work, and that part is applied.
         if fault == 3 {
             trial.place.sh(TREE).expect(0);
         }
-        settled +=
-            u32::from(trial.check(host.id(), &format!("round {round}, fault {fault} {limit}")));
+        trial.check(host.id(), &format!("round {round}, fault {fault} {limit}"), &mut tally);
+        hosts.push(host.id());
     }
-    assert!(settled > 0 || rounds < 200, "no apply was ever cut off");
-    assert_eq!(trial.place.sh("grep -las '^sleep.471[1]' /proc/[0-9]*/cmdline || :").stdout, "");
-    println!("{rounds} rounds; {settled} applies were cut off and settled");
+    // An engine can finish a request after its sender has died.
+    for host in hosts.into_iter().filter(|_| wall == Wall::Docker) {
+        trial.collect_garbage(host, "at the end");
+    }
+    println!("{rounds} rounds: {tally:?}");
+    if rounds >= 200 {
+        assert!(tally.applies_settled > 0, "no apply was ever cut off");
+        assert!(tally.leases_revoked_by_gc > 0 || trial.vault.is_none(), "no lease was ever left");
+    }
+}
+
+#[test]
+fn no_kill_or_lack_of_descriptors_leaves_anything_half_done_or_unrecorded() {
+    withstands_faults(Place::new(""), Wall::Namespaces, 30);
+}
+
+#[test]
+fn nor_on_the_landlock_tier() {
+    withstands_faults(Place::new(""), Wall::Landlock, 20);
+}
+
+#[test]
+fn nor_in_docker() {
+    with_docker("").into_iter().for_each(|place| withstands_faults(place, Wall::Docker, 10));
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod network;
 mod run;
 mod terminal;
 mod toolchains;
+mod vault;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

@@ -53,11 +53,7 @@ impl Leases {
         let mut slots = Vec::new();
         for credential in &traffic.network().credentials {
             let name = credential.broker_and_target().0;
-            slots.push(Slot::new(
-                spec,
-                credential.clone(),
-                spec.broker(name).map_or_else(|| brokers(name), Ok)?,
-            )?);
+            slots.push(Slot::new(spec, credential.clone(), brokers(spec, name)?)?);
         }
         for (credential, lease) in logins {
             slots.push(Slot::of_index(spec, credential, lease)?);

@@ -21,9 +21,8 @@ pub fn names_addresses(spec: &Spec) -> bool {
 
 pub(crate) async fn prepare(spec: &Spec) -> Result<Option<(Gateway, Setup)>> {
     let Some(spec) = spec.traffic().map(|_| spec.clone()) else { return Ok(None) };
-    let preparing = tokio::task::spawn_blocking(move || {
-        Gateway::prepare(&spec, cofferdam_credentials::built_in)
-    });
+    let preparing =
+        tokio::task::spawn_blocking(move || Gateway::prepare(&spec, crate::receipts::broker));
     preparing.await.map_err(|error| Error::Other(error.into()))?
 }
 

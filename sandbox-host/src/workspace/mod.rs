@@ -22,6 +22,7 @@ pub use secrets::is_likely_secret;
 use crate::changes::journal;
 use crate::git::{self, index};
 use crate::host_dir::HostDir;
+use crate::leftovers::runtime_directories;
 
 /// What the sandbox sees in place of the host's file, or nothing if the path is hidden.
 pub(crate) type Edits = BTreeMap<PathBuf, Option<Vec<u8>>>;
@@ -192,6 +193,10 @@ fn objection(root: &Path) -> Option<&'static str> {
     } else if homes().iter().any(|home| home.starts_with(root)) {
         Some(
             "it is or holds your home directory, with your keys and tokens; name a project's directory",
+        )
+    } else if runtime_directories().iter().any(|runtime| runtime.starts_with(root)) {
+        Some(
+            "it is or holds your runtime directory, with sockets and tokens; name a project's directory",
         )
     } else if is_kernel {
         Some("it belongs to the kernel; name a project's directory")

@@ -85,7 +85,11 @@ async fn an_eviction_and_a_lost_attachment_are_told_apart() {
 
     let mut child = lost.spawn(wait()).await.unwrap();
     cut.send(()).unwrap();
-    assert_is(&child.wait().await.unwrap_err(), PlatformProblem::ConnectionLost, "create a new one");
+    assert_is(
+        &child.wait().await.unwrap_err(),
+        PlatformProblem::ConnectionLost,
+        "create a new one",
+    );
     lost.destroy().await.unwrap();
     assert_eq!(namespace.sh("k get pods -o name"), "");
 }
