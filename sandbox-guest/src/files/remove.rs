@@ -10,6 +10,8 @@ use rustix::path::Arg;
 use super::directory::{names, open_child};
 use crate::sys::exempt;
 
+const MOST_HELD: usize = 12;
+
 /// One directory on the way down. Only the deepest is held open.
 struct Level {
     name: CString,
@@ -18,6 +20,16 @@ struct Level {
 }
 
 pub(crate) fn remove_tree(parent: impl AsFd, name: impl Arg) -> Result<()> {
+    remove_and_hold(parent, name, &mut Vec::new())
+}
+
+/// A directory's blocks are freed with its last descriptor, and that can mean waiting for the disk.
+/// The first few stay open in `held`, so that the caller chooses when.
+pub(crate) fn remove_and_hold(
+    parent: impl AsFd,
+    name: impl Arg,
+    held: &mut Vec<OwnedFd>,
+) -> Result<()> {
     let name = name.into_c_str()?.into_owned();
     match unlinkat(&parent, &name, AtFlags::empty()) {
         Err(Errno::ISDIR) => {}
@@ -28,6 +40,9 @@ pub(crate) fn remove_tree(parent: impl AsFd, name: impl Arg) -> Result<()> {
     while let Some(mut level) = levels.pop() {
         if let Some(child) = level.directories.pop() {
             levels.push(level);
+            if held.len() < MOST_HELD {
+                held.extend(open_child(&current, &child));
+            }
             if unlinkat(&current, &child, AtFlags::REMOVEDIR).is_err() {
                 let (opened, level) = enter(&current, child)?;
                 current = opened;
@@ -42,6 +57,8 @@ pub(crate) fn remove_tree(parent: impl AsFd, name: impl Arg) -> Result<()> {
             unlinkat(&current, &level.name, AtFlags::REMOVEDIR)?;
         } else {
             unlinkat(&parent, &level.name, AtFlags::REMOVEDIR)?;
+            held.push(current);
+            break;
         }
     }
     Ok(())

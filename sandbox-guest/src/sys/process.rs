@@ -1,9 +1,11 @@
 //! Forking into namespaces, and reaping.
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use cofferdam_wire::{Status, Usage};
+use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, Result};
 
 use super::check;
@@ -56,19 +58,30 @@ pub(crate) fn unshare(namespaces: i32) -> Result<()> {
 /// A new user namespace with no mapping yet, and the id of a dead child that still belongs to it.
 /// The caller writes the maps through that id, then reaps it.
 pub(crate) fn empty_user_namespace() -> Result<(OwnedFd, i32)> {
-    extern "C" fn open_own(_: *mut libc::c_void) -> i32 {
-        // SAFETY: the path is a valid string. The descriptor table is the parent's.
-        let opened = unsafe { libc::open(c"/proc/self/ns/user".as_ptr(), libc::O_CLOEXEC) };
-        OPENED.store(opened, std::sync::atomic::Ordering::Relaxed);
+    let (opened, pid) =
+        open_in_a_child(libc::CLONE_NEWUSER, || own_namespace(c"/proc/self/ns/user"))?;
+    Ok((opened?, pid))
+}
+
+pub(crate) fn own_namespace(path: &CStr) -> Result<OwnedFd> {
+    open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Runs `work` in a child whose namespaces are its own to change, and whose descriptors are ours.
+/// It has a small stack. The caller reaps it.
+pub(crate) fn open_in_a_child<F: Fn() -> Result<OwnedFd>>(
+    flags: i32,
+    work: F,
+) -> Result<(Result<OwnedFd>, i32)> {
+    extern "C" fn run<F: Fn() -> Result<OwnedFd>>(shared: *mut libc::c_void) -> i32 {
+        // SAFETY: the parent passed this pointer, and is suspended until we exit.
+        let (work, opened) = unsafe { &mut *shared.cast::<(F, Result<OwnedFd>)>() };
+        *opened = work();
         0
     }
-    static OPENED: std::sync::atomic::AtomicI32 = std::sync::atomic::AtomicI32::new(-1);
-    let pid = vfork(libc::CLONE_NEWUSER | libc::CLONE_FILES, open_own, std::ptr::null_mut())?;
-    match OPENED.swap(-1, std::sync::atomic::Ordering::Relaxed) {
-        -1 => Err(Errno::ACCESS),
-        // SAFETY: the child opened it in our table, and nothing else owns it.
-        opened => Ok((unsafe { OwnedFd::from_raw_fd(opened) }, pid)),
-    }
+    let mut shared: (F, Result<OwnedFd>) = (work, Err(Errno::CHILD));
+    let pid = vfork(flags | libc::CLONE_FILES, run::<F>, (&raw mut shared).cast())?;
+    Ok((shared.1, pid))
 }
 
 /// Runs `body` in a child that shares our memory, and waits until it execs or exits.

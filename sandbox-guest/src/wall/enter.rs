@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::handover::Handover;
 use super::scratch::Slot;
-use super::{cgroup, host_tree, identity, landlock, mounts};
+use super::{cgroup, host_tree, identity, landlock, mounts, network};
 use crate::error::{Context, Result, bad_frame, blame};
 use crate::files::changes::Tracker;
 use crate::files::directory::open_child;
@@ -29,8 +29,8 @@ pub(super) fn run(
     isolate(plan).cannot("create namespaces").map_err(blame(Fault::Namespaces))?;
     // Once our memory is hidden, these files are no longer ours to open.
     let oom_score = File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
-    keeper.send(&[File::open("/proc/self/ns/mnt").bare()?.into()])?;
-    let cpus = limit(plan).cannot("set resource limits")?;
+    let own = |path| sys::process::own_namespace(path).bare();
+    keeper.send(&[own(c"/proc/self/ns/user")?, own(c"/proc/self/ns/mnt")?])?;
     identity::empty_bounding_set()?;
 
     let (items, scratch) = build_file_system(plan, &keeper, keeper_is_privileged)?;
@@ -38,7 +38,9 @@ pub(super) fn run(
     process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
     keeper.send(&[])?;
     let counters = cgroup::join(plan, keeper.receive()?)?;
+    network::join(keeper.receive()?.pop())?;
     drop(keeper);
+    let cpus = limit(plan).cannot("set resource limits")?;
     sys::process::unshare(libc::CLONE_NEWCGROUP).cannot("create a cgroup namespace")?;
     let workspace = Workspace::find(&items, &scratch, started)?;
     identity::drop_privileges(plan.has_gateway)?;
@@ -101,12 +103,8 @@ fn isolate(plan: &Plan) -> rustix::io::Result<()> {
     // Leaves behind the keeper's own line to the host, and the host's terminal.
     rustix::stdio::dup2_stdout(rustix::stdio::stderr())?;
     process::setsid()?;
-    sys::process::unshare(
-        libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS,
-    )?;
-    rustix::system::sethostname(plan.hostname.as_bytes())?;
-    sys::net::raise_loopback()?;
-    if plan.has_gateway { sys::net::add_second_address() } else { Ok(()) }
+    sys::process::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)?;
+    rustix::system::sethostname(plan.hostname.as_bytes())
 }
 
 /// Returns the processors that the monitor must hold commands to, if that is its job.

@@ -6,13 +6,15 @@ use std::os::fd::AsFd;
 use cofferdam_wire::wall::{Item, Plan};
 use cofferdam_wire::{Event, Fault, VERSION, decode};
 use rustix::fs::Mode;
-use rustix::process::umask;
+use rustix::io::Errno;
+use rustix::process::{Pid, umask};
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::cgroup::Cgroups;
 use super::handover::{self, Handover};
 use super::scratch::Scratch;
-use super::{enter, host_tree, identity};
+use super::{enter, host_tree, identity, network};
 use crate::channel;
 use crate::child::Child;
 use crate::error::{Context, Result, bad_frame, blame};
@@ -44,6 +46,7 @@ pub(crate) fn keep() -> Result<()> {
     // Dropped before the others: once PID 1 has been reaped, every process inside is gone.
     let guest = Child(pid);
     drop(theirs);
+    start_elsewhere(pid);
 
     identity::map(&plan, pid)?;
     ours.send(&[])?;
@@ -51,14 +54,26 @@ pub(crate) fn keep() -> Result<()> {
     let cgroup_files = cgroups.create_rest(&plan)?;
     supply_file_system(&plan, &ours, &scratch, is_privileged)?;
     ours.send(&cgroup_files)?;
+    // While we hold its mount namespace, nobody waits for the kernel to take that apart.
+    let namespaces = ours.receive()?;
+    ours.send(&[network::create(&plan, namespaces.first().ok_or(Errno::BADF).bare()?)?])?;
     guest.wait_for_the_end()?;
 
     drop(guest);
-    // `ours` still holds the mount namespace, so nobody waits while the kernel takes it apart.
     if cgroups.remove() & scratch.remove() {
         rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
     }
     Ok(())
+}
+
+/// The scheduler often queues a child behind its parent, though another processor is idle.
+fn start_elsewhere(child: i32) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut others = allowed;
+    others.unset(sched_getcpu());
+    for cpus in [others, allowed] {
+        sched_setaffinity(Pid::from_raw(child), &cpus).ok();
+    }
 }
 
 fn supply_file_system(

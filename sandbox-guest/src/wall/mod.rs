@@ -11,6 +11,7 @@ pub(crate) mod identity;
 mod keeper;
 mod landlock;
 mod mounts;
+mod network;
 mod scratch;
 
 pub(crate) use keeper::keep;

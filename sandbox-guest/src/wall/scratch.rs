@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, FileTimes, Permissions};
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,7 @@ use cofferdam_wire::wall::{Edit, Item, Node, Plan, Tree};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use crate::error::{Context, Result};
-use crate::files::remove::remove_tree;
+use crate::files::remove::remove_and_hold;
 
 /// The directories that belong to the plan's item with this index.
 #[derive(Clone, Copy)]
@@ -33,12 +34,13 @@ impl Slot {
 pub(super) struct Scratch {
     owner: Option<u32>,
     to_remove: Vec<PathBuf>,
+    removed: Vec<OwnedFd>,
 }
 
 impl Scratch {
     pub(super) fn new(plan: &Plan) -> Self {
         let to_remove = plan.temporary.iter().map(|path| path.as_path().into()).collect();
-        Self { owner: plan.host_id, to_remove }
+        Self { owner: plan.host_id, to_remove, removed: Vec::new() }
     }
 
     pub(super) fn create_root(&mut self, plan: &Plan) -> Result<()> {
@@ -60,7 +62,8 @@ impl Scratch {
 
     /// Returns whether all is gone. If not, the host looks for what is left, and reports it.
     pub(super) fn remove(&mut self) -> bool {
-        self.to_remove.drain(..).filter(|path| remove_tree(CWD, path).is_err()).count() == 0
+        let stays = |path: &PathBuf| remove_and_hold(CWD, path, &mut self.removed).is_err();
+        self.to_remove.drain(..).filter(stays).count() == 0
     }
 
     fn layers(&self, root: &Path, slot: Slot, tree: &Tree) -> io::Result<()> {
