@@ -25,6 +25,9 @@ use crate::workspace::Origin;
 /// The least that a helper gets, however short the sandbox's own life.
 const HELPERS_LIFETIME: Duration = Duration::from_secs(3600);
 
+/// It spares a new guest a large buffer.
+const SMALL_FRAME: usize = 30 << 10;
+
 /// What a backend knows about the wall that it has built.
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -229,7 +232,9 @@ async fn write_files(channel: &Arc<Channel>, files: Vec<(PathBuf, Vec<u8>)>) -> 
     for (path, content) in files {
         let mut stream =
             channel.open(&Request::Write(OsBytes::new(&path)), Purpose("write", path))?;
-        stream.send(Lane::Content, &content).await?;
+        for piece in content.chunks(SMALL_FRAME) {
+            stream.send(Lane::Content, piece).await?;
+        }
         stream.outgoing.message(&Request::EndOfInput);
         streams.push(stream);
     }

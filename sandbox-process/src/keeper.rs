@@ -11,6 +11,7 @@ use cofferdam_core::{Error, Result, async_trait};
 use cofferdam_host::wire::wall::Plan;
 use cofferdam_host::{Wall, guest_command, wire, with_length};
 use rustix::net::SendFlags;
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::Child;
@@ -31,6 +32,8 @@ impl Keeper {
     pub(crate) fn start(argument: Option<&str>) -> Result<Self> {
         let start = || -> io::Result<_> {
             let (channel, theirs) = StdStream::pair()?;
+            // So that a gateway's trust files are all waiting when the guest is ready.
+            set_socket_send_buffer_size(&channel, 512 << 10).ok();
             let process = guest_command()?
                 .args(argument)
                 .stdin(OwnedFd::from(theirs))

@@ -102,7 +102,7 @@ impl Shelf {
         match serde_json::from_slice::<serde_json::Value>(text).map_err(|error| bad(&error))?["version"].as_u64() {
             Some(VERSION) => Ok((serde_json::from_slice(text).map_err(|error| bad(&error))?, bytes)),
             Some(other) => Err(bad(&format_args!("it has version {other}, and this release reads {VERSION}; upgrade cofferdam"))),
-            None => Err(bad(&"it has no version")),
+            None => Err(bad(&"its version is missing, or is no whole number")),
         }
     }
 

@@ -118,6 +118,8 @@ pub struct Decoder {
     buffer: Vec<u8>,
     start: usize,
     end: usize,
+    /// Bytes read so far.
+    traffic: usize,
 }
 
 impl Decoder {
@@ -133,7 +135,8 @@ impl Decoder {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        let busy = was_full && self.buffer.len() < 4 * MAX_DATA;
+        // New pages cost more than a few more reads, so a short burst gets none.
+        let busy = was_full && self.buffer.len() < (4 * MAX_DATA).min(self.traffic / 16);
         if busy || self.end == self.buffer.len() {
             self.buffer.resize((self.buffer.len() * 2).max(SMALLEST_READ), 0);
         }
@@ -143,6 +146,7 @@ impl Decoder {
     /// Records that `count` bytes were written to the start of [`space`](Self::space).
     pub fn filled(&mut self, count: usize) {
         self.end = (self.end + count).min(self.buffer.len());
+        self.traffic = self.traffic.saturating_add(count);
     }
 
     /// The next whole frame. A bad header is refused before its payload is waited for.

@@ -26,6 +26,11 @@ pub(crate) struct Authority {
     issued: Mutex<HashMap<Host, ServerConfig>>,
 }
 
+/// Not rcgen's default, P-384, which takes twenty times as long.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 /// Valid for a little longer than a sandbox can live.
 fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams, BoxError> {
     let mut parameters = CertificateParams::new(names)?;
@@ -41,10 +46,8 @@ fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams
 impl Authority {
     pub(crate) fn new(sandbox: SandboxId) -> Result<Self> {
         let create = || -> Result<Self, BoxError> {
-            let (key, mut own) = (
-                KeyPair::generate()?,
-                parameters(&format!("cofferdam sandbox {sandbox}"), Vec::new())?,
-            );
+            let (key, mut own) =
+                (new_key()?, parameters(&format!("cofferdam sandbox {sandbox}"), Vec::new())?);
             own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             own.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
             let certificate = own.self_signed(&key)?.into();
@@ -83,7 +86,7 @@ impl Authority {
             }
             Host::Address(address) => vec![address.to_string()],
         };
-        let (key, mut leaf) = (KeyPair::generate()?, parameters(&host.to_string(), names)?);
+        let (key, mut leaf) = (new_key()?, parameters(&host.to_string(), names)?);
         (leaf.is_ca, leaf.key_usages) =
             (IsCa::ExplicitNoCa, vec![KeyUsagePurpose::DigitalSignature]);
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
