@@ -98,8 +98,8 @@ fn start(bench: &Bench) {
         ],
     );
     let (peer, others) = (("bubblewrap", bubblewrap), [("sandlock", sandlock)]);
-    compare("`cofferdam run -- true`", cli, peer, Target::AtMost(1.0), &others);
-    compare("library: create, run `true`, destroy", library, peer, Target::AtMost(0.7), &others);
+    compare("`cofferdam run -- true`", cli, peer, Target::AtMost(0.7), &others);
+    compare("library: create, run `true`, destroy", library, peer, Target::AtMost(0.5), &others);
 }
 
 fn bare_spawn() {
