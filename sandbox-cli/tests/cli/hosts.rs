@@ -44,7 +44,9 @@ fn a_sandbox_that_gets_no_network_namespace_never_runs_in_the_hosts() {
     let with_limit = |most: u32| {
         let limit = format!("echo {most} > /proc/sys/user/max_net_namespaces");
         let run = "cofferdam run -q --tier namespaces -- cut -d: -sf1 /proc/net/dev";
-        place.sh(&format!("unshare --map-user=7 --map-group=7 --keep-caps sh -c '{limit}; {run}'"))
+        place.sh(&format!(
+            "unshare --map-user=7 --map-group=7 --keep-caps --mount sh -c '{limit}; {run}'"
+        ))
     };
     assert_eq!(with_limit(1).expect(0).stdout.trim(), "lo");
     with_limit(0).expect(125).prints("").says("cannot create a network namespace");
