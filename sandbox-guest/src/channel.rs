@@ -1,7 +1,7 @@
 //! The guest's end of the byte stream.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{IoSlice, Read};
 use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,11 +9,14 @@ use std::time::Duration;
 
 use cofferdam_wire::pod::Veil;
 use cofferdam_wire::wall::MAX_PLAN;
-use cofferdam_wire::{CONTROL, Event, Failure, Fault, Lane, MAX_DATA, encode_data, encode_message};
+use cofferdam_wire::{CONTROL, Event, Failure, Fault, Lane, MAX_DATA, data_header, encode_message};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, write};
+use rustix::io::{Errno, write, writev};
 
 use crate::error::{Context, Result, failure};
+
+/// From this size, writing a frame by itself costs less than copying it.
+const WORTH_A_CALL: usize = 16 << 10;
 
 static HAS_OWN_OUTPUT: AtomicBool = AtomicBool::new(false);
 static VEIL: Mutex<Option<Veil>> = Mutex::new(None);
@@ -88,7 +91,19 @@ impl Outbox {
 
     pub(crate) fn data(&mut self, stream: u32, lane: Lane, data: &[u8]) {
         // Callers read into buffers of at most MAX_DATA bytes.
-        encode_data(&mut self.bytes, stream, lane, data).ok();
+        let Ok(header) = data_header(stream, lane, data.len()) else { return };
+        let parts = [&header[..], data];
+        let is_plain = || VEIL.lock().is_ok_and(|veil| veil.is_none());
+        // A failure shows again when the rest is flushed.
+        let mut written = match data.len() >= WORTH_A_CALL && self.is_empty() && is_plain() {
+            true => writev(output(), &parts.map(IoSlice::new)).unwrap_or(0),
+            false => 0,
+        };
+        for part in parts {
+            let (gone, rest) = part.split_at(written.min(part.len()));
+            written -= gone.len();
+            self.bytes.extend_from_slice(rest);
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -32,8 +32,10 @@ impl Keeper {
     pub(crate) fn start(argument: Option<&str>) -> Result<Self> {
         let start = || -> io::Result<_> {
             let (channel, theirs) = StdStream::pair()?;
-            // So that a gateway's trust files are all waiting when the guest is ready.
-            set_socket_send_buffer_size(&channel, 512 << 10).ok();
+            // Room for a few whole frames, or for all of a gateway's trust files.
+            for end in [&channel, &theirs] {
+                set_socket_send_buffer_size(end, 512 << 10).ok();
+            }
             let process = guest_command()?
                 .args(argument)
                 .stdin(OwnedFd::from(theirs))

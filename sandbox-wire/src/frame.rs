@@ -97,12 +97,22 @@ pub fn encode_data(
     append(out, stream, lane as u8, data)
 }
 
+/// What precedes a data frame's payload, for sending that without a copy.
+pub fn data_header(stream: u32, lane: Lane, length: usize) -> Result<[u8; HEADER], WireError> {
+    header(stream, lane as u8, length)
+}
+
+fn header(stream: u32, kind: u8, length: usize) -> Result<[u8; HEADER], WireError> {
+    check_size(kind, length)?;
+    let ([l0, l1, l2, l3], [s0, s1, s2, s3]) =
+        ((length as u32).to_le_bytes(), stream.to_le_bytes());
+    Ok([l0, l1, l2, l3, s0, s1, s2, s3, kind])
+}
+
 fn append(out: &mut Vec<u8>, stream: u32, kind: u8, payload: &[u8]) -> Result<(), WireError> {
-    check_size(kind, payload.len())?;
+    let header = header(stream, kind, payload.len())?;
     out.reserve(HEADER + payload.len());
-    out.extend_from_slice(&(payload.len() as u32).to_le_bytes());
-    out.extend_from_slice(&stream.to_le_bytes());
-    out.push(kind);
+    out.extend_from_slice(&header);
     out.extend_from_slice(payload);
     Ok(())
 }

@@ -38,8 +38,8 @@ mod window;
 pub use entry::{Entry, EntryKind, MAX_DEPTH, MAX_PATH};
 pub use event::{Event, Exec, Exit, Failure, Fault, Limit, Status, Usage};
 pub use frame::{
-    Decoder, Frame, Lane, MAX_DATA, MAX_MESSAGE, Payload, WireError, decode, encode, encode_data,
-    encode_message,
+    Decoder, Frame, Lane, MAX_DATA, MAX_MESSAGE, Payload, WireError, data_header, decode, encode,
+    encode_data, encode_message,
 };
 pub use os_bytes::OsBytes;
 pub use request::{Config, Request, Spawn, TerminalSize, Walk};
