@@ -128,10 +128,7 @@ impl Backends {
         }
         for outcome in &outcomes {
             match outcome {
-                Ok(what) => crate::print(format_args!(
-                    "removed {what}
-"
-                ))?,
+                Ok(what) => crate::print(format_args!("removed {what}\n"))?,
                 Err(error) => crate::say(error),
             }
         }

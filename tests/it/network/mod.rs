@@ -7,3 +7,4 @@ mod databases;
 mod hosted;
 mod namespace;
 mod packages;
+mod receipts;
