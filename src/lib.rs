@@ -46,11 +46,12 @@ pub mod credentials {
     pub use cofferdam_host::revoke_abandoned;
 }
 
-/// What outlives a sandbox: volumes, artifacts and saved snapshots.
+/// What outlives a sandbox: saved work, volumes, artifacts and saved snapshots.
 #[cfg(all(feature = "storage", target_os = "linux"))]
 pub mod storage {
     pub use cofferdam_host::open_snapshot;
     pub use cofferdam_storage::*;
+    pub use cofferdam_workspace::{SavedWork, WorkState, WorkStore};
 }
 
 #[cfg(doctest)]

@@ -63,12 +63,19 @@ impl Bench {
     }
 
     pub(crate) fn cli(&self, work: &Path, argv: &[&str]) -> Command {
-        command(&self.cli, work, "run --", argv)
+        self.cli_with(work, "run --", argv)
     }
 
     /// With these arguments in place of `run --`.
     pub(crate) fn cli_with(&self, work: &Path, options: &str, argv: &[&str]) -> Command {
-        command(&self.cli, work, options, argv)
+        let mut cli = command(&self.cli, work, options, argv);
+        cli.env("XDG_STATE_HOME", self.path("state"));
+        cli
+    }
+
+    /// A place of the benchmark's own.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
     }
 
     pub(crate) fn bubblewrap(&self, work: &Path, argv: &[&str]) -> Command {

@@ -31,6 +31,7 @@ mod servers;
 #[allow(dead_code, reason = "the tests use the rest")]
 mod support;
 mod vm;
+mod work;
 
 use std::fs;
 use std::io::Read;
@@ -57,7 +58,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 20] = [
+    let rows: [(&str, Row); 23] = [
         ("start", start),
         ("live", live),
         ("mcp", mcp::call),
@@ -67,6 +68,9 @@ fn main() {
         ("files", files),
         ("large", large),
         ("fork", fork),
+        ("save", work::save),
+        ("apply", work::apply),
+        ("patch", work::patch),
         ("decide", governed::decide),
         ("execs", governed::execs),
         ("build", governed::build),
@@ -100,6 +104,16 @@ fn start(bench: &Bench) {
     let (peer, others) = (("bubblewrap", bubblewrap), [("sandlock", sandlock)]);
     compare("`cofferdam run -- true`", cli, peer, Target::AtMost(0.7), &others);
     compare("library: create, run `true`, destroy", library, peer, Target::AtMost(0.5), &others);
+
+    let Some(earlier) = std::env::var_os("COFFERDAM_EARLIER") else { return };
+    let mut earlier = contenders::command(earlier.as_ref(), &work, "run --", &["true"]);
+    let [now, before] = medians(
+        500,
+        [&mut || timed(|| run(&mut bench.cli(&work, &["true"]))), &mut || {
+            timed(|| run(&mut earlier))
+        }],
+    );
+    compare("`cofferdam run -- true`", now, ("an earlier build", before), Target::AtMost(1.0), &[]);
 }
 
 fn bare_spawn() {

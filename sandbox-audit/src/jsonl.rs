@@ -1,16 +1,22 @@
 //! A file of chained records, which many sandboxes and processes can share.
 
 use std::fmt;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use cofferdam_core::{AuditRecord, AuditSink, BoxError, Error, Result, SecretString, async_trait};
 use serde::Deserialize;
+use tokio::runtime::Handle;
 
 use crate::chain::{Chain, unseal};
 use crate::lines::{LONGEST_LINE, clean};
+
+/// How long to wait before trying again for a lock that another process holds.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// Appends one JSON object a line, each with a hash that covers all before it.
 ///
@@ -61,21 +67,30 @@ impl JsonlSink {
                     Tail::default(),
                 )),
             };
-            sink.locked(|_, _| Ok(())).map(|()| sink)
+            // If another process is writing, the first record checks the file instead.
+            sink.try_locked(|_, _| Ok(())).map(|_| sink)
         };
         open().map_err(|error: io::Error| Error::io("open the audit log", path, error))
     }
 
-    fn locked(&self, work: impl FnOnce(&mut File, &mut Tail) -> io::Result<()>) -> io::Result<()> {
+    /// Returns false, and does nothing, if another process has the file locked.
+    fn try_locked(
+        &self,
+        work: impl FnOnce(&mut File, &mut Tail) -> io::Result<()>,
+    ) -> io::Result<bool> {
         let (file, tail) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        file.lock()?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(false),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
         let result = file.seek(SeekFrom::End(0)).and_then(|length| {
             if length != tail.length {
                 *tail = self.read_tail(file, length)?;
             }
             work(file, tail)
         });
-        file.unlock().and(result)
+        file.unlock().and(result).map(|()| true)
     }
 
     fn read_tail(&self, file: &mut File, length: u64) -> io::Result<Tail> {
@@ -128,7 +143,7 @@ impl JsonlSink {
 impl AuditSink for JsonlSink {
     async fn record(&self, record: &AuditRecord) -> Result<(), BoxError> {
         let mut record = record.clone();
-        let appended = self.locked(|file, tail| {
+        let mut append = |file: &mut File, tail: &mut Tail| {
             record.seq = tail.seq.saturating_add(1);
             if tail.torn > 0 {
                 record.details.insert("torn".into(), tail.torn.into());
@@ -148,13 +163,29 @@ impl AuditSink for JsonlSink {
                 ..Tail::default()
             };
             Ok(())
-        });
-        Ok(appended.map_err(|error| Error::io("append to", &self.path, error))?)
+        };
+        let mut pause = SHORTEST_PAUSE;
+        while !self
+            .try_locked(&mut append)
+            .map_err(|error| Error::io("append to", &self.path, error))?
+        {
+            // Only this record waits, and the runtime's thread stays free for all else.
+            match Handle::try_current() {
+                Ok(_) => tokio::time::sleep(pause).await,
+                Err(_) => std::thread::sleep(pause),
+            }
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+        Ok(())
     }
 
     async fn flush(&self) -> Result<(), BoxError> {
         let file = self.state.lock().unwrap_or_else(PoisonError::into_inner).0.try_clone()?;
-        Ok(file.sync_data().map_err(|error| Error::io("save", &self.path, error))?)
+        let synced = match Handle::try_current() {
+            Ok(runtime) => runtime.spawn_blocking(move || file.sync_data()).await?,
+            Err(_) => file.sync_data(),
+        };
+        Ok(synced.map_err(|error| Error::io("save", &self.path, error))?)
     }
 }
 

@@ -9,17 +9,33 @@ mod mcp;
 mod options;
 mod policy;
 mod run;
+mod signals;
 mod status;
+mod terminal;
+mod work;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use clap::{CommandFactory, Parser};
 use options::{Cli, Subcommand};
+use rustix::event::{PollFd, PollFlags, poll};
+
+static WAITS_FOR_READERS: AtomicBool = AtomicBool::new(true);
 
 /// Our own messages go to standard error. If that is closed, there is nobody to tell.
 fn say(message: impl std::fmt::Display) {
+    let mut stderr = [PollFd::from_borrowed_fd(rustix::stdio::stderr(), PollFlags::OUT)];
+    if !WAITS_FOR_READERS.load(Relaxed) && poll(&mut stderr, Some(&Default::default())) != Ok(1) {
+        return;
+    }
     std::io::stderr().write_all(format!("cofferdam: {message}\n").as_bytes()).ok();
+}
+
+/// Our messages may go to the same reader that has stalled the command's output, and must not hang on it.
+fn stop_waiting_for_readers() {
+    WAITS_FOR_READERS.store(false, Relaxed);
 }
 
 /// A reader that has seen enough, as `head` has, ends us quietly.
@@ -47,6 +63,10 @@ fn main() -> ExitCode {
                 match cli.subcommand {
                     Subcommand::Run { options, command } => run::run(&options, &command).await,
                     Subcommand::Mcp(options) => mcp::serve(*options).await,
+                    Subcommand::Ls { json } => work::list(json).await,
+                    Subcommand::Diff(options) => work::diff(&options).await,
+                    Subcommand::Apply(options) => work::apply(&options).await,
+                    Subcommand::Rm { work } => work::remove(&work).await,
                     Subcommand::Policy(command) => policy::run(&command),
                     Subcommand::Audit(command) => audit::run(&command),
                     Subcommand::Doctor { json, backends } => doctor::report(json, &backends).await,

@@ -8,11 +8,13 @@ use std::time::Duration;
 use clap::Args;
 use cofferdam::tools::Toolbox;
 use cofferdam::tools::mcp::Server;
-use cofferdam::{Error, Limits, Result, parse_duration};
+use cofferdam::{Ending, Error, Limits, Result, WorkProgress, parse_duration};
 
-use crate::options::{Mode, RunOptions, TIME_TO_COLLECT};
-use crate::run::{Review, Signals, introduce};
-use crate::say;
+use crate::options::{Mode, RunOptions};
+use crate::run::{PatchFile, Review, introduce, save_work};
+use crate::work::state_directory;
+use crate::work::watch::Watcher;
+use crate::{say, status};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -25,47 +27,48 @@ pub(crate) struct McpOptions {
     shared: RunOptions,
 }
 
-pub(crate) async fn serve(McpOptions { shared: mut options, lifetime }: McpOptions) -> Result<u8> {
+pub(crate) async fn serve(McpOptions { shared: options, lifetime }: McpOptions) -> Result<u8> {
     let (builder, of_policy) = options.builder()?;
     let lifetime = lifetime.unwrap_or(of_policy.min(Limits::new().with_lifetime(DAY)).lifetime());
     let limits = options.timeout.into_iter().fold(of_policy, Limits::with_command_timeout);
-    let limits = options.resources(limits).with_lifetime(lifetime.saturating_add(TIME_TO_COLLECT));
-    let needs_patch = options.mode == Mode::Cow && options.patch.is_none();
+    let limits = options.resources(limits).with_lifetime(lifetime);
+    let needs_patch = options.mode == Mode::Cow && options.patch.is_none() && !options.discard;
     let patches = needs_patch.then(patch_directory).transpose()?;
+    let progress = WorkProgress::new();
     let server = Server::new();
-    let toolbox = Toolbox::new(builder.limits(limits).approver(server.approver()).create().await?);
+    let builder =
+        builder.limits(limits).approver(server.approver()).work_progress(progress.clone());
+    let (builder, store) = save_work(builder, &options, "mcp")?;
+    let toolbox = Toolbox::new(builder.create().await?);
     let sandbox = toolbox.sandbox();
     introduce(sandbox, options.quiet);
-    // A ceiling may have taken away the time to collect.
-    let lifetime = lifetime.min(sandbox.limits().lifetime().mul_f64(0.99));
-    let mut signals = Signals::catch()?;
+
+    let mut watcher = Watcher::new(progress, options.quiet)?;
     let served = tokio::select! {
         served = server.serve_stdio(toolbox.clone()) => served,
-        () = signals.interruption() => Ok(()),
-        () = tokio::time::sleep(lifetime) => Err(Error::Expired),
+        _ = watcher.signals.interruption() => Ok(()),
+        ending = sandbox.ended() => Err(match ending {
+            Ending::Lifetime => Error::Expired,
+            Ending::Idle => Error::Ended("it was unused for its idle time-out".into()),
+            other => sandbox.report().await.err().unwrap_or_else(|| Error::Ended(other.to_string())),
+        }),
     };
-    if let Some(patches) = patches
-        && !sandbox.changed_files().await.is_ok_and(|changes| changes.is_empty())
-    {
-        options.patch = Some(patches.join(format!("{}.patch", sandbox.id())));
-    }
-    // A client that is kept waiting sends SIGKILL, so the work is saved before all else.
-    let saved = match Review::collect(sandbox, &options).await {
-        Ok(review) => review.conclude(&options, &mut signals).await,
-        Err(error) => Err(error),
+    // A client that is kept waiting sends SIGKILL, so the work is secured before all else.
+    let review = Review::secure(sandbox, &options, store.as_ref(), &mut watcher).await;
+    let own_patch = patches.map(|patches| patches.join(format!("{}.patch", sandbox.id())));
+    let patch = match (&options.patch, &own_patch) {
+        (Some(named), _) => PatchFile::Always(named),
+        (None, Some(own)) => PatchFile::IfChanged(own),
+        (None, None) => PatchFile::None,
     };
-    let destroyed = sandbox.destroy().await;
-    if let (Err(error), Err(_)) = (&served, &saved) {
-        say(error);
-    }
-    saved.and(served).and(destroyed).map(|_| 0)
+    let failure = review.conclude(patch, false).await;
+    let Err(error) = served else { return Ok(failure.unwrap_or(0)) };
+    say(&error);
+    Ok(failure.unwrap_or_else(|| status::of_error(&error)))
 }
 
 fn patch_directory() -> Result<PathBuf> {
-    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
-    let state = state.filter(|state| state.is_absolute());
-    let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    let directory = state.map(|state| state.join("cofferdam/patches")).ok_or_else(|| {
+    let directory = state_directory().map(|state| state.join("patches")).ok_or_else(|| {
         Error::invalid("usage", "there is no home directory to save the work in; use --patch FILE")
     })?;
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&directory);

@@ -16,12 +16,13 @@ use crate::backends::{Backends, KubernetesCommand};
 use crate::governance::Governance;
 use crate::mcp::McpOptions;
 use crate::policy::PolicyCommand;
+use crate::work::{ApplyCommand, DiffCommand};
 
 /// Variables with these in their names are kept out of the audit log.
 const SECRET_NAMES: [&str; 5] = ["TOKEN", "SECRET", "PASS", "KEY", "CREDENTIAL"];
 
-/// How long the sandbox outlives the command's time-out, so that its changes can be collected.
-pub(crate) const TIME_TO_COLLECT: Duration = Duration::from_secs(30 * 60);
+/// How long the sandbox outlives the command's time-out, which does not run while a person is asked.
+const TIME_FOR_APPROVALS: Duration = Duration::from_secs(30 * 60);
 
 /// A disposable, confined place to run a command.
 #[derive(Parser)]
@@ -33,7 +34,7 @@ pub(crate) struct Cli {
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Subcommand {
-    /// Run a program in a sandbox, and list what it changed
+    /// Run a program in a sandbox, list what it changed, and save that work
     #[command(
         after_help = "Exit status: the program's own; 124 time-out; 125 the sandbox failed or the usage was wrong; \
                             126 denied or not executable; 127 not found; 128+n signal n."
@@ -45,8 +46,24 @@ pub(crate) enum Subcommand {
         #[command(flatten)]
         options: Box<RunOptions>,
     },
-    /// Serve a sandbox as MCP tools on standard input and output, and save the work as a patch
+    /// Serve a sandbox as MCP tools on standard input and output, and save the work
     Mcp(Box<McpOptions>),
+    /// List the saved work
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the changes in saved work
+    Diff(DiffCommand),
+    /// Apply saved work to its directory, merging edits that do not overlap
+    Apply(ApplyCommand),
+    /// Remove saved work
+    Rm {
+        /// An id, or the start of one
+        #[arg(required = true)]
+        work: Vec<String>,
+    },
     /// Check, explain and suggest policies
     #[command(subcommand)]
     Policy(PolicyCommand),
@@ -102,7 +119,7 @@ pub(crate) struct RunOptions {
     env: Vec<OsString>,
 
     #[command(flatten)]
-    governance: Governance,
+    pub(crate) governance: Governance,
 
     /// Processor time [default: 2]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
@@ -132,6 +149,12 @@ pub(crate) struct RunOptions {
     /// Apply the changes to the directory
     #[arg(long)]
     pub(crate) apply: bool,
+    /// Leave the files that git ignores out of --apply, --patch and the prompt's apply
+    #[arg(long)]
+    pub(crate) exclude_ignored: bool,
+    /// Do not save the work, and ask nothing
+    #[arg(long, conflicts_with = "apply")]
+    pub(crate) discard: bool,
     /// Also apply git's hooks and configuration, which then run code on the host
     #[arg(long)]
     pub(crate) apply_git_control_files: bool,
@@ -198,6 +221,7 @@ impl RunOptions {
             return refuse("a git URL has no directory to apply to; use --patch FILE");
         }
         let Some(patch) = &self.patch else { return Ok(()) };
+        self.governance.check_apart_from(patch)?;
         let directory = patch
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty())
@@ -226,7 +250,7 @@ impl RunOptions {
     pub(crate) fn limits(&self, of_policy: Limits) -> Limits {
         let timeout = self.timeout.or(of_policy.command_timeout()).unwrap_or(of_policy.lifetime());
         let limits = self.resources(of_policy).with_command_timeout(timeout);
-        limits.with_lifetime(timeout.saturating_add(TIME_TO_COLLECT))
+        limits.with_lifetime(timeout.saturating_add(TIME_FOR_APPROVALS))
     }
 
     /// Overrules the limits that are not on time.

@@ -38,6 +38,8 @@ impl Backend for AutoBackend {
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
         let mut reasons = Vec::new();
         for backend in &self.0 {
+            // An earlier attempt may have moved the workspace, as the Landlock tier does.
+            spec.gate.move_workspace(spec.workspace.path());
             let why = if reasons.is_empty() {
                 "it is the first choice".into()
             } else {

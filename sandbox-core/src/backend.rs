@@ -12,6 +12,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde_json::Value;
 
+pub use crate::ending::EndSignal;
 use crate::enforcement::Demands;
 #[doc(hidden)]
 pub use crate::gate::{Approved, InUse, Traffic};
@@ -19,8 +20,8 @@ pub use crate::gate::{Lineage, Process};
 use crate::network::Resolver;
 pub use crate::volume::{Claim, Mount, VolumeSource};
 use crate::{
-    ApplyOptions, CredentialBroker, Enforcement, Error, Event, Gate, Identity, Limits, Metadata,
-    Outcome, Result, Sandbox, Signal, TerminalSize, Transfer, Workspace,
+    Applied, ApplyOptions, CredentialBroker, Enforcement, Error, Event, Gate, Identity, Limits,
+    Metadata, Outcome, Result, Sandbox, Signal, TerminalSize, Transfer, WorkProgress, Workspace,
 };
 
 /// Builds one kind of wall.
@@ -68,6 +69,17 @@ pub struct Spec {
     pub(crate) demands: Demands,
     pub(crate) brokers: BTreeMap<String, Arc<dyn CredentialBroker>>,
     pub(crate) resolver: Option<Arc<dyn Resolver>>,
+    pub(crate) work: WorkOptions,
+}
+
+/// What the caller has said about the sandbox's work.
+#[derive(Clone, Default)]
+pub(crate) struct WorkOptions {
+    pub(crate) store: Option<PathBuf>,
+    /// False if the store is only to be kept out of sight.
+    pub(crate) is_saved: bool,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) progress: WorkProgress,
 }
 
 impl Spec {
@@ -112,6 +124,30 @@ impl Spec {
     /// The volumes to show. Say that they are there with [`Info::with_volumes`].
     pub fn volumes(&self) -> &[Mount] {
         &self.volumes
+    }
+
+    /// Whether to save the work in the store. Say that it is saved with [`Info::with_saved_work`].
+    #[doc(hidden)]
+    pub fn saves_work(&self) -> bool {
+        self.work.is_saved
+    }
+
+    /// The store of saved work, which the sandbox must not see.
+    #[doc(hidden)]
+    pub fn work_store(&self) -> Option<&Path> {
+        self.work.store.as_deref()
+    }
+
+    /// What to save beside the work.
+    #[doc(hidden)]
+    pub fn work_labels(&self) -> &BTreeMap<String, String> {
+        &self.work.labels
+    }
+
+    /// Where to report the slow steps of handling the work.
+    #[doc(hidden)]
+    pub fn work_progress(&self) -> &WorkProgress {
+        &self.work.progress
     }
 
     /// Keeps the idle time-out from running, for as long as the result is held.
@@ -176,6 +212,8 @@ pub struct Info {
     pub(crate) notes: Vec<String>,
     pub(crate) has_gateway: bool,
     pub(crate) has_volumes: bool,
+    pub(crate) saves_work: bool,
+    pub(crate) end: EndSignal,
 }
 
 impl Info {
@@ -188,6 +226,8 @@ impl Info {
             notes: Vec::from_iter(spec.choice.clone()),
             has_gateway: false,
             has_volumes: false,
+            saves_work: false,
+            end: EndSignal::default(),
         }
     }
 
@@ -206,6 +246,20 @@ impl Info {
     #[must_use]
     pub fn with_volumes(self) -> Self {
         Self { has_volumes: true, ..self }
+    }
+
+    /// Says that the work is saved where that was asked for, and that `changes` reads it from there
+    /// once the sandbox is destroyed. Without it, asking for a store fails.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_saved_work(self) -> Self {
+        Self { saves_work: true, ..self }
+    }
+
+    /// Sets the signal on which the backend announces an end that nobody asked for.
+    #[must_use]
+    pub fn with_end_signal(self, end: EndSignal) -> Self {
+        Self { end, ..self }
     }
 
     /// Lists the workspace's hidden paths.
@@ -245,6 +299,11 @@ pub trait Control: Send + Sync {
 /// A sandbox's files. See the methods of the same names on [`dyn Sandbox`](Sandbox).
 #[async_trait]
 pub trait Files: Send + Sync {
+    /// The path, with no link and no `..`, of the directory that a command would reach by this one.
+    /// By default, `..` is taken out as text.
+    async fn resolve_directory(&self, path: &Path) -> Result<PathBuf> {
+        crate::sandbox::normalize(Path::new(""), path)
+    }
     /// Reads at most `length` bytes from `offset`.
     async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>>;
     /// Creates or replaces a file.
@@ -276,6 +335,45 @@ pub trait ChangeStore: Send + Sync {
     }
     /// Applies all of the changes, or none.
     async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<()>;
+
+    /// Applies the selected changes, or none. By default, only all of them can be selected.
+    async fn apply_selected(&self, directory: &Path, options: &ApplyOptions) -> Result<Applied> {
+        check_whole(options)?;
+        self.apply(directory, options).await?;
+        Ok(Applied::default())
+    }
+
+    /// The lines added and removed in each selected text file. By default, none are known.
+    async fn line_counts(&self, _options: &ApplyOptions) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+        Ok(BTreeMap::new())
+    }
+
+    /// Writes the patch of the selected changes to a file.
+    async fn save_selected_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
+        check_whole(options)?;
+        self.save_patch(file).await
+    }
+
+    /// Writes the patch of the selected changes to a stream.
+    async fn write_patch(
+        &self,
+        mut out: Box<dyn std::io::Write + Send>,
+        options: &ApplyOptions,
+    ) -> Result<()> {
+        check_whole(options)?;
+        let patch = self.patch().await?;
+        out.write_all(&patch).map_err(|error| Error::io("write", "the patch", error))
+    }
+}
+
+fn check_whole(options: &ApplyOptions) -> Result<()> {
+    if options.is_whole() {
+        return Ok(());
+    }
+    Err(Error::Unavailable {
+        reason: "this backend cannot select or merge changes".into(),
+        fix: "use the default options".into(),
+    })
 }
 
 /// The content behind a [`Snapshot`](crate::Snapshot).

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tracing::Instrument;
 
-use crate::backend::{Spec, VolumeSource};
+use crate::backend::{Spec, VolumeSource, WorkOptions};
 use crate::command::check_variable;
 use crate::enforcement::Demands;
 use crate::gate::{self, Governance};
@@ -18,9 +18,9 @@ use crate::network::Resolver;
 use crate::sandbox::normalize;
 use crate::volume::{self, Wanted};
 use crate::{
-    Access, Approver, AuditSink, Backend, Capacity, CredentialBroker, Error, Gate, Identity,
-    Limits, Policy, Restriction, Result, Sandbox, SandboxId, SecretString, Snapshot, Workspace,
-    WorkspaceSource,
+    Access, Approver, AuditSink, Backend, Capacity, Changes, CredentialBroker, Error, Gate,
+    Identity, Limits, Policy, Restriction, Result, Sandbox, SandboxId, SecretString, Snapshot,
+    WorkProgress, Workspace, WorkspaceSource,
 };
 
 /// Describes a sandbox, and creates any number of them.
@@ -44,6 +44,7 @@ pub struct SandboxBuilder {
     resolver: Option<Arc<dyn Resolver>>,
     capacity: Option<Capacity>,
     parent: Option<SandboxId>,
+    work: WorkOptions,
 }
 
 impl SandboxBuilder {
@@ -64,6 +65,7 @@ impl SandboxBuilder {
             resolver: None,
             capacity: None,
             parent: None,
+            work: WorkOptions::default(),
         }
     }
 
@@ -114,6 +116,40 @@ impl SandboxBuilder {
     ) -> Self {
         self.volumes.push(Wanted { source: Arc::new(volume), path: path.as_ref().into(), access });
         self
+    }
+
+    /// Saves each sandbox's work in this store, however the sandbox ends, under the sandbox's id.
+    /// The store is a `WorkStore` or the path of one. Without a store, nothing is saved.
+    pub fn save_work_in(mut self, store: impl AsRef<Path>) -> Self {
+        self.work.store = Some(store.as_ref().into());
+        self.work.is_saved = true;
+        self
+    }
+
+    /// Keeps a store out of the sandbox's sight, as `save_work_in` does, but saves nothing in it.
+    #[doc(hidden)]
+    pub fn conceal_work_in(mut self, store: impl AsRef<Path>) -> Self {
+        self.work.store = Some(store.as_ref().into());
+        self.work.is_saved = false;
+        self
+    }
+
+    /// Saves a note of the application's own beside the work. It is no place for a secret.
+    pub fn work_label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.work.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// Sets the handle for watching and cancelling the collecting, saving and applying of work.
+    pub fn work_progress(mut self, progress: WorkProgress) -> Self {
+        self.work.progress = progress;
+        self
+    }
+
+    /// Puts changes from saved work under this builder's policy, approver and audit sink, so that
+    /// applying them passes the gate as it would for a live sandbox.
+    pub fn govern(&self, changes: Changes) -> Result<Changes> {
+        Ok(gate::govern(self.spec()?.gate, changes))
     }
 
     /// Sets the policy. With none, all that the wall permits is allowed.
@@ -193,6 +229,11 @@ impl SandboxBuilder {
     }
 
     pub(crate) async fn create_governed(&self) -> Result<gate::Governed> {
+        self.create_after(|| {}).await
+    }
+
+    /// Calls `has_room` once the sandbox has its share of the capacity.
+    pub(crate) async fn create_after(&self, has_room: impl FnOnce()) -> Result<gate::Governed> {
         let mut spec = self.spec()?;
         let (backend, sandbox) = (self.backend.name(), spec.identity().sandbox());
         let span =
@@ -201,6 +242,7 @@ impl SandboxBuilder {
             Some(capacity) => Some(capacity.reserve(&self.agent, spec.limits()).await?),
             None => None,
         };
+        has_room();
         let mut held;
         (spec.volumes, held) =
             volume::claim(&self.volumes, &self.agent, spec.workspace.path()).await?;
@@ -265,6 +307,7 @@ impl SandboxBuilder {
             demands: self.demands.clone(),
             brokers: self.brokers.clone(),
             resolver: self.resolver.clone(),
+            work: self.work.clone(),
         })
     }
 }

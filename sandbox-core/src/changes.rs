@@ -1,12 +1,13 @@
 //! What a sandbox has changed in its workspace.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::backend::ChangeStore;
 use crate::text::printable;
-use crate::{FileType, Result};
+use crate::{Applied, ApplyOptions, FileType, RefChange, Result};
 
 /// What happened to a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,6 +32,12 @@ pub enum Withheld {
     HiddenOnHost,
     /// It is a socket, pipe or device.
     SpecialFile,
+    /// It is a directory with paths beneath it of more than 256 levels or 4095 bytes.
+    TooDeep,
+    /// Copying it out would take far more room than the sandbox's disk limit.
+    TooLarge,
+    /// It is part of a repository that the host already had, and is no sound commit, branch or tag.
+    Repository,
 }
 
 impl fmt::Display for Withheld {
@@ -39,11 +46,16 @@ impl fmt::Display for Withheld {
             Self::GitControlFile => "it could make git run code on the host",
             Self::HiddenOnHost => "the host's file was hidden from the sandbox",
             Self::SpecialFile => "it is a socket, pipe or device",
+            Self::TooDeep => "what is beneath it is nested too deeply to be kept",
+            Self::TooLarge => "it would take far more room than the disk limit",
+            Self::Repository => "only sound commits, branches and tags are taken from a repository",
         })
     }
 }
 
 /// One changed path. A directory is listed only if nothing beneath it is.
+///
+/// A repository with new commits, or other staged files, is listed as one modified `.git` directory.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Change {
@@ -55,12 +67,14 @@ pub struct Change {
     pub file_type: FileType,
     /// Set if an apply leaves it out.
     pub withheld: Option<Withheld>,
+    /// Whether git does not track it, and ignores it by the rules that the host had at the start.
+    pub is_ignored: bool,
 }
 
 impl Change {
     /// For backends.
     pub fn new(path: impl Into<PathBuf>, kind: ChangeKind, file_type: FileType) -> Self {
-        Self { path: path.into(), kind, file_type, withheld: None }
+        Self { path: path.into(), kind, file_type, withheld: None, is_ignored: false }
     }
 }
 
@@ -77,42 +91,43 @@ impl fmt::Display for Change {
     }
 }
 
-/// Choices for [`Changes::apply_with`].
-#[derive(Debug, Clone, Default)]
-pub struct ApplyOptions {
-    git_control_files: bool,
-}
-
-impl ApplyOptions {
-    /// The safe defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Also applies git's hooks, configuration and the like, which then run code on the host.
-    #[must_use]
-    pub fn include_git_control_files(mut self, include: bool) -> Self {
-        self.git_control_files = include;
-        self
-    }
-
-    /// Whether a change is applied under these options.
-    pub fn applies(&self, withheld: Option<Withheld>) -> bool {
-        withheld.is_none() || (self.git_control_files && withheld == Some(Withheld::GitControlFile))
-    }
-}
-
 /// A copy of the changes at one moment. It stays usable after the sandbox is destroyed.
 #[derive(Clone)]
 pub struct Changes {
     pub(crate) all: Arc<[Change]>,
+    pub(crate) refs: Arc<[RefChange]>,
+    pub(crate) notes: Vec<String>,
     pub(crate) store: Arc<dyn ChangeStore>,
 }
 
 impl Changes {
     /// For backends: the list, sorted by path, and the store that holds the content.
     pub fn new(changes: Vec<Change>, store: Arc<dyn ChangeStore>) -> Self {
-        Self { all: changes.into(), store }
+        Self { all: changes.into(), refs: Arc::default(), notes: Vec::new(), store }
+    }
+
+    /// For backends: adds the branches and tags that have changed.
+    #[must_use]
+    pub fn with_refs(self, refs: Vec<RefChange>) -> Self {
+        Self { refs: refs.into(), ..self }
+    }
+
+    /// For backends: adds what else the user should know.
+    #[must_use]
+    pub fn with_notes(mut self, notes: Vec<String>) -> Self {
+        self.notes.extend(notes);
+        self
+    }
+
+    /// What else the user should know, such as why a repository's commits are left out. Each is one
+    /// sentence that is safe to print.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The branches and tags that have changed, with their new commits.
+    pub fn refs(&self) -> &[RefChange] {
+        &self.refs
     }
 
     /// The changes that an apply makes, sorted by path.
@@ -130,14 +145,41 @@ impl Changes {
         self.iter().next().is_none()
     }
 
-    /// The changes as a patch for `git apply`. A patch cannot hold `.git` or empty directories.
+    /// The changes as a patch for `git apply`. A patch cannot hold commits or empty directories.
     pub async fn patch(&self) -> Result<Vec<u8>> {
         self.store.patch().await
     }
 
     /// Writes the [`patch`](Self::patch) to a file, without holding all of it in memory.
+    /// The file gets its name only when it is whole.
     pub async fn save_patch(&self, file: impl AsRef<Path>) -> Result<()> {
         self.store.save_patch(file.as_ref()).await
+    }
+
+    /// How many lines are added and how many are removed, for each selected text file.
+    pub async fn line_counts(
+        &self,
+        options: &ApplyOptions,
+    ) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+        self.store.line_counts(options).await
+    }
+
+    /// Writes a patch of the changes that the options select.
+    pub async fn write_patch(
+        &self,
+        out: impl std::io::Write + Send + 'static,
+        options: &ApplyOptions,
+    ) -> Result<()> {
+        self.store.write_patch(Box::new(out), options).await
+    }
+
+    /// As [`save_patch`](Self::save_patch), for the changes that the options select.
+    pub async fn save_patch_with(
+        &self,
+        file: impl AsRef<Path>,
+        options: &ApplyOptions,
+    ) -> Result<()> {
+        self.store.save_selected_patch(file.as_ref(), options).await
     }
 
     /// Makes all of the changes in a host directory, or none.
@@ -155,7 +197,16 @@ impl Changes {
         directory: impl AsRef<Path>,
         options: &ApplyOptions,
     ) -> Result<()> {
-        self.store.apply(directory.as_ref(), options).await
+        self.apply(directory, options).await.map(drop)
+    }
+
+    /// As [`apply_with`](Self::apply_with), and reports what was merged and where commits went.
+    pub async fn apply(
+        &self,
+        directory: impl AsRef<Path>,
+        options: &ApplyOptions,
+    ) -> Result<Applied> {
+        self.store.apply_selected(directory.as_ref(), options).await
     }
 }
 

@@ -1,8 +1,9 @@
 //! Sandboxes that are made before they are needed.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
@@ -31,6 +32,7 @@ struct Shared {
     builder: SandboxBuilder,
     places: Vec<Place>,
     waiting: AtomicUsize,
+    filled: Notify,
 }
 
 #[derive(Default)]
@@ -48,10 +50,11 @@ impl Pool {
         let runtime =
             tokio::runtime::Handle::try_current().map_err(|error| Error::Other(error.into()))?;
         let places = std::iter::repeat_with(Place::default).take(size).collect();
-        let (shared, mut keepers) =
-            (Arc::new(Shared { builder, places, waiting: 0.into() }), JoinSet::new());
-        (0..size)
-            .for_each(|index| _ = keepers.spawn_on(keep_filled(shared.clone(), index), &runtime));
+        let shared = Arc::new(Shared { builder, places, waiting: 0.into(), filled: Notify::new() });
+        let mut keepers = JoinSet::new();
+        for index in 0..size {
+            keepers.spawn_on(keep_filled(shared.clone(), index), &runtime);
+        }
         Ok(Self { shared, keepers })
     }
 
@@ -65,15 +68,40 @@ impl Pool {
     pub async fn take(&self, task: impl Into<String>) -> Result<Box<dyn Sandbox>> {
         let task = task.into();
         Identity::new("check", &task)?;
+        if let Some(sandbox) = self.take_ready(&task).await {
+            return Ok(sandbox);
+        }
+        // Under a capacity, the pool's own refill may hold the room that this sandbox waits for.
+        let builder = self.shared.builder.clone().task(&task);
+        let has_room = AtomicBool::new(false);
+        let mut creating = pin!(builder.create_after(|| has_room.store(true, Relaxed)));
+        loop {
+            let filled = self.shared.filled.notified();
+            if self.ready() == 0 || has_room.load(Relaxed) {
+                tokio::select! {
+                    biased;
+                    created = &mut creating => return Ok(created?.hand_over()),
+                    () = filled => {}
+                }
+            }
+            if !has_room.load(Relaxed)
+                && let Some(sandbox) = self.take_ready(&task).await
+            {
+                return Ok(sandbox);
+            }
+        }
+    }
+
+    async fn take_ready(&self, task: &str) -> Option<Box<dyn Sandbox>> {
         for place in &self.shared.places {
             let Some(sandbox) = self.shared.empty(place).await else { continue };
             place.emptied.notify_one();
             // One that has died meanwhile is passed over.
-            if sandbox.assign(&task).await.is_ok() {
-                return Ok(sandbox.hand_over());
+            if sandbox.assign(task).await.is_ok() {
+                return Some(sandbox.hand_over());
             }
         }
-        self.shared.builder.clone().task(task).create().await
+        None
     }
 
     /// Ends the sandboxes that wait, and returns when they are gone.
@@ -115,6 +143,7 @@ async fn keep_filled(shared: Arc<Shared>, index: usize) {
             shared.waiting.fetch_add(1, Relaxed);
             *empty = Some(sandbox);
         }
+        shared.filled.notify_waiters();
         // A notice may be left over from the sandbox before.
         while place.sandbox.lock().await.is_some() && Instant::now() < stale {
             tokio::time::timeout_at(stale, place.emptied.notified()).await.ok();

@@ -9,8 +9,8 @@ use async_trait::async_trait;
 
 use crate::backend::{Files, Info};
 use crate::{
-    Change, Changes, Child, Command, Enforcement, Error, ForwardedPort, Gate, Identity, Limits,
-    Metadata, Output, Report, Result, SandboxId, Snapshot, Transfer,
+    Change, Changes, Child, Command, Ending, Enforcement, Error, ForwardedPort, Gate, Identity,
+    Limits, Metadata, Output, Report, Result, SandboxId, Snapshot, Transfer,
 };
 
 /// The most that [`read`](trait.Sandbox.html#method.read) holds in memory.
@@ -99,7 +99,19 @@ pub trait Sandbox: Send + Sync {
     /// What the sandbox has used so far.
     async fn report(&self) -> Result<Report>;
 
-    /// Ends every process and removes every trace. Calling it again returns the same report.
+    /// How much of the lifetime is left. Absent if there is no limit, or the backend does not say.
+    fn time_remaining(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Ends every process and every lease, as the end of the lifetime does. Files can still be read
+    /// and changes collected, until the sandbox is destroyed or dropped.
+    async fn stop(&self) -> Result<Report> {
+        Err(self.info().lacks("way to stop without being destroyed"))
+    }
+
+    /// Ends every process and removes every trace, but for work that the caller asked to have saved.
+    /// Calling it again returns the same report.
     async fn destroy(&self) -> Result<Report>;
 }
 
@@ -149,6 +161,16 @@ impl dyn Sandbox + '_ {
         &self.info().notes
     }
 
+    /// What has ended the sandbox, if it has ended.
+    pub fn ending(&self) -> Option<Ending> {
+        self.info().end.get()
+    }
+
+    /// Waits until the sandbox has ended. Waiting does not keep it from being idle.
+    pub async fn ended(&self) -> Ending {
+        self.info().end.wait().await
+    }
+
     /// Reads a file of up to 256 MiB. Links are followed inside the sandbox, never on the host.
     pub async fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let path = self.locate(path)?;
@@ -174,7 +196,8 @@ impl dyn Sandbox + '_ {
         self.files().read(&self.locate(path)?, offset, length).await
     }
 
-    /// Creates or replaces a file, making its parent directories.
+    /// Creates or replaces a file, making its parent directories. If it fails or is dropped, the file
+    /// keeps its old content.
     pub async fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         self.files().write(&self.locate(path)?, content.as_ref()).await
     }
@@ -224,8 +247,10 @@ impl dyn Sandbox + '_ {
         self.files().collect(self.workspace(), &patterns, host.as_ref()).await
     }
 
+    /// Keeps `..` and a final slash, whose meaning depends on the links inside.
     fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        normalize(self.workspace(), path.as_ref())
+        check_path(path.as_ref())?;
+        Ok(self.workspace().join(path))
     }
 }
 
@@ -235,12 +260,17 @@ impl fmt::Debug for dyn Sandbox + '_ {
     }
 }
 
-/// Joins the paths and takes out `.` and `..`, so that a policy sees what the backend will.
-pub(crate) fn normalize(base: &Path, path: &Path) -> Result<PathBuf> {
+pub(crate) fn check_path(path: &Path) -> Result<()> {
     let bytes = path.as_os_str().as_encoded_bytes();
     if bytes.is_empty() || bytes.contains(&0) || bytes.len() > 4095 {
         return Err(Error::invalid("path", "it is empty, holds a NUL byte or exceeds 4095 bytes"));
     }
+    Ok(())
+}
+
+/// Joins the paths and takes out `.` and `..` as text.
+pub(crate) fn normalize(base: &Path, path: &Path) -> Result<PathBuf> {
+    check_path(path)?;
     let mut normal = PathBuf::new();
     for component in base.join(path).components() {
         match component {

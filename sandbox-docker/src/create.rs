@@ -9,7 +9,7 @@ use cofferdam_host::container::{
     GIT_IGNORE, HOME, check_paths, contained, open_origin, read_only, written_volumes,
 };
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::{LINKED_GIT, Launch, Observer, Origin, Role, Supply};
+use cofferdam_host::{HostWorkspace, LINKED_GIT, Launch, Observer, Role, Supply};
 
 use crate::container::{self, Mount, Plan};
 use crate::engine::Engine;
@@ -77,7 +77,7 @@ pub(crate) async fn create(backend: &DockerBackend, spec: &Spec) -> Result<Box<d
     Ok(launched?.0)
 }
 
-fn describe(backend: &DockerBackend, image: &Image, origin: Option<Arc<Origin>>) -> Launch {
+fn describe(backend: &DockerBackend, image: &Image, origin: Option<Arc<HostWorkspace>>) -> Launch {
     let (mut launch, backend) =
         (cofferdam_host::container::launch(image.env.clone(), origin), backend.clone());
     launch.observer = Observer(Some(Arc::new(move |files, size| {
@@ -92,7 +92,7 @@ async fn load(
     engine: &Engine,
     spec: &Spec,
     image: &Image,
-    origin: Option<&Origin>,
+    origin: Option<&HostWorkspace>,
 ) -> Result<Option<(Box<dyn Sandbox>, String)>> {
     let loads = read_only(spec, origin);
     let filled = Vec::from_iter(loads.iter().map(|load| load.target.as_path()));

@@ -9,7 +9,7 @@ use cofferdam_core::{Error, Result};
 use cofferdam_host::container::readable;
 use cofferdam_host::leftovers::temporary_directory;
 use cofferdam_host::wire::wall::Node;
-use cofferdam_host::{Load, Origin, leftovers};
+use cofferdam_host::{Covers, HostWorkspace, Load, leftovers};
 use tempfile::TempDir;
 
 use crate::container::Mount;
@@ -33,7 +33,7 @@ fn reaches_the_engine(engine: &Engine, path: &Path) -> bool {
 }
 
 /// Why a read-write workspace cannot be mounted.
-pub(crate) fn obstacle(engine: &Engine, origin: &Origin) -> Option<&'static str> {
+pub(crate) fn obstacle(engine: &Engine, origin: &HostWorkspace) -> Option<&'static str> {
     let survey = origin.survey();
     Some(match () {
         () if !engine.shares_our_files() => "the engine is on another machine",
@@ -51,11 +51,11 @@ pub(crate) fn obstacle(engine: &Engine, origin: &Origin) -> Option<&'static str>
 /// The directory holds what is mounted over secrets. It is needed only until the container runs.
 pub(crate) fn mount_directly(
     spec: &Spec,
-    origin: &Origin,
+    origin: &HostWorkspace,
     mounts: &mut Vec<(PathBuf, Mount)>,
 ) -> Result<(TempDir, Vec<u8>)> {
     let (parent, covers, workspace) =
-        (temporary_directory(), origin.covers(true), spec.workspace().path());
+        (temporary_directory(), Covers::of(origin, true), spec.workspace().path());
     let failed = |error| Error::io("prepare the workspace in", &parent, error);
     let name = format!("{}-covers", leftovers::name(spec.identity().sandbox()));
     let directory = tempfile::Builder::new()
@@ -92,7 +92,7 @@ pub(crate) fn show_readable(
     engine: &Engine,
     spec: &Spec,
     named: &Path,
-    origin: Option<&Origin>,
+    origin: Option<&HostWorkspace>,
 ) -> Result<(PathBuf, Mount)> {
     let Load { source, target, .. } = readable(spec, named, origin)?;
     let cause = match () {

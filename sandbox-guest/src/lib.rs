@@ -22,6 +22,7 @@ mod error;
 mod fence;
 mod files;
 mod jail;
+mod kept;
 mod machine;
 mod monitor;
 mod network;

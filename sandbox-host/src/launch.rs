@@ -11,6 +11,7 @@ use cofferdam_core::backend::{Info, Mount, Spec};
 use cofferdam_core::{Enforcement, Error, Level, Result, Safeguard, Sandbox};
 use cofferdam_wire::contained::Contained;
 use cofferdam_wire::{Config, Failure, Lane, OsBytes, Request, VERSION};
+use cofferdam_workspace::{HostWorkspace, LayerPlan};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::assessment::assess;
@@ -20,7 +21,7 @@ use crate::container::inherit;
 use crate::files::upload::Observer;
 use crate::sandbox::GuestSandbox;
 use crate::supply::{self, Load, Supply};
-use crate::workspace::Origin;
+use crate::work::Work;
 
 /// The least that a helper gets, however short the sandbox's own life.
 const HELPERS_LIFETIME: Duration = Duration::from_secs(3600);
@@ -48,7 +49,7 @@ pub struct Launch {
     /// Files to write before the first command.
     pub files: Vec<(PathBuf, Vec<u8>)>,
     /// The host directory that the workspace comes from, unless it starts empty.
-    pub origin: Option<Arc<Origin>>,
+    pub origin: Option<Arc<HostWorkspace>>,
     /// How the origin gets inside.
     pub supply: Supply,
     /// What is to be read-only. Unless the guest is only a loader, it is told to seal that.
@@ -60,6 +61,9 @@ pub struct Launch {
     pub observer: Observer,
     /// A host directory on disk, for the content of changes.
     pub spool: PathBuf,
+    /// The host directories that receive the workspace's writes and outlive the sandbox, if the work
+    /// is saved. With none, the work is saved by checkpoints.
+    pub layers: Vec<LayerPlan>,
 }
 
 /// What a guest is there for.
@@ -146,26 +150,39 @@ pub async fn connect(
         contained: launch.contained.clone(),
     };
     furnish(spec, &mut launch, setup);
-    let mirrored = match start(spec, &channel, config, &mut launch).await {
-        Ok(mirrored) => mirrored,
-        Err(error) => {
+    // The base is written down while the wall is still being built.
+    let beginning = Work::begin(spec, &channel, &launch);
+    let (work, started) = tokio::join!(beginning, start(spec, &channel, config, &mut launch));
+    let ready = match (&work, started) {
+        (Ok(work), Ok(volumes)) => work.note_supplied().await.map(|()| volumes),
+        (_, started) => started,
+    };
+    let (work, mirrored) = match (work, ready) {
+        (Ok(work), Ok(volumes)) => (work, volumes),
+        (work, ready) => {
             drop(unfinished);
             channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await;
+            if let Ok(work) = &work {
+                work.abandon().await;
+            }
+            let error = ready.err().or(work.err()).unwrap_or_else(|| Closed::Destroyed.into());
             return Err(match channel.closed() {
                 Some(Closed::Failed(failure)) => LaunchError::Wall(failure),
                 _ => LaunchError::Other(error),
             });
         }
     };
-    let hidden = launch.origin.as_ref().map(|origin| origin.secrets.clone()).unwrap_or_default();
+    let hidden = launch.origin.as_ref().map(|origin| origin.secrets().to_vec()).unwrap_or_default();
     let info = Info::new(spec, std::mem::take(&mut launch.enforcement))
         .with_hidden(hidden)
         .with_volumes()
+        .with_saved_work()
+        .with_end_signal(channel.end_signal())
         .with_gateway(gateway.is_some());
     let info = info.with_notes(std::mem::take(&mut launch.notes));
     // From here on, dropping the sandbox ends it.
     unfinished.0 = None;
-    Ok(Box::new(GuestSandbox::new(spec, info, channel, launch, gateway, mirrored)))
+    Ok(Box::new(GuestSandbox::new(spec, info, channel, launch, gateway, work, mirrored)))
 }
 
 /// Adds the gateway's variables and files, and the caller's variables, to the backend's.
@@ -196,7 +213,7 @@ async fn start(
     channel: &Arc<Channel>,
     config: Config,
     launch: &mut Launch,
-) -> Result<Vec<(Mount, Arc<Origin>)>> {
+) -> Result<Vec<(Mount, Arc<HostWorkspace>)>> {
     channel.send_control(&Request::Hello(VERSION))?;
     channel.send_control(&Request::Configure(config))?;
     write_files(channel, std::mem::take(&mut launch.files)).await?;
@@ -222,6 +239,9 @@ async fn start(
         if launch.role != Role::SetUp {
             spec.accepts(&launch.enforcement)?;
         }
+    }
+    if let Some(origin) = &launch.origin {
+        origin.wait_until_edits_show().await;
     }
     supply::supply(spec, channel, launch).await
 }

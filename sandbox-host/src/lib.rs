@@ -1,6 +1,6 @@
-//! A [`Sandbox`](cofferdam_core::Sandbox) over a channel to the guest: commands, files, the
-//! workspace's secrets, changes and apply. It may use the core, wire and guest crates and,
-//! with the `egress` feature, the gateway and its brokers.
+//! A [`Sandbox`](cofferdam_core::Sandbox) over a channel to the guest: commands, files, and the
+//! guest's side of changes. It may use the core, wire, guest and workspace crates and, with the
+//! `egress` feature, the gateway and its brokers.
 //!
 //! This crate serves cofferdam's own backends, and changes with them. A backend builds a wall,
 //! starts [`GUEST`] inside it, and hands the byte stream to [`connect`]. Nothing that the guest
@@ -12,39 +12,47 @@
 #![forbid(unsafe_code)]
 
 mod assessment;
-pub mod blocking;
-mod changes;
 mod channel;
 mod command;
 pub mod container;
+mod cover;
+mod ending;
 mod executable;
 mod files;
 mod forward;
-mod git;
-mod host_dir;
 mod launch;
-pub mod leftovers;
 #[cfg(feature = "egress")]
 mod receipts;
 mod sandbox;
-mod snapshot;
+mod store;
 mod supply;
-mod workspace;
+mod work;
+mod write_back;
 
 pub use channel::egress::names_addresses;
 pub use channel::{Loss, Wall};
 pub use cofferdam_wire as wire;
+pub use cofferdam_workspace::{
+    HostWorkspace, LINKED_GIT, LayerKind, LayerPlan, Recorder, Survey, WorkStore, blocking,
+    clone_beneath, git_config, homes, is_likely_secret, leftovers, without_logins,
+};
+pub use cover::Covers;
 pub use executable::{guest_command, with_length};
 pub use files::upload::Observer;
-pub use git::config::{system_config as git_config, without_logins};
-pub use git::fetch::clone_beneath;
-pub use git::link::LINKED_GIT;
 pub use launch::{Launch, LaunchError, Role, connect};
 #[cfg(feature = "egress")]
 pub use receipts::revoke_abandoned;
-pub use snapshot::open_snapshot;
+pub use store::work_store;
 pub use supply::{Load, Supply};
-pub use workspace::{Covers, Origin, Survey, homes, is_likely_secret};
+
+/// Opens a file that [`Snapshot::save`](cofferdam_core::Snapshot::save) wrote. It is unpacked into a
+/// private temporary directory, which goes with the last use of the snapshot. A damaged one is refused
+/// whole.
+pub async fn open_snapshot(
+    file: impl AsRef<std::path::Path>,
+) -> cofferdam_core::Result<cofferdam_core::Snapshot> {
+    cofferdam_workspace::open_snapshot(file).await
+}
 
 /// The guest, as a static executable for the target's architecture.
 pub static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));

@@ -11,17 +11,16 @@ use cofferdam_core::{
     ByteSize, Change, Changes, Child, Command, Error, ExposeSecret, ForwardedPort, Report, Result,
     Sandbox, Snapshot, async_trait,
 };
-use cofferdam_wire::{Event, Request};
+use cofferdam_wire::Request;
+use cofferdam_workspace::{Isolation, Recorder, Snapshots};
 
-use crate::changes::{Collector, Detail, Mirror, Shared};
 use crate::channel::egress::{self, Gateway};
-use crate::channel::{Channel, Closed, Incoming, Phase, Purpose};
+use crate::channel::{Channel, Phase};
+use crate::ending::Lifecycle;
 use crate::files::GuestFiles;
-use crate::snapshot::Snapshots;
-use crate::{Launch, Origin, Role, Supply, command, forward};
-
-/// How long the guest gets to send its last figures before the wall comes down regardless.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+use crate::work::Work;
+use crate::write_back::WriteBack;
+use crate::{HostWorkspace, Launch, Role, Supply, command, forward};
 
 pub(crate) struct GuestSandbox {
     spec: Spec,
@@ -30,10 +29,9 @@ pub(crate) struct GuestSandbox {
     workspace: PathBuf,
     env: BTreeMap<OsString, OsString>,
     files: GuestFiles,
-    collector: Collector,
     snapshots: Snapshots,
-    mirror: Option<Mirror>,
     gateway: Option<Gateway>,
+    life: Arc<Lifecycle>,
 }
 
 impl GuestSandbox {
@@ -43,34 +41,33 @@ impl GuestSandbox {
         channel: Arc<Channel>,
         launch: Launch,
         gateway: Option<Gateway>,
-        mirrored: Vec<(Mount, Arc<Origin>)>,
+        work: Work,
+        mirrored: Vec<(Mount, Arc<HostWorkspace>)>,
     ) -> Self {
-        let Launch { env, origin, spool, supply, role, .. } = launch;
+        let Launch { env, supply, role, .. } = launch;
         let files = GuestFiles::new(channel.clone(), spec);
-        let collector = Collector::new(spec, files.clone(), origin, spool);
-        let mirror = Mirror::new(&collector, supply == Supply::Mirrored, mirrored);
-        let gateway = gateway.filter(|_| role == Role::Sandbox);
+        let write_back = WriteBack::start(&files, &work, supply == Supply::Mirrored, mirrored);
         Self {
             spec: spec.clone(),
-            snapshots: Snapshots::new(spec.workspace(), collector.clone()),
+            snapshots: Snapshots::new(spec.workspace(), work.collector.clone()),
             info,
-            channel,
             workspace: spec.workspace().path().into(),
             env,
             files,
-            collector,
-            mirror,
-            gateway,
+            gateway: gateway.filter(|_| role == Role::Sandbox),
+            life: Arc::new(Lifecycle::new(channel.clone(), work, write_back)),
+            channel,
         }
     }
 
-    /// The answer lands in the channel's totals.
-    async fn fetch_usage(&self, request: &Request) -> Result<()> {
-        let mut stream = self.channel.open(request, Purpose("measure", self.workspace.clone()))?;
-        match stream.next().await? {
-            Incoming::Event(Event::Usage(_)) => Ok(()),
-            _ => Err(stream.unexpected()),
-        }
+    /// Set once the sandbox is gone and only its saved work is left, which is then secured.
+    async fn saved_work(&self) -> Result<Option<&Arc<Recorder>>> {
+        let work = &self.life.work;
+        let is_left =
+            work.options.isolation == Isolation::Isolated && self.channel.closed().is_some();
+        let Some(recorder) = work.recorder.as_ref().filter(|_| is_left) else { return Ok(None) };
+        self.channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await;
+        recorder.finish().await.map(|()| Some(recorder))
     }
 
     fn last_report(&self) -> Report {
@@ -90,10 +87,11 @@ impl Sandbox for GuestSandbox {
     }
 
     fn files(&self) -> &dyn Files {
-        self.mirror.as_ref().map_or(&self.files, |mirror| mirror)
+        self.life.write_back.as_ref().map_or(&self.files, |write_back| write_back)
     }
 
     async fn spawn(&self, mut command: Command) -> Result<Child> {
+        self.channel.check_running()?;
         if let Some(gateway) = &self.gateway {
             let exposed = gateway.exposed().await?;
             command = exposed
@@ -106,24 +104,25 @@ impl Sandbox for GuestSandbox {
         }
         let request = command::describe(&command, &self.env, &self.workspace);
         let (events, control) = command::spawn(&self.channel, &command, request).await?;
-        let events = egress::redacted(events, self.gateway.as_ref());
-        Ok(Child::new(
-            self.mirror.iter().fold(events, |events, mirror| mirror.after(events)),
-            control,
-        ))
+        let mut events = egress::redacted(events, self.gateway.as_ref());
+        if let Some(write_back) = &self.life.write_back {
+            events = write_back.after_command(events);
+        }
+        Ok(Child::new(events, control))
     }
 
     async fn restart_lifetime(&self) -> Result<()> {
         self.channel.restart_lifetime();
-        self.fetch_usage(&Request::RestartLifetime).await
+        self.life.fetch_usage(&Request::RestartLifetime).await
     }
 
     async fn extend_lifetime(&self, by: Duration) -> Result<()> {
         self.channel.extend_lifetime(by)?;
-        self.fetch_usage(&Request::ExtendLifetime(by)).await
+        self.life.fetch_usage(&Request::ExtendLifetime(by)).await
     }
 
     async fn forward_port(&self, port: u16, host_port: u16) -> Result<ForwardedPort> {
+        self.channel.check_running()?;
         forward::forward((self.spec.clone(), self.channel.clone()), port, host_port).await
     }
 
@@ -132,7 +131,11 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        self.snapshots.restore(snapshot).await
+        self.snapshots.restore(snapshot).await?;
+        match &self.life.write_back {
+            Some(write_back) => write_back.after_a_write().await,
+            None => Ok(()),
+        }
     }
 
     async fn revoke(&self, credential: &str) -> Result<()> {
@@ -146,36 +149,55 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn changes(&self) -> Result<Changes> {
-        let store = Arc::new(self.collector.collect(Detail::Content).await?);
-        Ok(Changes::new(store.list(), Arc::new(Shared(store))))
+        if let Some(recorder) = self.saved_work().await? {
+            return recorder.saved_changes().await;
+        }
+        let notes = self.life.write_back.as_ref().map(WriteBack::notes).unwrap_or_default();
+        Ok(self.life.work.collector.changes().await?.with_notes(notes))
     }
 
     async fn changed_files(&self) -> Result<Vec<Change>> {
-        Ok(self.collector.collect(Detail::Names).await?.list())
+        let Some(recorder) = self.saved_work().await? else {
+            return self.life.work.collector.changed_files().await;
+        };
+        let changes = recorder.saved_changes().await?;
+        let mut all: Vec<Change> = changes.iter().chain(changes.withheld()).cloned().collect();
+        all.sort_by(|first, second| first.path.cmp(&second.path));
+        Ok(all)
     }
 
     async fn report(&self) -> Result<Report> {
-        self.fetch_usage(&Request::Usage).await.map(|()| self.last_report())
+        self.channel.check_running()?;
+        self.life.fetch_usage(&Request::Usage).await.map(|()| self.last_report())
+    }
+
+    fn time_remaining(&self) -> Option<Duration> {
+        self.spec.limits().has_lifetime().then(|| self.channel.time_remaining())
+    }
+
+    async fn stop(&self) -> Result<Report> {
+        self.life.stop().await.map(|()| self.last_report())
     }
 
     async fn destroy(&self) -> Result<Report> {
-        let mirrored = match &self.mirror {
-            Some(mirror) if self.channel.closed().is_none() => mirror.update().await,
-            _ => Ok(()),
-        };
-        self.channel.expect_the_end();
-        // If the guest is gone or stuck, its last figures stand.
-        tokio::time::timeout(LAST_WORDS, self.fetch_usage(&Request::Shutdown)).await.ok();
-        self.channel.close(Closed::Destroyed);
-        match self.channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await {
-            Phase::Gone(Some(error)) => Err(Error::Other(error.into())),
-            _ => mirrored.map(|()| self.last_report()),
-        }
+        self.life.destroy().await.map(|()| self.last_report())
     }
 }
 
 impl Drop for GuestSandbox {
     fn drop(&mut self) {
-        self.channel.close(Closed::Destroyed);
+        // Work that is saved by checkpoints has one more due. If the runtime drops this task instead,
+        // the sandbox ends there and then.
+        if self.life.work.checkpoints().is_some()
+            && self.channel.closed().is_none()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let life = self.life.clone();
+            runtime.spawn(async move {
+                if let Err(error) = life.destroy().await {
+                    tracing::warn!(%error, "cannot save the work of a sandbox that was dropped");
+                }
+            });
+        }
     }
 }

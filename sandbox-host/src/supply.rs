@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cofferdam_core::backend::{Mount, Spec};
-use cofferdam_core::{Access, Error, Result};
+use cofferdam_core::{Access, Error, Result, WorkProgress};
 use cofferdam_wire::{OsBytes, Request};
+use cofferdam_workspace::{Edits, HostWorkspace};
 
 use crate::channel::{Channel, Purpose};
+use crate::files::trees::block_on;
 use crate::files::upload::upload;
-use crate::workspace::{Edits, Origin};
 use crate::{LINKED_GIT, Launch, Role, blocking};
 
 /// How a workspace's origin gets inside.
@@ -55,7 +56,7 @@ pub(crate) async fn supply(
     spec: &Spec,
     channel: &Arc<Channel>,
     launch: &Launch,
-) -> Result<Vec<(Mount, Arc<Origin>)>> {
+) -> Result<Vec<(Mount, Arc<HostWorkspace>)>> {
     let root = launch.origin.as_ref().map(|origin| origin.root());
     if let Some(volume) = spec
         .volumes()
@@ -77,7 +78,7 @@ pub(crate) async fn supply(
     let (supply, observer, loads) = (launch.supply, launch.observer.clone(), launch.loads.clone());
     let (shows_volumes, must_seal) =
         (launch.shows_volumes, launch.role == Role::Sandbox && !loads.is_empty());
-    blocking::cancellable(async move {
+    let copy_all = async move {
         let copy =
             async |root: &Path, request: fn(OsBytes) -> Request, target: &Path, edits: &Edits| {
                 upload(&channel, root, (request, target), edits, &observer).await
@@ -87,6 +88,7 @@ pub(crate) async fn supply(
         };
         if let Some(linked) = origin.as_ref().and_then(|origin| origin.linked_git()) {
             copy(linked.root(), Request::Unpack, LINKED_GIT.as_ref(), linked.edits()).await?;
+            tell(Request::MarkUnchanged(OsBytes::new(LINKED_GIT)), &LINKED_GIT.into()).await?;
         }
         if let Some(origin) = origin.filter(|_| supply != Supply::ShownAlone) {
             copy(origin.root(), Request::Unpack, &workspace, origin.edits()).await?;
@@ -102,7 +104,7 @@ pub(crate) async fn supply(
         for volume in volumes {
             let path = OsBytes::new(&volume.path);
             if !shows_volumes {
-                let origin = Origin::open_whole(&volume.directory)?;
+                let origin = HostWorkspace::open_whole(&volume.directory)?;
                 copy(origin.root(), Request::Load, &volume.path, origin.edits()).await?;
                 tell(Request::MarkUnchanged(path.clone()), &volume.path).await?;
                 mirrored.push((volume.clone(), Arc::new(origin)));
@@ -110,6 +112,6 @@ pub(crate) async fn supply(
             tell(Request::LimitVolume(path, volume.size_limit.as_u64()), &volume.path).await?;
         }
         Ok(mirrored)
-    })
-    .await
+    };
+    blocking::run_cancellable(&WorkProgress::new(), |job| block_on(job, copy_all)).await
 }

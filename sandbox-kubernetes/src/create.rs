@@ -42,7 +42,7 @@ pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<B
     };
 
     let measured = (remote.clone(), spec.clone());
-    let size = blocking::to_the_end(move || Ok(measured.0.size(&measured.1))).await?;
+    let size = blocking::run_blocking(move || Ok(measured.0.size(&measured.1))).await?;
     let [start_timeout, headroom, lifetime] =
         [backend.start_timeout, backend.headroom, spec.limits().lifetime()]
             .map(|part| part.min(LONGEST_DEADLINE));
@@ -118,7 +118,7 @@ struct Running {
 impl Wall for Running {
     async fn tear_down(&mut self) -> Result<()> {
         let (deleted, clone) = (self.pod.delete().await, self.clone.take());
-        blocking::to_the_end(|| Ok(clone.map(drop))).await.and(deleted)
+        blocking::run_blocking(|| Ok(clone.map(drop))).await.and(deleted)
     }
 
     async fn explain_loss(&mut self) -> Option<Loss> {

@@ -16,7 +16,7 @@ const SURELY_ABANDONED: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) async fn collect(api: &Api) -> Result<Vec<String>> {
     let (mut removed, mut next) =
-        (blocking::to_the_end(|| sweep([temporary_directory()])).await?, String::new());
+        (blocking::run_blocking(|| sweep([temporary_directory()])).await?, String::new());
     loop {
         let pairs = [
             ("labelSelector", &*format!("{}={}", LABEL.0, LABEL.1)),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Backend, Error, Result, Sandbox, async_trait};
 use cofferdam_host::wire::{self, Fault};
-use cofferdam_host::{LaunchError, clone_beneath, connect};
+use cofferdam_host::{LaunchError, clone_beneath, connect, work_store};
 use tempfile::TempDir;
 use tokio::task::{JoinError, spawn_blocking};
 
@@ -124,8 +124,9 @@ impl Backend for ProcessBackend {
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
         kernel::check_version()?;
+        let store = work_store(spec)?;
         if self.tier == Tier::Landlock {
-            return fence::create(self, spec, None).await;
+            return fence::create(self, spec, store, None).await;
         }
         let mut refusal = None;
         loop {
@@ -140,10 +141,11 @@ impl Backend for ProcessBackend {
                 spec: spec.clone(),
                 clone: clone.as_ref().map(|clone| clone.path().into()),
                 refusal: refusal.clone(),
+                store: store.clone(),
             };
             match self.launch(draft).await {
                 Ok(sandbox) => {
-                    // The keeper removes it from here on.
+                    // The keeper, or the saving of the work, removes it from here on.
                     drop(clone.map(TempDir::keep));
                     return Ok(sandbox);
                 }
@@ -156,7 +158,7 @@ impl Backend for ProcessBackend {
                 Err(LaunchError::Wall(failure))
                     if failure.fault == Fault::Namespaces && self.tier == Tier::BestAvailable =>
                 {
-                    return fence::create(self, spec, Some(failure)).await;
+                    return fence::create(self, spec, store, Some(failure)).await;
                 }
                 Err(LaunchError::Wall(failure)) => return Err(kernel::explain(failure)),
                 Err(LaunchError::Other(error)) => return Err(error),

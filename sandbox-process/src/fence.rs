@@ -12,7 +12,8 @@ use cofferdam_host::wire::fence::{ARGUMENT, Fence};
 use cofferdam_host::wire::wall::{Item, Node};
 use cofferdam_host::wire::{self, Failure, OsBytes};
 use cofferdam_host::{
-    Launch, LaunchError, Supply, Wall, blocking, clone_beneath, connect, leftovers,
+    Launch, LaunchError, LayerKind, LayerPlan, Supply, Wall, blocking, clone_beneath, connect,
+    leftovers,
 };
 use tempfile::TempDir;
 
@@ -20,7 +21,7 @@ use crate::keeper::{Keeper, KeptWall};
 use crate::layout::HOME;
 use crate::plan::{Draft, choose_cpus};
 use crate::survey::Survey;
-use crate::{ProcessBackend, kernel, scratch};
+use crate::{ProcessBackend, kept, kernel, scratch};
 
 /// Before it, no file can be moved to another directory.
 const OLDEST_LANDLOCK: i64 = 2;
@@ -32,6 +33,7 @@ const OF_THE_HOST: [&str; 5] =
 pub(crate) async fn create(
     backend: &ProcessBackend,
     spec: &Spec,
+    store: Option<PathBuf>,
     refusal: Option<Failure>,
 ) -> Result<Box<dyn Sandbox>> {
     let version = kernel::landlock_version().filter(|version| *version >= OLDEST_LANDLOCK);
@@ -49,7 +51,7 @@ pub(crate) async fn create(
             fix: kernel::way_to_namespaces().into(),
         });
     }
-    let clone =
+    let mut clone =
         clone_beneath(spec, || Ok(scratch::choose(backend.scratch_dir.as_deref(), None)?.path))
             .await?;
     let draft = Draft {
@@ -57,19 +59,24 @@ pub(crate) async fn create(
         spec: spec.clone(),
         clone: clone.as_ref().map(|clone| clone.path().into()),
         refusal: None,
+        store,
     };
     let (spec, keeper, fence, mut launch) =
-        blocking::to_the_end(move || plan(draft, version.unwrap_or_default())).await?;
+        blocking::run_blocking(move || plan(draft, version.unwrap_or_default())).await?;
     if refusal.is_some() {
         launch.notes.insert(0, "this host refuses user namespaces, so the wall is the weaker Landlock tier; \"cofferdam doctor\" has the fix".into());
     }
     let (channel, wall) = keeper.send_last(wire::encode(&fence)).await?;
-    connect(&spec, launch, channel.into_split(), Fenced { wall, clone }).await.map_err(|error| {
-        match error {
-            LaunchError::Wall(failure) => kernel::explain(failure),
-            LaunchError::Other(error) => error,
+    // Saved work still needs the clone as its base, and removes it itself.
+    let saved_clone = clone.take_if(|_| spec.saves_work());
+    match connect(&spec, launch, channel.into_split(), Fenced { wall, clone }).await {
+        Ok(sandbox) => {
+            drop(saved_clone.map(TempDir::keep));
+            Ok(sandbox)
         }
-    })
+        Err(LaunchError::Wall(failure)) => Err(kernel::explain(failure)),
+        Err(LaunchError::Other(error)) => Err(error),
+    }
 }
 
 fn plan(mut draft: Draft, version: i64) -> Result<(Spec, Keeper, Fence, Launch)> {
@@ -121,7 +128,15 @@ fn plan(mut draft: Draft, version: i64) -> Result<(Spec, Keeper, Fence, Launch)>
     };
     launch.notes.extend(origin.iter().flat_map(|origin| origin.survey().notes.clone()));
     (launch.env, launch.origin, launch.spool) = (layout.env, origin.map(Arc::new), parent);
+    let mut keep = None;
+    if let Some(store) = draft.saves_in() {
+        let layer =
+            LayerPlan { source: workspace.clone(), kind: LayerKind::Copy, is_linked_git: false };
+        keep = Some((OsBytes::new(&workspace), kept::keep(&spec, store, &layer)));
+        launch.layers.push(layer);
+    }
     let fence = Fence {
+        keep,
         sandbox: spec.identity().sandbox().as_u64(),
         host_id,
         scratch: OsBytes::new(scratch),
@@ -188,6 +203,6 @@ struct Fenced {
 impl Wall for Fenced {
     async fn tear_down(&mut self) -> Result<()> {
         let (ended, clone) = (self.wall.tear_down().await, self.clone.take());
-        blocking::to_the_end(|| Ok(clone.map(drop))).await.and(ended)
+        blocking::run_blocking(|| Ok(clone.map(drop))).await.and(ended)
     }
 }

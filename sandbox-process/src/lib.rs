@@ -22,6 +22,7 @@ mod enforcement;
 mod etc;
 mod fence;
 mod keeper;
+mod kept;
 mod kernel;
 mod layout;
 mod plan;

@@ -21,9 +21,16 @@ pub(crate) struct Draft {
     pub(crate) clone: Option<PathBuf>,
     /// Why the kernel refused an overlay or an id mapping on the first attempt.
     pub(crate) refusal: Option<String>,
+    /// The store of saved work, which the sandbox must not see.
+    pub(crate) store: Option<PathBuf>,
 }
 
 impl Draft {
+    /// The store, if this sandbox's work is saved in it.
+    pub(crate) fn saves_in(&self) -> Option<&Path> {
+        self.store.as_deref().filter(|_| self.spec.saves_work())
+    }
+
     /// The host directory behind the workspace.
     pub(crate) fn directory(&self) -> Result<Option<&Path>> {
         match self.spec.workspace().source() {
@@ -47,7 +54,10 @@ impl Foundation {
     pub(crate) fn plan(draft: &Draft, keeper: u32) -> Result<Self> {
         let (Draft { backend, spec, .. }, limits) = (draft, draft.spec.limits());
         let root = draft.directory()?.and_then(|directory| directory.canonicalize().ok());
-        let scratch = scratch::choose(backend.scratch_dir.as_deref(), root.as_deref())?;
+        let mut scratch = scratch::choose(backend.scratch_dir.as_deref(), root.as_deref())?;
+        if let Some(store) = draft.saves_in().filter(|_| backend.scratch_dir.is_none()) {
+            scratch = scratch::prefer_beside_store(scratch, store);
+        }
         let name = cofferdam_host::leftovers::name(spec.identity().sandbox());
         let (host_id, landlock, cpus) =
             (kernel::host_id(keeper)?, kernel::landlock_version(), choose_cpus(spec));
@@ -64,7 +74,13 @@ impl Foundation {
             host_id,
             hostname: etc::HOSTNAME.into(),
             scratch: OsBytes::new(scratch.path.join(name)),
-            temporary: draft.clone.iter().map(OsBytes::new).collect(),
+            // Saved work still needs the clone as its base, and removes it itself.
+            temporary: draft
+                .clone
+                .iter()
+                .filter(|_| draft.saves_in().is_none())
+                .map(OsBytes::new)
+                .collect(),
             watch_cpus: !cgroups.limits("cpu"),
             cgroups: cgroups.groups,
             cpus,

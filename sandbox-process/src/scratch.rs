@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cofferdam_core::text::printable;
 use cofferdam_core::{Error, Result};
-use cofferdam_host::leftovers::{self, abandoned_in, remove_tree};
+use cofferdam_host::WorkStore;
+use cofferdam_host::leftovers::{self, abandoned_in, holds_kept_work, remove_tree};
 use rustix::fs::{Access, StatVfsMountFlags, access, statfs};
 
 use crate::stragglers;
@@ -54,6 +56,20 @@ pub(crate) fn choose(configured: Option<&Path>, workspace: Option<&Path>) -> Res
     })
 }
 
+/// Saving is a rename only within one file system. A place that the user has named is kept to.
+pub(crate) fn prefer_beside_store(usual: Place, store: &Path) -> Place {
+    let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
+    if std::env::var_os("TMPDIR").is_some() || device(&usual.path) == device(store) {
+        return usual;
+    }
+    let beside = WorkStore::scratch_in(store);
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&beside);
+    match made.and_then(|()| assess(&beside, None)) {
+        Ok(place) if place.medium == Medium::Disk => place,
+        _ => usual,
+    }
+}
+
 fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<Place> {
     let path = path.canonicalize()?;
     access(path.join("."), Access::WRITE_OK | Access::EXEC_OK)?;
@@ -77,8 +93,10 @@ fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<Place> {
 /// For when the keeper was killed before it could do this itself.
 pub(crate) fn clear_leftovers(directories: &[PathBuf], cgroups: &[PathBuf]) -> Result<()> {
     directories.iter().for_each(|directory| _ = stragglers::end(directory));
+    // Saving the work removes the directory that still holds it.
+    let directories = directories.iter().filter(|directory| !holds_kept_work(directory));
     let steps =
-        cgroups.iter().map(|path| (path, true)).chain(directories.iter().map(|path| (path, false)));
+        cgroups.iter().map(|path| (path, true)).chain(directories.map(|path| (path, false)));
     for (path, is_cgroup) in steps {
         let remove = || if is_cgroup { fs::remove_dir(path) } else { remove_tree(path) };
         // The sandbox's processes are dying, but nobody is left to wait for them.

@@ -5,26 +5,28 @@ use std::sync::Arc;
 
 use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::wall::{Item, Node, Plan};
-use cofferdam_host::{Launch, Origin, Supply, homes};
+use cofferdam_host::{HostWorkspace, Launch, Supply, homes};
 
 use crate::layout::Layout;
 use crate::plan::{Draft, Foundation};
 use crate::scratch::Medium;
 use crate::toolchains::{self, Finder};
-use crate::{etc, volumes, workspace};
+use crate::{etc, kept, volumes, workspace};
 
 pub(crate) struct Survey {
     pub(crate) layout: Layout,
-    pub(crate) origin: Option<Origin>,
+    pub(crate) origin: Option<HostWorkspace>,
 }
 
 impl Survey {
     /// The slow part, which blocks.
     pub(crate) fn take(draft: &Draft) -> Result<Self> {
         let (workspace, homes) = (draft.spec.workspace(), homes());
-        let origin =
-            draft.directory()?.map(|directory| Origin::open(directory, workspace)).transpose()?;
-        let (root, inside) = (origin.as_ref().map(Origin::root), workspace.path());
+        let open = |directory| {
+            HostWorkspace::open_with_store(directory, workspace, draft.store.as_deref())
+        };
+        let origin = draft.directory()?.map(open).transpose()?;
+        let (root, inside) = (origin.as_ref().map(HostWorkspace::root), workspace.path());
 
         let mut layout =
             Layout::new(rustix::process::geteuid().is_root() && draft.refusal.is_none());
@@ -56,6 +58,10 @@ impl Survey {
             .try_for_each(|path| show_readable(&mut layout, path, &homes, inside))?;
         // The original has the secrets that the workspace hides.
         root.into_iter().for_each(|root| layout.mask(root));
+        // A toolchain's directory may hold the store, as `~/.local` does.
+        if let Some(store) = &draft.store {
+            layout.mask(store);
+        }
         Ok(Self { layout, origin })
     }
 
@@ -95,7 +101,16 @@ impl Survey {
             ));
         }
         launch.supply = if is_copied { Supply::Copied } else { Supply::Shown };
-        let items = layout.items();
+        let mut items = layout.items();
+        if let Some(store) = draft.saves_in() {
+            launch.layers = kept::keep_layers(
+                &mut items,
+                &draft.spec,
+                store,
+                plan.scratch.as_path(),
+                is_copied,
+            );
+        }
         (launch.env, launch.origin) = (layout.env, origin.map(Arc::new));
         (launch.enforcement, launch.spool) = (enforcement, scratch.path);
         Ok((items, launch))

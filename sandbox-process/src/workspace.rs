@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use cofferdam_core::{Error, Restriction, Result, Workspace, WorkspaceSource};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::wall::{Edit, Node, Tree};
-use cofferdam_host::{LINKED_GIT, Origin};
+use cofferdam_host::{Covers, HostWorkspace, LINKED_GIT};
 use rustix::process::{getegid, geteuid};
 
 use crate::etc::GIT_IGNORE;
@@ -15,7 +15,7 @@ use crate::layout::Layout;
 pub(crate) fn add(
     layout: &mut Layout,
     workspace: &Workspace,
-    origin: Option<&Origin>,
+    origin: Option<&HostWorkspace>,
     obstacle: Option<&str>,
 ) -> Result<bool> {
     let path = workspace.path();
@@ -55,7 +55,7 @@ pub(crate) fn add(
     Ok(false)
 }
 
-fn add_linked_git(layout: &mut Layout, origin: &Origin, obstacle: Option<&str>) {
+fn add_linked_git(layout: &mut Layout, origin: &HostWorkspace, obstacle: Option<&str>) {
     match (origin.linked_git(), obstacle) {
         (Some(linked), None) => layout.add(LINKED_GIT, Node::Tree(layered(layout, linked, true))),
         (Some(linked), Some(_)) => add_plain(layout, LINKED_GIT.as_ref(), linked, false, false),
@@ -63,12 +63,12 @@ fn add_linked_git(layout: &mut Layout, origin: &Origin, obstacle: Option<&str>) 
     }
 }
 
-fn tree(layout: &Layout, origin: &Origin, writable: bool) -> Tree {
+fn tree(layout: &Layout, origin: &HostWorkspace, writable: bool) -> Tree {
     let owner = layout.maps_owners.then_some(origin.survey().owner);
     Tree { source: OsBytes::new(origin.root()), owner, writable, workspace: false, layer: None }
 }
 
-fn layered(layout: &Layout, origin: &Origin, writable: bool) -> Tree {
+fn layered(layout: &Layout, origin: &HostWorkspace, writable: bool) -> Tree {
     let edits = origin
         .edits()
         .iter()
@@ -77,9 +77,15 @@ fn layered(layout: &Layout, origin: &Origin, writable: bool) -> Tree {
 }
 
 /// With no layer to edit, files are covered one by one. A hidden file then exists, unreadable.
-fn add_plain(layout: &mut Layout, path: &Path, origin: &Origin, writable: bool, workspace: bool) {
+fn add_plain(
+    layout: &mut Layout,
+    path: &Path,
+    origin: &HostWorkspace,
+    writable: bool,
+    workspace: bool,
+) {
     layout.add(path, Node::Tree(Tree { workspace, ..tree(layout, origin, writable) }));
-    let covers = origin.covers(writable);
+    let covers = Covers::of(origin, writable);
     covers.nodes.into_iter().for_each(|(relative, node)| layout.add(path.join(relative), node));
     if workspace {
         layout.file(GIT_IGNORE, covers.git_ignore);
@@ -87,7 +93,7 @@ fn add_plain(layout: &mut Layout, path: &Path, origin: &Origin, writable: bool, 
 }
 
 /// Why an overlay would keep the sandbox from files that the caller can use.
-pub(crate) fn overlay_obstacle(origin: &Origin) -> Option<String> {
+pub(crate) fn overlay_obstacle(origin: &HostWorkspace) -> Option<String> {
     let (survey, own) = (origin.survey(), (geteuid().as_raw(), getegid().as_raw()));
     let name = |path: &PathBuf| format!("./{}", cofferdam_core::text::printable(path));
     if let Some(mount_point) = &survey.mount_point {

@@ -81,7 +81,7 @@ impl VmBackend {
 
     pub(crate) async fn parts(&self) -> Result<&Parts> {
         let backend = self.clone();
-        self.parts.get_or_try_init(|| blocking::to_the_end(move || Parts::gather(&backend))).await
+        self.parts.get_or_try_init(|| blocking::run_blocking(move || Parts::gather(&backend))).await
     }
 }
 
@@ -100,6 +100,6 @@ impl Backend for VmBackend {
         let places = Vec::from_iter(
             cache::place(self.cache.as_deref()).into_iter().chain([temporary_directory()]),
         );
-        blocking::to_the_end(|| sweep(places)).await
+        blocking::run_blocking(|| sweep(places)).await
     }
 }

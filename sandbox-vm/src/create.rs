@@ -67,7 +67,7 @@ pub(crate) async fn create(backend: &VmBackend, spec: &Spec) -> Result<Box<dyn S
     launch.enforcement = enforcement(&*parts.monitor, backend.accelerator);
 
     let owned = (parts.ext4.clone(), remote.clone(), spec.clone());
-    let scratch = blocking::to_the_end(move || owned.0.scratch(owned.1.size(&owned.2))).await?;
+    let scratch = blocking::run_blocking(move || owned.0.scratch(owned.1.size(&owned.2))).await?;
     let (mut channel, mut running) =
         Running::boot(&confinement(parts, spec, backend.accelerator), scratch, KERNEL_FIX).await?;
     running.clone = clone;

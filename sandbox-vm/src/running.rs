@@ -84,7 +84,7 @@ impl Wall for Running {
             .await
             .map_err(|error| Error::io("wait for", "the machine's monitor", error))?;
         let clone = self.clone.take();
-        blocking::to_the_end(|| Ok(clone.map(drop))).await.map(drop)
+        blocking::run_blocking(|| Ok(clone.map(drop))).await.map(drop)
     }
 
     async fn explain_loss(&mut self) -> Option<Loss> {

@@ -10,6 +10,9 @@ pub const MAX_DEPTH: usize = 256;
 /// The longest relative path, in bytes.
 pub const MAX_PATH: usize = 4095;
 
+/// How the name of a file starts while the guest is still writing it for the host.
+pub const PARTIAL_PREFIX: &str = ".cofferdam-partial-";
+
 /// A file, directory or link. A file's bytes follow it on [`Lane::Content`](crate::Lane).
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -42,6 +45,15 @@ pub enum EntryKind {
     Removed,
     /// Changes only: this has not been written since the start.
     Untouched,
+    /// Changes only: a regular file that may have been written.
+    WrittenFile {
+        /// With the change time and the size, this tells whether the host has fetched it already.
+        inode: u64,
+        /// The bytes that it takes on disk, which are fewer than its size if it is sparse.
+        allocated: u64,
+    },
+    /// Changes only: a directory whose children would pass [`MAX_DEPTH`] or [`MAX_PATH`].
+    TooDeep,
 }
 
 impl Entry {

@@ -15,7 +15,7 @@ pub enum Event {
     Hello(u32),
     /// The wall stands, and commands may start.
     Ready,
-    /// The lifetime is over, and the guest is about to exit.
+    /// The lifetime is over, and every process has been killed. Files can still be read.
     Expired(Usage),
     /// The command is running.
     Started,
@@ -55,6 +55,8 @@ pub enum Event {
     EndOfOutput,
     /// What a contained guest has found; it comes before `Ready`.
     Found(Findings),
+    /// No process is left of the commands on these streams, though others still run.
+    Finished(Vec<u32>),
 }
 
 /// A program that is about to run.

@@ -38,4 +38,6 @@ pub struct Fence {
     pub threads: u64,
     /// Whether each program that a command starts waits for the host's verdict.
     pub watch_execs: bool,
+    /// A directory in the scratch directory to spare at the end, as [`Keep`](crate::wall::Keep) describes.
+    pub keep: Option<(OsBytes, crate::wall::Keep)>,
 }

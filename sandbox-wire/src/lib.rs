@@ -35,7 +35,7 @@ mod request;
 pub mod wall;
 mod window;
 
-pub use entry::{Entry, EntryKind, MAX_DEPTH, MAX_PATH};
+pub use entry::{Entry, EntryKind, MAX_DEPTH, MAX_PATH, PARTIAL_PREFIX};
 pub use event::{Event, Exec, Exit, Failure, Fault, Limit, Status, Usage};
 pub use frame::{
     Decoder, Frame, Lane, MAX_DATA, MAX_MESSAGE, Payload, WireError, data_header, decode, encode,
@@ -46,7 +46,7 @@ pub use request::{Config, Request, Spawn, TerminalSize, Walk};
 pub use window::{WINDOW, Window};
 
 /// The protocol version, exchanged in the first message of each direction.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The stream that carries messages about the sandbox as a whole.
 pub const CONTROL: u32 = 0;

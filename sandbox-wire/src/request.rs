@@ -99,6 +99,10 @@ pub enum Request {
     LimitVolume(OsBytes, u64),
     /// Makes what was loaded into a machine read-only; answered by `Done`. No command starts before it.
     Seal,
+    /// Kills every process, and starts no more; answered by `Usage`. Files can still be read.
+    Stop,
+    /// Answered by `Paths`: the directory that a command would reach by this path, with no link in it.
+    ResolveDirectory(OsBytes),
 }
 
 /// What the guest must know before the first command.
@@ -157,4 +161,6 @@ pub struct Walk {
     pub depth: Option<u16>,
     /// Whether files are followed by their bytes.
     pub content: bool,
+    /// Whether to fail where a command would lack permission. Otherwise, everything is read.
+    pub as_command: bool,
 }

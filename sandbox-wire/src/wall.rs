@@ -95,7 +95,24 @@ pub enum Node {
         /// Whether it also becomes read-only.
         read_only: bool,
     },
+    /// Spares what the sandbox writes to an earlier item of this path, when all else is removed.
+    Keep(Keep),
 }
+
+/// What becomes of a directory that holds the sandbox's work.
+///
+/// While the directory is in the scratch directory, a link beside it, with its name and
+/// [`KEEP_SUFFIX`], leads to `record`. That tells anybody who clears away leftovers to spare it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keep {
+    /// The host directory that describes the work. If it does not exist, nothing is kept.
+    pub record: OsBytes,
+    /// Where to move the directory. It stays where it is if this is absent or on another file system.
+    pub destination: Option<OsBytes>,
+}
+
+/// See [`Keep`].
+pub const KEEP_SUFFIX: &str = ".keep";
 
 /// A host directory shown inside.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::harness::{FINGERPRINT, Harness, changed, on_host, run};
-use crate::{ApplyOptions, Error, Withheld};
+use super::harness::{FINGERPRINT, Harness, attempt, changed, on_host, run};
+use crate::{ApplyOptions, ByteSize, Error, Limits, Withheld, Workspace};
 
 const BEFORE: &str = r"mkdir -p gone/deep to-file remade; seq 30 > text; printf 'a\0b' > binary; ln -s text link
     for name in mode touched deleted to-dir to-link gone/deep/a to-file/a remade/old remade/same; do echo $name > $name; done";
@@ -167,4 +167,120 @@ pub(super) async fn all_of_an_empty_workspace_is_a_change(harness: &Harness) {
     assert_eq!(changed(&*sandbox).await, ["A a/c", "A b/"]);
     sandbox.changes().await.unwrap().apply_to(&out).await.unwrap();
     assert_eq!(on_host(&out, FINGERPRINT), run(&*sandbox, FINGERPRINT).await);
+}
+
+/// The paths in conflict. The patch that the conflict saved is removed.
+fn conflicts<T: std::fmt::Debug>(result: crate::Result<T>) -> Vec<PathBuf> {
+    let Err(Error::Conflict { paths, patch }) = result else { panic!("no conflict: {result:?}") };
+    std::fs::remove_file(patch).unwrap();
+    paths
+}
+
+pub(super) async fn edits_of_one_file_are_merged_and_the_patch_holds_only_the_sandboxs(
+    harness: &Harness,
+) {
+    let dirty = harness.repository("dirty", "touch text");
+    on_host(&dirty, "seq 30 > text");
+    let merging = ApplyOptions::new().merge(true);
+    for work in [
+        harness.directory("plain", "seq 30 > text"),
+        harness.repository("clean", "seq 30 > text"),
+        dirty,
+    ] {
+        let sandbox = harness.copy_of(&work).await;
+        run(&*sandbox, "sed -i 's/^2$/sandbox/' text").await;
+        on_host(&work, "sed -i 's/^28$/user/' text");
+        let changes = sandbox.changes().await.unwrap();
+        let patch = String::from_utf8(changes.patch().await.unwrap()).unwrap();
+        assert!(patch.ends_with("@@ -1,5 +1,5 @@\n 1\n-2\n+sandbox\n 3\n 4\n 5\n"), "{patch}");
+
+        assert_eq!(conflicts(changes.apply_to(&work).await), [PathBuf::from("text")]);
+        assert_eq!(changes.apply(&work, &merging).await.unwrap().merged, [PathBuf::from("text")]);
+        assert_eq!(
+            on_host(&work, "grep -n '[a-z]' text; wc -l < text"),
+            "2:sandbox\n28:user\n30\n"
+        );
+
+        run(&*sandbox, "sed -i 's/^15$/sandbox/' text").await;
+        on_host(&work, "sed -i 's/^15$/user/' text");
+        let overlapping = sandbox.changes().await.unwrap().apply(&work, &merging).await;
+        assert_eq!(conflicts(overlapping), [PathBuf::from("text")]);
+    }
+}
+
+pub(super) async fn a_file_in_a_directory_that_the_user_has_replaced_is_a_conflict(
+    harness: &Harness,
+) {
+    let work = harness
+        .directory("work", "mkdir config prod; seq 30 > config/app.toml; seq 31 > prod/app.toml");
+    let sandbox = harness.copy_of(&work).await;
+    run(&*sandbox, "sed -i 's/^2$/sandbox/' config/app.toml").await;
+    let before = on_host(&work, &format!("mv config old; mv prod config; {FINGERPRINT}"));
+    for merges in [false, true] {
+        let applied =
+            sandbox.changes().await.unwrap().apply(&work, &ApplyOptions::new().merge(merges)).await;
+        assert_eq!(conflicts(applied), [PathBuf::from("config/app.toml")]);
+    }
+    assert_eq!(on_host(&work, FINGERPRINT), before);
+}
+
+pub(super) async fn an_ignored_file_never_conflicts(harness: &Harness) {
+    let work = harness.repository("work", "echo '*.pyc' > .gitignore; echo old > calc.py");
+    let sandbox = harness.copy_of(&work).await;
+    run(&*sandbox, "mkdir cache; echo sandbox | tee calc.py cache/calc.pyc cache/own.pyc").await;
+    on_host(&work, "mkdir cache; echo user > cache/calc.pyc");
+    let changes = sandbox.changes().await.unwrap();
+    changes.apply(&work, &ApplyOptions::new().include_ignored(false)).await.unwrap();
+    assert_eq!(on_host(&work, "cat calc.py cache/*"), "sandbox\nuser\n");
+    let applied = changes.apply(&work, &ApplyOptions::new()).await.unwrap();
+    assert_eq!(applied.kept, [PathBuf::from("cache/calc.pyc")]);
+    assert_eq!(on_host(&work, "cat cache/*"), "user\nsandbox\n");
+}
+
+pub(super) async fn what_only_the_user_has_removed_is_no_change(harness: &Harness) {
+    let work = harness.directory("work", "mkdir -p build/deep; touch build/deep/out a");
+    let sandbox = harness.copy_of(&work).await;
+    run(&*sandbox, "echo new > a").await;
+    on_host(&work, "rm -r build");
+    assert_eq!(changed(&*sandbox).await, ["M a"]);
+    sandbox.changes().await.unwrap().apply_to(&work).await.unwrap();
+    assert_eq!(on_host(&work, "ls"), "a\n");
+}
+
+pub(super) async fn links_holes_and_depth_cost_no_other_work(harness: &Harness) {
+    let out = harness.directory("out", "");
+    let builder = harness.builder().limits(Limits::new().with_disk(ByteSize::mib(10)));
+    let sandbox = builder.workspace(Workspace::copy_on_write(&out)).create().await.unwrap();
+    let script = "echo kept > small; head -c 3M /dev/urandom > link-0; for n in $(seq 9); do ln link-0 link-$n; done
+        for n in $(seq 40); do echo $n > hole-$n; truncate -s 9M hole-$n; done";
+    run(&*sandbox, script).await;
+    let sum = run(&*sandbox, "cksum < link-0").await;
+    // A tree that cannot be measured counts as a full disk, so the command may be ended for it.
+    attempt(&*sandbox, "mkdir -p $(printf 'd/%.0s' $(seq 300))").await;
+
+    let changes = sandbox.changes().await.unwrap();
+    let withheld =
+        |reason| changes.withheld().filter(|change| change.withheld == Some(reason)).count();
+    assert_eq!(withheld(Withheld::TooDeep), 1);
+    assert!((1..30).contains(&withheld(Withheld::TooLarge)), "{changes:?}");
+    changes.apply_to(&out).await.unwrap();
+    let kept: usize = on_host(&out, "ls | wc -l").trim().parse().unwrap();
+    assert_eq!(kept + withheld(Withheld::TooLarge), 51);
+    assert_eq!(on_host(&out, "cat small; stat -c %s hole-* | uniq"), "kept\n9437184\n");
+    assert_eq!(on_host(&out, "for n in 0 9; do cksum < link-$n; done"), sum.repeat(2));
+}
+
+pub(super) async fn a_patch_applies_in_a_sha_256_repository_and_in_a_subdirectory(
+    harness: &Harness,
+) {
+    let setup = r"git init -q --object-format=sha256; mkdir sub; printf 'a\0' > sub/binary; echo a > sub/text";
+    for (name, inside, way_down) in [("top", "", "sub"), ("below", "sub", ".")] {
+        let work = harness.directory(name, setup).join(inside);
+        let patch = harness.directory("patches", "").join(name);
+        let sandbox = harness.copy_of(&work).await;
+        run(&*sandbox, &format!("cd {way_down}; echo b >> binary; echo b >> text")).await;
+        sandbox.changes().await.unwrap().save_patch(&patch).await.unwrap();
+        let look = format!("git apply {patch:?}; cd {way_down}; cat binary text");
+        assert_eq!(on_host(&work, &look), "a\0b\na\nb\n");
+    }
 }

@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use super::harness::{FINGERPRINT, Harness, noise, on_host, run};
-use crate::{Error, FileType};
+use super::harness::{FINGERPRINT, Harness, changed, noise, on_host, run, until};
+use crate::{ByteSize, Error, FileType, Limit, Limits, Workspace};
 
 pub(super) async fn files_are_written_read_listed_and_removed(harness: &Harness) {
     let (sandbox, content) = (harness.empty().await, noise(3 << 20));
@@ -112,4 +112,77 @@ pub(super) async fn copying_out_follows_no_link_and_drops_set_id_bits(harness: &
             && sandbox.collect(["trap/*"], &out).await.is_err()
     );
     assert_eq!(on_host(&outside, "ls -A; cat key"), "key\nplanted\n");
+}
+
+pub(super) async fn a_write_is_whole_or_not_at_all(harness: &Harness) {
+    for mode in [Workspace::copy_on_write, Workspace::read_write] {
+        let work = harness.directory("work", "rm -f *; echo old > a; chmod 750 a; ln -s a link");
+        let builder = harness.builder().limits(Limits::new().with_disk(ByteSize::mib(5)));
+        let sandbox = builder.workspace(mode(work.clone())).create().await.unwrap();
+        let too_large = sandbox.write("a", noise(6 << 20)).await;
+        assert!(matches!(too_large, Err(Error::LimitReached(Limit::Disk))), "{too_large:?}");
+        assert_eq!(sandbox.read("a").await.unwrap(), b"old\n");
+
+        // More than the channel takes at once, so it cannot be whole after one step.
+        let mut dropped = Box::pin(sandbox.write("a", noise(2 << 20)));
+        std::future::poll_fn(|context| {
+            std::task::Poll::Ready(assert!(dropped.as_mut().poll(context).is_pending()))
+        })
+        .await;
+        drop(dropped);
+        until(async || sandbox.list(".").await.unwrap().len() == 2).await;
+        assert_eq!(sandbox.read("a").await.unwrap(), b"old\n");
+        assert_eq!(on_host(&work, "ls -A; cat a"), "a\nlink\nold\n");
+
+        let contents = [vec![b'1'; 1500 << 10], vec![b'2'; 1200 << 10]];
+        tokio::try_join!(sandbox.write("a", &contents[0]), sandbox.write("link", &contents[1]))
+            .unwrap();
+        assert!(contents.contains(&sandbox.read("a").await.unwrap()));
+        run(&*sandbox, "ln a twin").await;
+        sandbox.write("a", "new\n").await.unwrap();
+        assert_eq!(run(&*sandbox, "cat twin; readlink link; stat -c %a a").await, "new\na\n750\n");
+        sandbox.destroy().await.unwrap();
+    }
+}
+
+pub(super) async fn dots_and_slashes_mean_what_the_kernel_makes_of_them(harness: &Harness) {
+    let sandbox = harness.empty().await;
+    run(&*sandbox, "mkdir -p a/b; ln -s a/b l; echo inner > a/x; echo outer > x").await;
+    assert_eq!(sandbox.read("l/../x").await.unwrap(), b"inner\n");
+    assert_eq!(sandbox.stat("l/").await.unwrap().file_type, FileType::Directory);
+    let listing = sandbox.exec(crate::Command::new("ls").current_dir("l/..")).await.unwrap();
+    assert_eq!(listing.stdout().bytes(), b"b\nx\n");
+
+    let before = run(&*sandbox, FINGERPRINT).await;
+    for (result, kind) in [
+        (sandbox.remove("l/..").await, ErrorKind::InvalidInput),
+        (sandbox.remove("l/").await, ErrorKind::NotADirectory),
+        (sandbox.write("new/", "").await, ErrorKind::IsADirectory),
+        (sandbox.write("missing/../y", "").await, ErrorKind::NotFound),
+        (sandbox.read("x/").await.map(drop), ErrorKind::NotADirectory),
+    ] {
+        assert_eq!(result.unwrap_err().io_kind(), Some(kind));
+    }
+    assert_eq!(run(&*sandbox, FINGERPRINT).await, before);
+    sandbox.remove("l/../x").await.unwrap();
+    assert_eq!(run(&*sandbox, "cat x; ls a").await, "outer\nb\n");
+}
+
+pub(super) async fn a_file_call_is_denied_where_a_command_would_be(harness: &Harness) {
+    let sandbox = harness.empty().await;
+    run(&*sandbox, "mkdir closed; echo a | tee closed/a file; chmod 0 closed file").await;
+    for result in [
+        sandbox.read("file").await.map(drop),
+        sandbox.write("file", "").await,
+        sandbox.read("closed/a").await.map(drop),
+        sandbox.stat("closed/a").await.map(drop),
+        sandbox.list("closed").await.map(drop),
+        sandbox.remove("closed/a").await,
+        sandbox.remove("closed").await,
+    ] {
+        assert_eq!(result.unwrap_err().io_kind(), Some(ErrorKind::PermissionDenied));
+    }
+    assert_eq!(changed(&*sandbox).await, ["A closed/a", "A file"]);
+    run(&*sandbox, "chmod 700 closed").await;
+    sandbox.remove("closed").await.unwrap();
 }

@@ -1,6 +1,7 @@
 //! Each limit allows what is within it, names itself when reached, and leaves the sandbox usable.
 //! Every load here is bounded by itself, should the limit fail.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use super::harness::{Harness, attempt, processes_with, run};
@@ -62,7 +63,7 @@ pub(super) async fn the_disk_limit_is_named_and_the_next_command_runs(harness: &
         sandbox.write("big", vec![1; 30 << 20]).await,
         Err(Error::LimitReached(Limit::Disk))
     ));
-    sandbox.remove("big").await.unwrap();
+    assert_eq!(sandbox.stat("big").await.unwrap_err().io_kind(), Some(ErrorKind::NotFound));
     sandbox.write("within", vec![1; 15 << 20]).await.unwrap();
 }
 

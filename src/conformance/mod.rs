@@ -13,6 +13,7 @@
 
 mod changes;
 mod commands;
+mod commits;
 mod confinement;
 mod files;
 mod governance;
@@ -22,6 +23,7 @@ mod network;
 mod snapshots;
 mod software;
 mod state;
+mod work;
 mod workspace;
 
 use std::sync::Arc;
@@ -107,7 +109,10 @@ macro_rules! __conformance_cases {
                 a_failed_file_operation_names_its_cause,
                 a_tree_is_the_same_after_a_round_trip,
                 artifacts_are_collected_by_glob,
-                copying_out_follows_no_link_and_drops_set_id_bits;
+                copying_out_follows_no_link_and_drops_set_id_bits,
+                a_write_is_whole_or_not_at_all,
+                dots_and_slashes_mean_what_the_kernel_makes_of_them,
+                a_file_call_is_denied_where_a_command_would_be;
             workspace:
                 no_run_leaves_a_trace_in_the_host_directory,
                 a_read_only_workspace_cannot_be_written,
@@ -132,7 +137,27 @@ macro_rules! __conformance_cases {
                 a_live_sandbox_can_apply_again,
                 apply_follows_no_link_and_drops_set_id_bits,
                 gits_hooks_and_configuration_are_applied_only_on_request,
-                all_of_an_empty_workspace_is_a_change;
+                all_of_an_empty_workspace_is_a_change,
+                edits_of_one_file_are_merged_and_the_patch_holds_only_the_sandboxs,
+                a_file_in_a_directory_that_the_user_has_replaced_is_a_conflict,
+                an_ignored_file_never_conflicts,
+                what_only_the_user_has_removed_is_no_change,
+                links_holes_and_depth_cost_no_other_work,
+                a_patch_applies_in_a_sha_256_repository_and_in_a_subdirectory;
+            commits:
+                commits_come_home_from_a_repository_a_worktree_and_a_submodule,
+                the_users_own_use_of_git_costs_neither_side_a_commit,
+                a_branch_that_is_not_checked_out_a_tag_and_the_stash_come_home,
+                the_checked_out_branch_moves_only_with_all_of_its_files,
+                a_rewritten_or_removed_history_destroys_no_commit_of_the_users,
+                rules_and_hidden_files_cover_the_paths_that_commits_touch,
+                the_hosts_git_runs_nothing_that_the_sandbox_wrote;
+            work:
+                work_is_saved_however_the_sandbox_ends,
+                saved_work_has_no_secret_and_no_sandbox_sees_the_store,
+                an_apply_of_saved_work_can_be_undone_with_its_commits,
+                an_ended_sandbox_can_be_read_and_the_trail_says_what_ended_it,
+                shared_directories_keep_the_last_writes_and_their_times;
             snapshots:
                 a_fork_has_the_workspace_and_shares_no_later_write,
                 restoring_undoes_all_that_came_after,

@@ -56,8 +56,8 @@ pub(super) async fn a_saved_snapshot_stands_alone_and_has_no_secret(harness: &Ha
     sandbox.destroy().await.unwrap();
     snapshot.save(&file).await.unwrap();
     assert_eq!(
-        on_host(file.parent().unwrap(), "! grep HUSH s.tar; tar -xOf s.tar layer/src/a"),
-        "a\nmore\n"
+        on_host(file.parent().unwrap(), "grep -ac HUSH s.tar || :; tar -xOf s.tar layer/src/a"),
+        "0\na\nmore\n"
     );
 
     on_host(&work, "echo later > kept");

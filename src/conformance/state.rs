@@ -24,7 +24,8 @@ pub(super) async fn a_volume_outlives_its_sandbox_and_needs_a_grant(harness: &Ha
     assert_eq!(kind("owner", Access::Write).await, ErrorKind::ResourceBusy);
     assert_eq!(store.remove("cache").unwrap_err().io_kind(), Some(ErrorKind::ResourceBusy));
     let fork = first.fork().await.unwrap();
-    assert!(!attempt(&*fork, "cat /cache/.env && touch /cache/x").await.success());
+    run(&*fork, "test -d /cache").await;
+    assert!(!attempt(&*fork, "touch /cache/x").await.success());
     fork.destroy().await.unwrap();
     first.destroy().await.unwrap();
 
@@ -138,7 +139,7 @@ pub(super) async fn an_idle_sandbox_ends_and_a_busy_one_does_not(harness: &Harne
     run(&*sandbox, "sleep 1.5").await;
     sandbox.spawn(Command::new("sleep").arg("600")).await.unwrap().detach();
     until(async || sandbox.report().await.is_err()).await;
-    assert!(sandbox.read("a").await.unwrap_err().to_string().contains("idle for 1s"));
+    assert!(sandbox.write("a", "").await.unwrap_err().to_string().contains("idle for 1s"));
     assert_eq!(sandbox.destroy().await.unwrap().commands, 2);
 }
 

@@ -129,7 +129,7 @@ pub(super) async fn git_works_in_a_worktree_and_a_submodule(harness: &Harness) {
         let script = "exec 2>&1; git status --short; echo b > a; git commit -qam second; git log --format=%s; git rev-parse --show-toplevel";
         assert_eq!(run(&*sandbox, script).await, "second\nfirst\n/workspace\n");
         assert!(!run(&*sandbox, "git config --list").await.contains("HUSH"));
-        assert_eq!(changed(&*sandbox).await, ["M a"]);
+        assert_eq!(changed(&*sandbox).await, ["M .git/", "M a"]);
     }
     assert_eq!(on_host(&main, FINGERPRINT), before);
 }

@@ -134,3 +134,23 @@ fn the_stored_formats_of_version_1_still_open() {
     assert_eq!(read(log.as_bytes()).map(Result::unwrap).count(), log.lines().count());
     assert!(Rules::from_toml(include_str!("samples/policy-v1.toml")).is_ok());
 }
+
+#[tokio::test]
+async fn a_lock_on_the_log_holds_up_only_the_actions_that_need_a_record() {
+    let directory = tempdir().unwrap();
+    let log = directory.path().join("log");
+    let audited = builder().audit(JsonlSink::open(&log).unwrap()).create().await.unwrap();
+    let holder = fs::File::open(&log).unwrap();
+    holder.lock().unwrap();
+    // The runtime has one thread, so if a record blocked it, nothing would ever unlock the file.
+    let other = async {
+        let plain = builder().create().await.unwrap();
+        shell(&*plain, "true").await;
+        let was_recorded = fs::read_to_string(&log).unwrap().contains("waited");
+        holder.unlock().unwrap();
+        was_recorded
+    };
+    let (output, was_recorded) = tokio::join!(shell(&*audited, "echo waited"), other);
+    assert!(output.success() && !was_recorded);
+    assert!(fs::read_to_string(&log).unwrap().contains("waited"));
+}

@@ -121,3 +121,36 @@ async fn any_future_can_be_dropped_at_any_moment() {
     }
     eventually("nothing is left", || scratch.path().read_dir().unwrap().next().is_none()).await;
 }
+
+#[test]
+fn commands_beside_a_background_process_leave_memory_flat() {
+    run_again("load::governed_alone", &[], [("IS_ALONE", "1")]);
+}
+
+/// In a process of its own, since it measures the process's memory.
+#[tokio::test]
+#[ignore = "a part of the test above"]
+async fn governed_alone() {
+    let rules = cofferdam::Rules::builder().build().unwrap();
+    let sandbox = builder().policy(rules).create().await.unwrap();
+    run(
+        &*sandbox,
+        "mkfifo go; (read word < go; /bin/echo $word > late; sleep 600) > /dev/null 2>&1 &",
+    )
+    .await;
+    let mut sizes = Vec::new();
+    for _ in 0..4 {
+        let began = std::time::Instant::now();
+        for _ in 0..1000 * scale() {
+            assert!(sandbox.exec(Command::new("true")).await.unwrap().success());
+        }
+        sizes.push(resident_kibibytes());
+        println!("{:?} for {} commands", began.elapsed(), 1000 * scale());
+    }
+    assert!(sizes[3] < sizes[0] + 256, "{sizes:?} KiB");
+    // The command that is still alive has not been forgotten with the others.
+    assert_eq!(
+        run(&*sandbox, "echo alive > go; until [ -s late ]; do sleep 0.01; done; cat late").await,
+        "alive\n"
+    );
+}

@@ -20,6 +20,7 @@ mod stored;
 mod support;
 mod tools;
 mod vm;
+mod work;
 
 mod conformance {
     use cofferdam::{ProcessBackend, conformance_tests};

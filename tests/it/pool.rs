@@ -8,8 +8,8 @@ use std::time::Duration;
 use cofferdam::audit::MemorySink;
 use cofferdam::backend::Spec;
 use cofferdam::{
-    AutoBackend, Backend, Error, Limits, Pool, ProcessBackend, Result, Sandbox, SandboxBuilder,
-    Workspace, async_trait,
+    AutoBackend, Backend, Capacity, Error, Limits, Pool, ProcessBackend, Result, Rules, Sandbox,
+    SandboxBuilder, Tier, Verdict, Workspace, async_trait,
 };
 
 use crate::support::{assert_has, builder, eventually, run};
@@ -118,4 +118,40 @@ async fn auto_takes_the_first_backend_that_works_and_says_why() {
         SandboxBuilder::new(AutoBackend::new(first)).create().await,
         Err(Error::Unavailable { .. })
     ));
+}
+
+#[tokio::test]
+async fn a_pool_does_not_wait_for_the_room_that_its_own_sandbox_holds() {
+    let pool = Pool::new(builder().capacity(Capacity::new(1)), 1).unwrap();
+    for round in 0..4 {
+        let taken = tokio::time::timeout(Duration::from_secs(60), pool.take("task")).await;
+        let sandbox = taken.unwrap_or_else(|_| panic!("round {round} waits")).unwrap();
+        run(&*sandbox, "true").await;
+        sandbox.destroy().await.unwrap();
+    }
+}
+
+/// Gets as far as the Landlock tier does before it finds that it cannot work.
+struct FailsLate;
+
+#[async_trait]
+impl Backend for FailsLate {
+    fn name(&self) -> &str {
+        "late"
+    }
+
+    async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
+        ProcessBackend::new().tier(Tier::Landlock).create(spec).await?.destroy().await?;
+        Err(Error::Unavailable { reason: "it is down".into(), fix: "wait".into() })
+    }
+}
+
+#[tokio::test]
+async fn a_backend_that_failed_leaves_no_trace_in_the_gate() {
+    let rules = Rules::builder().file(Verdict::Deny, "read private").build().unwrap();
+    let auto = AutoBackend::new(FailsLate).or(ProcessBackend::new());
+    let sandbox = SandboxBuilder::new(auto).policy(rules).create().await.unwrap();
+    run(&*sandbox, "touch private public; ln -s private a; ln -s public b").await;
+    assert!(matches!(sandbox.read("a").await, Err(Error::Denied(_))));
+    sandbox.read("b").await.unwrap();
 }

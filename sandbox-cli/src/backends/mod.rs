@@ -122,6 +122,17 @@ impl Backends {
             if is_cluster { Box::new(self.cluster()?) } else { Box::new(here) };
         // First, because a live credential is the worst that can be left.
         let mut outcomes = cofferdam::credentials::revoke_abandoned(&[]).await;
+        // Next, because a scratch directory is not removed while it holds work.
+        match crate::work::open_store() {
+            Ok(store) => {
+                outcomes.extend(store.collect_garbage().await);
+                match crate::work::prune(&store).await {
+                    Ok(removed) => outcomes.extend(removed.into_iter().map(Ok)),
+                    Err(error) => outcomes.push(Err(error)),
+                }
+            }
+            Err(error) => outcomes.push(Err(error)),
+        }
         match backend.collect_garbage().await {
             Ok(removed) => outcomes.extend(removed.into_iter().map(Ok)),
             Err(error) => outcomes.push(Err(error)),

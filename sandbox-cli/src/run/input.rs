@@ -9,7 +9,7 @@ use rustix::io::{Errno, read};
 use rustix::stdio::stdin;
 use rustix::termios::isatty;
 
-use super::terminal;
+use crate::terminal;
 
 pub(super) fn is_worth_reading() -> bool {
     let is_null = fstat(stdin())

@@ -1,56 +1,87 @@
 //! `cofferdam run`.
 
 mod input;
+mod prompt;
 mod relay;
 mod review;
-mod signals;
-mod summary;
-mod terminal;
 
 use std::ffi::OsString;
 
-use cofferdam::text::printable;
+use cofferdam::storage::WorkStore;
+use cofferdam::text::{command_line, printable};
 use cofferdam::{
-    Action, Command, Exit, Level, Limit, Limits, Restriction, Result, Sandbox, TerminalApprover,
+    Action, Command, Exit, Level, Limit, Limits, Restriction, Result, Sandbox, SandboxBuilder,
+    TerminalApprover, WorkProgress,
 };
-pub(crate) use review::Review;
-pub(crate) use signals::Signals;
-use terminal::RawMode;
+pub(crate) use review::{PatchFile, Review};
 
 use crate::options::RunOptions;
+use crate::signals::Signals;
+use crate::terminal::{self, RawMode};
+use crate::work::watch::Watcher;
+use crate::work::{self, summary};
 use crate::{say, status};
+
+/// The label under which saved work has the command that did it.
+pub(crate) const COMMAND_LABEL: &str = "command";
 
 const MOST_HIDDEN_SHOWN: usize = 8;
 const MOST_DENIALS_SHOWN: usize = 10;
+/// Enough of a command to recognise it by.
+const LONGEST_COMMAND_LABEL: usize = 200;
 
 pub(crate) async fn run(options: &RunOptions, argv: &[OsString]) -> Result<u8> {
     let (builder, of_policy) = options.builder()?;
-    let builder = builder.limits(options.limits(of_policy)).approver(TerminalApprover::new());
+    let limits = options.limits(of_policy);
+    let progress = WorkProgress::new();
+    let builder =
+        builder.limits(limits).approver(TerminalApprover::new()).work_progress(progress.clone());
+    let (builder, store) = save_work(builder, options, &command_line(argv))?;
     // Until signals are caught, one ends us outright, and the sandbox clears itself away.
     let sandbox = builder.create().await?;
     introduce(&*sandbox, options.quiet);
-    let work = async {
-        let mut signals = Signals::catch()?;
-        let exit = execute(&*sandbox, options, argv, &mut signals).await?;
-        exit.limit().into_iter().for_each(|limit| say(advice(limit, sandbox.limits())));
-        if !options.quiet {
-            list_denials(&exit);
+    let mut watcher = Watcher::new(progress, options.quiet)?;
+
+    let exit = execute(&*sandbox, options, argv, &mut watcher.signals).await;
+    let review = Review::secure(&*sandbox, options, store.as_ref(), &mut watcher).await;
+    match &exit {
+        Ok(exit) => {
+            if let Some(limit) = exit.limit() {
+                say(advice(limit, sandbox.limits(), &limits, options));
+            }
+            if !options.quiet {
+                list_denials(exit);
+            }
         }
-        let review = tokio::select! {
-            review = Review::collect(&*sandbox, options) => Some(review?),
-            _ = signals.interruption() => None,
-        };
-        Ok((exit, review, signals))
+        Err(error) => say(error),
+    }
+    let failure = match (&exit, &options.patch) {
+        // The command's end is not known, so its work is not taken for finished.
+        (Err(_), _) => review.leave_for_later().await,
+        (Ok(_), patch) => {
+            review.conclude(patch.as_deref().map_or(PatchFile::None, PatchFile::Always), true).await
+        }
     };
-    let worked: Result<_> = work.await;
-    let destroyed = sandbox.destroy().await;
-    let (exit, review, mut signals) = worked?;
-    let Some(review) = review else {
-        say("interrupted; the changes are discarded");
-        return Ok(status::of_signal(cofferdam::Signal::INTERRUPT.number()));
-    };
-    review.conclude(options, &mut signals).await?;
-    destroyed.map(|_| status::of_exit(&exit))
+    Ok(match exit {
+        Ok(exit) => failure.unwrap_or_else(|| status::of_exit(&exit)),
+        Err(error) => status::of_error(&error),
+    })
+}
+
+/// Has the work saved, unless it is not wanted. Also returns the store.
+pub(crate) fn save_work(
+    builder: SandboxBuilder,
+    options: &RunOptions,
+    command: &str,
+) -> Result<(SandboxBuilder, Option<WorkStore>)> {
+    if options.discard {
+        // A sandbox that saves nothing must still not see what others have saved.
+        let existing = work::state_directory().filter(|store| store.exists());
+        return Ok((existing.into_iter().fold(builder, SandboxBuilder::conceal_work_in), None));
+    }
+    let store = work::open_store()?;
+    let command: String = command.chars().take(LONGEST_COMMAND_LABEL).collect();
+    Ok((builder.save_work_in(&store).work_label(COMMAND_LABEL, command), Some(store)))
 }
 
 /// A weaker wall than was hoped for is a warning, which is given even to one who wants quiet.
@@ -109,21 +140,37 @@ async fn execute(
     // It may be waiting for approval.
     let child = tokio::select! {
         child = sandbox.spawn(command) => child?,
-        () = signals.interruption() => return Ok(Exit::killed(cofferdam::Signal::INTERRUPT.number(), Default::default())),
+        signal = signals.interruption() => return Ok(Exit::killed(signal.number(), Default::default())),
     };
     let _raw = size.and_then(|_| RawMode::enter());
     let _input = has_input.then(|| input::forward(child.handle())).transpose()?;
-    relay::relay(child, signals).await
+    let limits = sandbox.limits();
+    let timeout = limits
+        .command_timeout()
+        .map_or(limits.lifetime(), |timeout| timeout.min(limits.lifetime()));
+    relay::relay(child, signals, timeout).await
 }
 
-fn advice(limit: Limit, limits: &Limits) -> String {
-    let (value, flag) = match limit {
-        Limit::Memory => (limits.memory().to_string(), "memory"),
-        Limit::Disk => (limits.disk().to_string(), "disk"),
-        Limit::Processes => {
-            (format!("{}, with {} threads", limits.processes(), limits.threads()), "processes")
-        }
-        _ => (format!("{:?}", limits.command_timeout().unwrap_or_default()), "timeout"),
+/// A limit in force that is lower than the one asked for is the ceiling's, and no flag raises it.
+fn advice(limit: Limit, in_force: &Limits, asked_for: &Limits, options: &RunOptions) -> String {
+    let value_in = |limits: &Limits| match limit {
+        Limit::Memory => limits.memory().to_string(),
+        Limit::Disk => limits.disk().to_string(),
+        Limit::Processes => format!("{}, with {} threads", limits.processes(), limits.threads()),
+        Limit::Lifetime => format!("{:?}", limits.lifetime()),
+        _ => format!("{:?}", limits.command_timeout().unwrap_or_default().min(limits.lifetime())),
     };
-    format!("the command reached the {limit} limit ({value}); --{flag} raises it")
+    let flag = match limit {
+        Limit::Memory => "memory",
+        Limit::Disk => "disk",
+        Limit::Processes => "processes",
+        _ => "timeout",
+    };
+    let value = value_in(in_force);
+    let remedy = match options.governance.ceiling.as_ref().filter(|_| value != value_in(asked_for))
+    {
+        Some(ceiling) => format!(", which the ceiling {} sets", printable(ceiling)),
+        None => format!("; --{flag} raises it"),
+    };
+    format!("the command reached the {limit} limit ({value}){remedy}")
 }

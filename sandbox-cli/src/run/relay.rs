@@ -1,21 +1,47 @@
 //! Passes the command's output out, and our signals in.
 
 use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
-use cofferdam::{Child, ChildHandle, Error, Event, Exit, Result, Signal, TerminalApprover};
+use cofferdam::{Child, ChildHandle, Error, Event, Exit, Limit, Result, Signal, TerminalApprover};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, write};
 use rustix::stdio::{stderr, stdout};
 
-use super::signals::{Caught, Signals};
-use super::terminal;
+use crate::signals::{self, Caught, Signals};
+use crate::{say, terminal};
 
 const BROKEN_PIPE: i32 = 13;
 /// A program can ignore a signal, but the user must be able to stop it.
 const SIGNALS_BEFORE_KILL: usize = 3;
 
-pub(super) async fn relay(mut child: Child, signals: &mut Signals) -> Result<Exit> {
+/// Once the command should have ended, a reader that takes nothing for this long is given up.
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// When the write that is now waiting for its reader began.
+#[derive(Clone, Default)]
+struct PendingWrite(Arc<Mutex<Option<Instant>>>);
+
+impl PendingWrite {
+    fn set(&self, began: Option<Instant>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = began;
+    }
+
+    fn is_stalled(&self) -> bool {
+        let began = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        began.is_some_and(|began| began.elapsed() >= STALL_TIMEOUT)
+    }
+}
+
+/// `timeout` is how long the command may run.
+pub(super) async fn relay(
+    mut child: Child,
+    signals: &mut Signals,
+    timeout: Duration,
+) -> Result<Exit> {
     let handle = child.handle();
+    let pending = PendingWrite::default();
     let output = async {
         let first = child.next_event().await?;
         if let Event::Exit(exit) = first {
@@ -23,22 +49,38 @@ pub(super) async fn relay(mut child: Child, signals: &mut Signals) -> Result<Exi
         }
         // Writing may block for as long as our reader likes, and signals must still get through.
         let runtime = tokio::runtime::Handle::current();
-        let copying =
-            tokio::task::spawn_blocking(move || runtime.block_on(copy_output(first, child)));
+        let pending = pending.clone();
+        let copying = tokio::task::spawn_blocking(move || {
+            runtime.block_on(copy_output(first, child, pending))
+        });
         copying.await.map_err(|error| Error::Other(error.into()))?
     };
     tokio::select! {
         exit = output => exit,
-        never = forward(signals, &handle) => never,
+        exit = forward(signals, &handle, &pending, timeout) => {
+            crate::stop_waiting_for_readers();
+            say("the rest of the output is dropped, because its reader has stopped reading");
+            Ok(exit)
+        }
     }
 }
 
-async fn forward<T>(signals: &mut Signals, command: &ChildHandle) -> T {
+/// Returns only if the exit cannot arrive, because the output before it is not being read.
+async fn forward(
+    signals: &mut Signals,
+    command: &ChildHandle,
+    pending: &PendingWrite,
+    timeout: Duration,
+) -> Exit {
+    let began = Instant::now();
     let mut interrupts = 0;
+    let mut ending: Option<Signal> = None;
     loop {
-        match signals.next().await {
-            Caught::Resize => command.resize(terminal::size()),
-            Caught::Signal(signal) => {
+        let pause =
+            if ending.is_some() { Duration::ZERO } else { timeout.saturating_sub(began.elapsed()) };
+        match tokio::time::timeout(pause.max(STALL_TIMEOUT / 4), signals.next()).await {
+            Ok(Caught::Resize) => command.resize(terminal::size()),
+            Ok(Caught::Signal(signal)) => {
                 interrupts +=
                     usize::from(signal == Signal::INTERRUPT || signal == Signal::TERMINATE);
                 command.signal(if interrupts >= SIGNALS_BEFORE_KILL {
@@ -46,18 +88,27 @@ async fn forward<T>(signals: &mut Signals, command: &ChildHandle) -> T {
                 } else {
                     signal
                 });
+                if signals::is_ending(signal) {
+                    ending = Some(signal);
+                }
             }
+            Err(_) if pending.is_stalled() => {
+                let exit =
+                    Exit::killed(ending.unwrap_or(Signal::KILL).number(), Default::default());
+                return exit.with_limit(ending.is_none().then_some(Limit::Time));
+            }
+            Err(_) => {}
         }
     }
 }
 
-async fn copy_output(mut event: Event, mut child: Child) -> Result<Exit> {
+async fn copy_output(mut event: Event, mut child: Child, pending: PendingWrite) -> Result<Exit> {
     let mut failed_writes = 0;
     loop {
         let written = match event {
             Event::Exit(exit) => return Ok(exit),
-            Event::Stdout(data) => write_all(stdout(), &data),
-            Event::Stderr(data) => write_all(stderr(), &data),
+            Event::Stdout(data) => write_all(stdout(), &data, &pending),
+            Event::Stderr(data) => write_all(stderr(), &data, &pending),
             _ => Ok(()),
         };
         match written {
@@ -79,17 +130,32 @@ async fn copy_output(mut event: Event, mut child: Child) -> Result<Exit> {
 }
 
 /// Output that does not reach the terminal may wait for its reader, and must not hold up a prompt.
-fn write_between_prompts(out: BorrowedFd<'_>, data: &[u8]) -> rustix::io::Result<usize> {
+fn write_between_prompts(
+    out: BorrowedFd<'_>,
+    data: &[u8],
+    pending: &PendingWrite,
+) -> rustix::io::Result<usize> {
     if rustix::termios::isatty(out) {
         return TerminalApprover::between_prompts(|| write(out, data));
     }
     TerminalApprover::between_prompts(|| ());
-    write(out, data)
+    pending.set(Some(Instant::now()));
+    let written = write(out, data);
+    if written == Err(Errno::AGAIN) {
+        // The next write meets any error of this wait's.
+        poll(&mut [PollFd::from_borrowed_fd(out, PollFlags::OUT)], None).ok();
+    }
+    pending.set(None);
+    written
 }
 
-fn write_all(out: BorrowedFd<'_>, mut data: &[u8]) -> rustix::io::Result<()> {
+fn write_all(
+    out: BorrowedFd<'_>,
+    mut data: &[u8],
+    pending: &PendingWrite,
+) -> rustix::io::Result<()> {
     while !data.is_empty() {
-        match write_between_prompts(out, data) {
+        match write_between_prompts(out, data, pending) {
             Err(Errno::AGAIN | Errno::INTR) => {
                 _ = poll(&mut [PollFd::from_borrowed_fd(out, PollFlags::OUT)], None)
             }

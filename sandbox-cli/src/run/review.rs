@@ -1,130 +1,304 @@
-//! What becomes of the changes.
+//! What becomes of the work when a sandbox ends. It is secured first, so no later failure costs anything.
 
 use std::io::{self, Write};
+use std::path::Path;
 
+use cofferdam::storage::WorkStore;
 use cofferdam::text::printable;
 use cofferdam::{ApplyOptions, Change, Changes, Error, Result, Sandbox};
-use rustix::termios::{QueueSelector, isatty, tcflush};
+use rustix::termios::isatty;
 
-use super::signals::Signals;
-use super::{summary, terminal};
+use super::prompt::{self, Choice};
 use crate::options::{Mode, RunOptions};
-use crate::say;
+use crate::work::summary::{self, count};
+use crate::work::watch::Watcher;
+use crate::work::{self, apply_command, report_applied, short_id};
+use crate::{say, terminal};
 
 /// Undoes colours and character sets that the command may have left on, to disguise our list.
 const RESET: &str = "\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[?7h";
 
-pub(crate) struct Review {
-    list: Vec<Change>,
-    /// Absent if they can only be discarded, which spares copying them.
-    content: Option<Changes>,
+pub(crate) struct Review<'a> {
+    sandbox: &'a dyn Sandbox,
+    options: &'a RunOptions,
+    /// Absent if the work is not saved.
+    store: Option<&'a WorkStore>,
+    watcher: &'a mut Watcher,
+    id: String,
+    /// The changes, if they had to be collected before the sandbox was destroyed.
+    collected: Option<Result<Changes>>,
+    /// The failure to destroy the sandbox cleanly, which is reported last.
+    destroyed: Result<()>,
 }
 
-impl Review {
-    pub(crate) async fn collect(sandbox: &dyn Sandbox, options: &RunOptions) -> Result<Self> {
-        if options.apply || options.patch.is_some() || can_ask(options) {
-            let changes = sandbox.changes().await?;
-            Ok(Self {
-                list: changes.iter().chain(changes.withheld()).cloned().collect(),
-                content: Some(changes),
-            })
-        } else if options.quiet {
-            Ok(Self { list: Vec::new(), content: None })
-        } else {
-            // Nothing depends on this list, so its failure must not replace the command's status.
-            Ok(Self {
-                list: sandbox
-                    .changed_files()
-                    .await
-                    .inspect_err(|error| say(error))
-                    .unwrap_or_default(),
-                content: None,
-            })
+/// Where to write a patch.
+#[derive(Clone, Copy)]
+pub(crate) enum PatchFile<'a> {
+    None,
+    Always(&'a Path),
+    IfChanged(&'a Path),
+}
+
+struct Intent<'a> {
+    patch: PatchFile<'a>,
+    applies: bool,
+    may_ask: bool,
+}
+
+impl<'a> Review<'a> {
+    /// Ends the sandbox, and makes its work durable. Nothing has been printed or asked by then.
+    pub(crate) async fn secure(
+        sandbox: &'a dyn Sandbox,
+        options: &'a RunOptions,
+        store: Option<&'a WorkStore>,
+        watcher: &'a mut Watcher,
+    ) -> Self {
+        let is_saved = store.is_some() && options.mode == Mode::Cow;
+        // Only a worktree or a submodule has commits to carry back, and so anything to warn of.
+        let may_warn = options.mode == Mode::Rw && options.workspace.join(".git").is_file();
+        let is_wanted = options.patch.is_some() || !options.quiet || may_warn;
+        let mut collected = None;
+        let mut destroyed = Ok(());
+        if !is_saved && is_wanted && options.mode != Mode::Ro {
+            destroyed = watcher.finish(sandbox.stop()).await.map(drop);
+            collected = Some(watcher.run(sandbox.changes()).await);
+        }
+        destroyed = destroyed.and(watcher.finish(sandbox.destroy()).await.map(drop));
+        let store = store.filter(|_| is_saved);
+        Self {
+            sandbox,
+            options,
+            store,
+            watcher,
+            id: sandbox.id().to_string(),
+            collected,
+            destroyed,
         }
     }
 
-    pub(crate) async fn conclude(self, options: &RunOptions, signals: &mut Signals) -> Result<()> {
-        let apply_options =
-            ApplyOptions::new().include_git_control_files(options.apply_git_control_files);
-        let (kept, left_out): (Vec<_>, Vec<_>) =
-            self.list.iter().partition(|change| apply_options.applies(change.withheld));
-        let tell = |message: String| (!options.quiet).then(|| say(message));
-        if !self.list.is_empty() && terminal::is_interactive() {
+    /// Lists the work, and patches, applies or asks. Returns the exit status of a failure.
+    pub(crate) async fn conclude(self, patch: PatchFile<'_>, may_ask: bool) -> Option<u8> {
+        let intent = Intent { patch, applies: self.options.apply, may_ask };
+        self.carry_out(intent).await
+    }
+
+    /// Only lists the work, and says how to apply it.
+    pub(crate) async fn leave_for_later(self) -> Option<u8> {
+        self.carry_out(Intent { patch: PatchFile::None, applies: false, may_ask: false }).await
+    }
+
+    async fn carry_out(mut self, intent: Intent<'_>) -> Option<u8> {
+        let destroyed = std::mem::replace(&mut self.destroyed, Ok(()));
+        let handled = self.handle(intent).await;
+        let mut errors: Vec<&Error> =
+            [&destroyed, &handled].into_iter().filter_map(|result| result.as_ref().err()).collect();
+        errors.dedup_by_key(|error| error.to_string());
+        errors.iter().for_each(say);
+        if let Err(error) = &handled {
+            self.say_how_to_go_on(error);
+        }
+        errors.last().map(|error| self.watcher.status_of(error))
+    }
+
+    fn tell(&self, message: impl std::fmt::Display) {
+        if !self.options.quiet {
+            say(message);
+        }
+    }
+
+    fn apply_command(&self) -> String {
+        apply_command(&self.id, self.options.repository().is_none())
+    }
+
+    fn say_how_to_go_on(&self, error: &Error) {
+        let is_saved = self.store.is_some_and(|store| store.contains(&self.id));
+        let command = self.apply_command();
+        match error {
+            _ if !is_saved => {}
+            Error::Conflict { .. } => say(format_args!(
+                "the work is saved; \"{command}\" merges the edits that do not overlap, and takes -- PATH... for a part"
+            )),
+            Error::Denied(_) => say(format_args!(
+                "the work is saved; \"{command}\" applies it if the policy only asks, and with --overrule-policy if it denies"
+            )),
+            _ => say(format_args!("the work is saved; \"{command}\" applies it")),
+        }
+    }
+
+    async fn handle(&mut self, Intent { patch, applies, may_ask }: Intent<'_>) -> Result<()> {
+        let options = self.options;
+        let was_asked_for_more = options.apply != applies
+            || (options.patch.is_some() && matches!(patch, PatchFile::None));
+        if was_asked_for_more
+            && options.quiet
+            && self.store.is_some_and(|store| store.contains(&self.id))
+        {
+            say(format_args!("the work is saved; \"{}\" applies it", self.apply_command()));
+        }
+        let is_needed = applies || !matches!(patch, PatchFile::None);
+        let changes = match (self.collected.take(), self.store) {
+            (None, Some(_)) if is_needed || !options.quiet => {
+                self.watcher.run(self.sandbox.changes()).await?
+            }
+            // Nothing depends on this list, so its failure must not replace the command's status.
+            (Some(Err(error)), _) if !is_needed && self.watcher.interruption().is_none() => {
+                say(error);
+                return Ok(());
+            }
+            (Some(collected), _) => collected?,
+            (None, _) => return self.prune().await,
+        };
+        let selection = ApplyOptions::new()
+            .include_git_control_files(options.apply_git_control_files)
+            .include_ignored(!options.exclude_ignored);
+        let has_changes = changes.iter().chain(changes.withheld()).next().is_some();
+        let has_selected =
+            changes.iter().chain(changes.withheld()).any(|change| selection.selects(change));
+        self.list(&changes, &selection);
+
+        match patch {
+            PatchFile::Always(file) => self.save_patch(&changes, &selection, file).await?,
+            PatchFile::IfChanged(file) if has_changes => {
+                self.save_patch(&changes, &selection, file).await?
+            }
+            _ => {}
+        }
+        if !has_changes {
+            return Ok(());
+        }
+        let choice = match () {
+            () if applies && has_selected => Choice::Apply(selection),
+            () if may_ask && has_selected && self.can_ask() => {
+                let can_apply = options.repository().is_none();
+                prompt::ask(&changes, &selection, can_apply, &mut self.watcher.signals).await?
+            }
+            () => Choice::Later,
+        };
+        self.act(&changes, choice, !matches!(patch, PatchFile::None)).await?;
+        self.prune().await
+    }
+
+    fn can_ask(&self) -> bool {
+        let options = self.options;
+        let is_decided =
+            options.apply || options.patch.is_some() || options.quiet || self.store.is_none();
+        !is_decided && terminal::is_foreground() && isatty(rustix::stdio::stderr())
+    }
+
+    fn list(&self, changes: &Changes, selection: &ApplyOptions) {
+        let mut all: Vec<&Change> = changes.iter().chain(changes.withheld()).collect();
+        all.sort_by(|first, second| first.path.cmp(&second.path));
+        if !all.is_empty() && terminal::is_interactive() {
             io::stderr().write_all(RESET.as_bytes()).ok();
         }
-        let table = |changes: &[&Change]| summary::lines(changes.iter().copied()).join("\n  ");
-        if !kept.is_empty() {
-            tell(format!("{}:\n  {}", summary::count(kept.len(), "change"), table(&kept)));
+        let (kept, left_out): (Vec<&Change>, Vec<&Change>) =
+            all.into_iter().partition(|change| selection.applies(change.withheld));
+        let files = summary::without_commits(
+            kept.into_iter().filter(|change| selection.selects(change)),
+            changes.refs(),
+        );
+        let whole_list = match self.store {
+            Some(_) => format!(
+                "; \"cofferdam diff {} --stat --ignored\" lists them all",
+                short_id(&self.id)
+            ),
+            None => String::new(),
+        };
+        if !files.is_empty() {
+            self.tell(summary::table(&count(files.len(), "change"), &files, &whole_list));
+        }
+        for changed in changes.refs() {
+            self.tell(summary::commits(changed));
         }
         if !left_out.is_empty() {
-            say(format_args!("left out:\n  {}", table(&left_out)));
+            say(summary::table("left out", &left_out, ""));
         }
-        let Some(changes) = self.content else {
-            let fate = if options.mode == Mode::Rw {
-                "written directly"
-            } else {
-                "discarded; --apply or --patch FILE keeps them"
-            };
-            kept.first().map(|_| tell(fate.into()));
-            return Ok(());
-        };
-        if let Some(file) = &options.patch {
-            changes.save_patch(file).await?;
-            tell(format!("patch saved in {}", printable(file)));
-        }
-        if kept.is_empty() {
-            return Ok(());
-        }
-        let can_apply = options.repository().is_none();
-        if options.apply || (can_ask(options) && ask(&changes, can_apply, signals).await?) {
-            changes.apply_with(&options.workspace, &apply_options).await?;
-            tell("applied".into());
-        } else if options.patch.is_none() {
-            tell("discarded".into());
+        changes.notes().iter().for_each(say);
+    }
+
+    async fn save_patch(
+        &mut self,
+        changes: &Changes,
+        selection: &ApplyOptions,
+        file: &Path,
+    ) -> Result<()> {
+        self.watcher.run(changes.save_patch_with(file, selection)).await?;
+        self.tell(format_args!("patch saved in {}", printable(file)));
+        if !changes.refs().is_empty() && !self.options.apply {
+            match self.store {
+                Some(_) => say(format_args!(
+                    "a patch does not hold commits; \"{}\" brings them",
+                    self.apply_command()
+                )),
+                None => say("a patch does not hold commits, so they are discarded"),
+            }
         }
         Ok(())
     }
-}
 
-fn can_ask(options: &RunOptions) -> bool {
-    let is_decided =
-        options.apply || options.patch.is_some() || options.quiet || options.mode != Mode::Cow;
-    !is_decided && terminal::is_foreground() && isatty(rustix::stdio::stderr())
-}
-
-/// Returns whether to apply.
-async fn ask(changes: &Changes, can_apply: bool, signals: &mut Signals) -> Result<bool> {
-    let choices = if can_apply {
-        "[s]how, [a]pply or [d]iscard"
-    } else {
-        "[s]how or [d]iscard (--patch FILE keeps them)"
-    };
-    loop {
-        // A program can make a terminal answer a query, and that answer must not become ours.
-        tcflush(rustix::stdio::stdin(), QueueSelector::IFlush).ok();
-        write!(io::stderr(), "cofferdam: {choices}? ").ok();
-        let reading = tokio::task::spawn_blocking(|| io::stdin().lines().next());
-        let answer = tokio::select! {
-            line = reading => line.map_err(|error| Error::Other(error.into()))?.and_then(io::Result::ok),
-            () = signals.interruption() => None,
+    async fn act(&mut self, changes: &Changes, choice: Choice, has_patch: bool) -> Result<()> {
+        let Some(store) = self.store else {
+            match self.options.mode {
+                Mode::Rw => self.tell("written directly"),
+                _ if has_patch => {}
+                _ => self.tell("discarded"),
+            }
+            return Ok(());
         };
-        match answer.map(|answer| answer.trim().to_lowercase()).as_deref() {
-            Some("a" | "apply") if can_apply => return Ok(true),
-            Some("d" | "discard") | None => return Ok(false),
-            Some("s" | "show") => show(&changes.patch().await?),
-            Some(_) => {}
+        let command = self.apply_command();
+        let ignored = changes.iter().filter(|change| change.is_ignored).count();
+        match &choice {
+            Choice::Apply(selection) | Choice::ApplyPart(selection) => {
+                report_applied(
+                    &self.watcher.run(changes.apply(&self.options.workspace, selection)).await?,
+                );
+                self.tell(format_args!("applied; \"{command} --undo\" takes it back"));
+                if matches!(choice, Choice::ApplyPart(_)) {
+                    self.tell(format_args!("the rest is saved; \"{command}\" applies it"));
+                } else if self.options.exclude_ignored && ignored > 0 {
+                    self.tell(format_args!(
+                        "{} left out; \"{command} --ignored\" applies them too",
+                        count(ignored, "ignored file")
+                    ));
+                }
+            }
+            Choice::Discard => {
+                if let Some(saved) = store.find(&self.id).await? {
+                    saved.remove().await?;
+                }
+                self.tell("discarded");
+            }
+            Choice::Later if changes.is_empty() => {
+                self.tell(format_args!(
+                    "saved as {}, with nothing that \"{command}\" would apply",
+                    short_id(&self.id)
+                ));
+            }
+            Choice::Later if ignored == 0 => {
+                self.tell(format_args!("saved; \"{command}\" applies it"))
+            }
+            Choice::Later if ignored == changes.iter().count() => {
+                self.tell(format_args!("saved; \"{command} --ignored\" applies it"))
+            }
+            Choice::Later => self.tell(format_args!(
+                "saved; \"{command}\" applies it, and --ignored adds the ignored files"
+            )),
         }
+        Ok(())
     }
-}
 
-fn show(patch: &[u8]) {
-    let (mut out, mut is_binary) = (io::BufWriter::new(io::stderr().lock()), false);
-    for line in String::from_utf8_lossy(patch).split_terminator('\n') {
-        is_binary &= !line.starts_with("diff --git ");
-        if !is_binary {
-            writeln!(out, "{}", line.split('\t').map(printable).collect::<Vec<_>>().join("\t"))
-                .ok();
+    /// The store grows only here, so this is where old work goes.
+    async fn prune(&mut self) -> Result<()> {
+        let Some(store) = self.store.filter(|store| store.contains(&self.id)) else {
+            return Ok(());
+        };
+        // The run itself has succeeded, whatever happens to older work.
+        match self.watcher.run(work::prune(store)).await {
+            Ok(removed) => {
+                removed.iter().for_each(|what| self.tell(format_args!("removed {what}")))
+            }
+            Err(error) => say(error),
         }
-        is_binary |= line == "GIT binary patch";
+        Ok(())
     }
 }

@@ -5,27 +5,17 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::Place;
 use crate::backends::{IMAGE, with_docker};
 use crate::hosts::is_root;
 use crate::vault::{self, Vault};
+use crate::{Dice, Place};
 
 const TREE: &str = "rm -rf ../work/* ../log ../ran; for n in $(seq 40); do mkdir d$n; echo old > d$n/a; echo old > d$n/b; done";
 const LOOK: &str = "find . | sort | cksum; cat */* | cksum";
 const WORK: &str =
     "sleep 4711 & for d in d*; do echo new > $d/a; echo new > $d/c; done; rm d*/b; /bin/echo ran";
 
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, bound: u64) -> u64 {
-        self.0 =
-            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.0 >> 33) % bound
-    }
-}
-
-fn children(pid: u32) -> Vec<u32> {
+pub(crate) fn children(pid: u32) -> Vec<u32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists = String::from_iter(
         threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()),
@@ -110,7 +100,7 @@ impl Trial {
     /// Runs `gc` until nothing of this host is left, and returns what it said.
     fn collect_garbage(&self, host: u32, round: &str) -> String {
         let mut left = format!(
-            "ls -A ../../scratch; find /sys/fs/cgroup -name 'cofferdam-*.{host}.*' 2>/dev/null || :; grep -F \"$TMPDIR\" /proc/self/mounts || :
+            "ls -A ../../scratch; ls -A ~/.local/state/cofferdam/journals 2>/dev/null || :; find /sys/fs/cgroup -name 'cofferdam-*.{host}.*' 2>/dev/null || :; grep -F \"$TMPDIR\" /proc/self/mounts || :
             grep -las '^sleep.{}.$' /proc/[0-9]*/cmdline || :",
             self.marker()
         );

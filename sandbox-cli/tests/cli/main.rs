@@ -7,14 +7,17 @@ mod git_url;
 mod governance;
 mod hosts;
 mod mcp;
+mod model;
 mod network;
 mod run;
 mod terminal;
 mod toolchains;
 mod vault;
+mod work;
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
 
 use tempfile::TempDir;
@@ -53,19 +56,30 @@ impl Place {
         );
         let mut shell = Command::new("bash");
         shell.args(["-ec", script]).current_dir(self.path("home/work")).stdin(Stdio::null());
-        shell.env_remove("CARGO_HOME").env_remove("RUSTUP_HOME");
+        shell.env_remove("CARGO_HOME").env_remove("RUSTUP_HOME").env_remove("XDG_STATE_HOME");
+        for role in ["AUTHOR", "COMMITTER"] {
+            shell.env(format!("GIT_{role}_NAME"), "test");
+            shell.env(format!("GIT_{role}_EMAIL"), "test@example.test");
+        }
         shell.env("PATH", path).env("HOME", self.path("home")).env("TMPDIR", self.path("scratch"));
         shell
     }
 
     fn sh(&self, script: &str) -> Ran {
-        let output = self.shell(script).output().unwrap();
-        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into();
-        Ran {
-            code: output.status.code().unwrap_or(-1),
-            stdout: text(output.stdout),
-            stderr: text(output.stderr),
-        }
+        Ran::from(self.shell(script).output().unwrap())
+    }
+
+    /// Starts a script, and returns once it has printed a line. Closing its input lets it go on.
+    fn started(&self, script: &str) -> Child {
+        let mut shell = self.shell(script);
+        let mut child = shell
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        child
     }
 
     fn wait_until_clean(&self) {
@@ -76,6 +90,28 @@ impl Place {
             std::thread::sleep(Duration::from_millis(10));
         }
         panic!("the scratch directory is not empty");
+    }
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into();
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+}
+
+/// A seeded source of choices.
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) % bound
     }
 }
 

@@ -64,7 +64,9 @@ END"#;
 
 #[test]
 fn the_work_is_saved_however_the_session_ends() {
-    for (ending, code) in [("close", 0), ("signal", 0), ("flood", 125), ("lifetime", 124)] {
+    for (ending, code) in
+        [("close", 0), ("signal", 0), ("flood", 125), ("lifetime", 124), ("kill", -1)]
+    {
         let place = Place::new("");
         let lifetime = if ending == "lifetime" { "5s" } else { "1h" };
         let mut server =
@@ -83,11 +85,15 @@ fn the_work_is_saved_however_the_session_ends() {
         match ending {
             "close" => drop(input),
             "signal" => kill_process(Pid::from_child(&server), Signal::TERM).unwrap(),
+            "kill" => server.kill().unwrap(),
             "flood" => assert!(input.write_all(&vec![b' '; 40 << 20]).is_err()),
             _ => {}
         }
-        assert_eq!(server.wait().unwrap().code(), Some(code), "{ending}");
-        place.sh("git apply ../p; cat a").prints("1\n").expect(0);
+        assert_eq!(server.wait().unwrap().code().unwrap_or(-1), code, "{ending}");
+        if ending != "kill" {
+            place.sh("git apply ../p; cat a; rm a").prints("1\n").expect(0);
+        }
+        place.sh("cofferdam apply; cat a").prints("1\n").expect(0);
         place.wait_until_clean();
     }
 }

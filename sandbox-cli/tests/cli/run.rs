@@ -1,8 +1,5 @@
 //! Statuses, streams, signals and changes.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
-
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::Place;
@@ -50,6 +47,10 @@ fn bad_usage_is_125_names_its_cause_and_runs_nothing() {
         ("--read ~", "home directory"),
         ("--mode rw --apply", "--mode cow"),
         ("--patch missing/a.patch", "missing/a.patch"),
+        ("--patch ../x --audit ../work/../x", "the same file"),
+        ("--discard --apply", "--discard"),
+        ("--read ~/.local", "saved work"),
+        ("--discard --workspace ~/.local/state", "saved work"),
     ] {
         place
             .sh(&format!("cofferdam run {arguments} -- echo ran"))
@@ -92,7 +93,7 @@ fn changes_are_listed_and_then_discarded_saved_or_applied() {
     let edit = r#"-- sh -c 'echo new > a; touch "$(printf "\033[2J")"; mkdir out; cd out; touch $(seq 30)'"#;
     let listed = "32 changes:\n  A \\x1b[2J\n  M a\n  A out/ (30 files)\n";
     place
-        .sh(&format!("cofferdam run {edit}; cat *"))
+        .sh(&format!("cofferdam run --discard {edit}; cat *; ls -A ~/.local/state/cofferdam/work"))
         .prints("old\n")
         .says(listed)
         .says("discarded");
@@ -108,23 +109,10 @@ fn changes_are_listed_and_then_discarded_saved_or_applied() {
     place.sh("cofferdam run --mode rw -- touch b; ls b").expect(0).says("A b\n");
 }
 
-fn started(place: &Place, script: &str) -> Child {
-    let mut child = place
-        .shell(script)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    child
-}
-
 #[test]
 fn a_conflict_changes_nothing_and_names_the_saved_patch() {
     let place = Place::new("echo old > a");
-    let child =
-        started(&place, "exec cofferdam run --apply -- sh -c 'echo sandbox | tee a b; cat'");
+    let child = place.started("exec cofferdam run --apply -- sh -c 'echo sandbox | tee a b; cat'");
     place.sh("echo user > a");
     let output = child.wait_with_output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
@@ -133,8 +121,11 @@ fn a_conflict_changes_nothing_and_names_the_saved_patch() {
             && message.contains("conflict with changes on the host in a;"),
         "{message}"
     );
-    let patch = message.split_whitespace().last().unwrap();
-    place.sh(&format!("cat *; git apply {patch}; cat *")).prints("user\nsandbox\nsandbox\n");
+    let patch = message.split_whitespace().find(|word| word.ends_with(".patch")).unwrap();
+    assert!(message.contains("\"cofferdam apply "), "{message}");
+    place
+        .sh(&format!("cat *; echo old > a; git apply {patch}; cat *"))
+        .prints("user\nsandbox\nsandbox\n");
 }
 
 #[test]
@@ -142,8 +133,7 @@ fn a_signal_is_passed_on_and_being_killed_leaves_nothing() {
     let place = Place::new("");
     for (signal, code) in [(Signal::TERM, Some(7)), (Signal::INT, Some(130)), (Signal::KILL, None)]
     {
-        let mut child = started(
-            &place,
+        let mut child = place.started(
             "exec cofferdam run -- sh -c 'trap \"exit 7\" TERM; touch a; echo; sleep 300 & wait'",
         );
         kill_process(Pid::from_child(&child), signal).unwrap();

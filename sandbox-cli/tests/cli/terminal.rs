@@ -16,12 +16,17 @@ struct Terminal {
 
 impl Terminal {
     fn start(place: &Place, arguments: &str) -> Self {
+        Self::of_command(place, &format!("run {arguments}"))
+    }
+
+    fn of_command(place: &Place, command: &str) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = File::from(openpt(flags).unwrap());
         unlockpt(&master).unwrap();
         tcsetwinsize(&master, size(30, 100)).unwrap();
         let slave = || ioctl_tiocgptpeer(&master, flags).unwrap();
-        let mut shell = place.shell(&format!("exec setsid --ctty cofferdam run {arguments}"));
+        let mut shell =
+            place.shell(&format!("PAGER='sed s/^/paged:/' exec setsid --ctty cofferdam {command}"));
         let child = shell.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
         Self { master, child }
     }
@@ -65,7 +70,13 @@ fn the_command_gets_a_terminal_that_follows_ours() {
 
 #[test]
 fn changes_can_be_shown_and_then_applied_or_discarded() {
-    for (answer, content) in [("a\n", "new\x1b[2J\n"), ("d\n", "old\n"), ("\x03", "old\n")] {
+    let new = "new\x1b[2J\n";
+    for (answer, content, later) in [
+        ("a\n", new, new),
+        ("d\n", "old\n", "old\n"),
+        ("l\n", "old\n", new),
+        ("\x03", "old\n", new),
+    ] {
         let place = Place::new("echo old > a");
         let mut terminal = Terminal::start(&place, r#"-- sh -c 'printf "new\033[2J\n" > a'"#);
         terminal
@@ -77,6 +88,42 @@ fn changes_can_be_shown_and_then_applied_or_discarded() {
             .types(answer);
         assert!(terminal.child.wait().unwrap().success());
         place.sh("cat a").prints(content);
+        place.sh("cofferdam apply || :; cat a").prints(later);
+    }
+}
+
+#[test]
+fn files_can_be_chosen_one_by_one_and_the_rest_is_shown_in_colour_through_the_pager() {
+    let place = Place::new("");
+    let mut terminal = Terminal::start(&place, "-- sh -c 'echo one > a; echo two > b'");
+    terminal
+        .shows("[d]iscard? ")
+        .types("c\n")
+        .shows("A a: ")
+        .shows("[q]uit? ")
+        .types("s\n")
+        .shows("+one");
+    terminal.shows("[q]uit? ").types("y\n").shows("A b: ").shows("[q]uit? ").types("n\n");
+    terminal.shows("the rest is saved; \"cofferdam apply ");
+    assert!(terminal.child.wait().unwrap().success());
+    place.sh("ls").prints("a\n");
+
+    let mut terminal = Terminal::of_command(&place, "diff -- b");
+    terminal.shows("paged:\x1b[32m+two\x1b[0m");
+    assert!(terminal.child.wait().unwrap().success());
+}
+
+#[test]
+fn closing_the_terminal_keeps_the_work() {
+    for (script, moment) in
+        [("echo x > y", "[d]iscard? "), ("echo x > y; echo written; sleep 60", "written")]
+    {
+        let place = Place::new("");
+        let mut terminal = Terminal::start(&place, &format!("-- sh -c '{script}'"));
+        terminal.shows(moment);
+        drop(terminal.master);
+        terminal.child.wait().unwrap();
+        place.sh("cofferdam apply; cat y").prints("x\n");
     }
 }
 

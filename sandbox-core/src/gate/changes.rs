@@ -1,8 +1,9 @@
 //! Changes, on their way into the trail and through the gate.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
@@ -12,7 +13,13 @@ use tracing::Instrument;
 use super::Gate;
 use crate::backend::ChangeStore;
 use crate::text::printable;
-use crate::{Action, ApplyOptions, AuditRecord, Change, Changes, Error, Outcome, Result, Sandbox};
+use crate::{
+    Action, Applied, ApplyOptions, AuditRecord, Change, Changes, Error, Outcome, RefChange, Result,
+    Sandbox, Verdict,
+};
+
+/// How long the end of a sandbox waits for its last changes, for the sake of the trail alone.
+const LAST_COLLECTION_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The last record of each changed path, so that it is not repeated.
 #[derive(Default)]
@@ -22,9 +29,7 @@ impl ChangeLog {
     pub(super) async fn collect(&self, sandbox: &dyn Sandbox) -> Result<Changes> {
         let changes = sandbox.changes().await?;
         self.record(sandbox.gate(), &changes).await?;
-        let store =
-            Arc::new(GovernedStore { gate: sandbox.gate().clone(), inner: changes.clone() });
-        Ok(Changes { store, ..changes })
+        Ok(govern(sandbox.gate().clone(), changes))
     }
 
     async fn record(&self, gate: &Gate, changes: &Changes) -> Result<()> {
@@ -47,24 +52,36 @@ impl ChangeLog {
                 recorded.insert(path.clone(), details);
             }
         }
+        for RefChange { repository, name, before, after, .. } in changes.refs() {
+            let path = repository.join(".git").join(name);
+            let details = json!({ "kind": "ref", "before": before, "after": after });
+            if recorded.get(&path) != Some(&details) {
+                let mut record = journal.record("change", Outcome::Success);
+                record.resource = Some(printable(&path));
+                journal.write(record.with(details.clone())).await?;
+                recorded.insert(path, details);
+            }
+        }
         Ok(())
     }
 
     /// The trail has the changes even if the application never asks for them.
     pub(super) async fn record_last(&self, sandbox: &dyn Sandbox) -> Result<()> {
         let journal = &sandbox.gate().0.journal;
-        match sandbox.changes().await {
-            Ok(changes) => self.record(sandbox.gate(), &changes).await,
-            Err(error) => journal
-                .write(
-                    journal
-                        .record("change", Outcome::Failure)
-                        .with(json!({ "error": error.to_string() })),
-                )
-                .await
-                .map(drop),
-        }
+        let error = match tokio::time::timeout(LAST_COLLECTION_TIMEOUT, sandbox.changes()).await {
+            Ok(Ok(changes)) => return self.record(sandbox.gate(), &changes).await,
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("collecting the changes took over {LAST_COLLECTION_TIMEOUT:?}"),
+        };
+        let record = journal.record("change", Outcome::Failure).with(json!({ "error": error }));
+        journal.write(record).await.map(drop)
     }
+}
+
+/// The same changes, with their apply behind the gate.
+pub(crate) fn govern(gate: Gate, changes: Changes) -> Changes {
+    let store = Arc::new(GovernedStore { gate, inner: changes.clone() });
+    Changes { store, ..changes }
 }
 
 struct GovernedStore {
@@ -82,17 +99,67 @@ impl ChangeStore for GovernedStore {
         self.inner.save_patch(file).await
     }
 
+    async fn save_selected_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
+        self.inner.save_patch_with(file, options).await
+    }
+
+    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+        self.inner.line_counts(options).await
+    }
+
+    async fn write_patch(
+        &self,
+        out: Box<dyn std::io::Write + Send>,
+        options: &ApplyOptions,
+    ) -> Result<()> {
+        self.inner.write_patch(out, options).await
+    }
+
     async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<()> {
+        self.apply_selected(directory, options).await.map(drop)
+    }
+
+    async fn apply_selected(&self, directory: &Path, options: &ApplyOptions) -> Result<Applied> {
         let directory = std::path::absolute(directory)
             .map_err(|error| Error::io("apply to", directory, error))?;
-        let applied = self.inner.all.iter().filter(|change| options.applies(change.withheld));
-        let permit =
-            self.gate.admit(Action::apply(&directory, applied.map(|change| &change.path))).await?;
+        let leaves_commits = self.must_leave_commits(&directory, options);
+        let options = options.clone().include_commits(options.takes_commits() && !leaves_commits);
+        let permit = self.gate.admit(self.action(&directory, &options)).await?;
         let span =
             tracing::info_span!("apply", sandbox = %self.gate.identity().sandbox(), ?directory);
-        let result = self.inner.apply_with(&directory, options).instrument(span).await;
-        let result = permit.conclude(result, |()| Value::Null).await;
+        let result = self.inner.apply(&directory, &options).instrument(span).await;
+        let result = permit.conclude(result, |_| Value::Null).await;
         // The sandbox may be gone by now, and with it the flush at its end.
-        result.and(self.gate.0.journal.flush().await)
+        let flushed = self.gate.0.journal.flush().await;
+        let mut applied = result?;
+        flushed?;
+        if leaves_commits {
+            let note =
+                "the commits were left out, because the policy denies a path that they touch";
+            applied.notes.push(note.into());
+        }
+        Ok(applied)
+    }
+}
+
+impl GovernedStore {
+    /// The rules see the selected files, and every path that the commits touch.
+    fn action(&self, directory: &Path, options: &ApplyOptions) -> Action {
+        let selected = self.inner.all.iter().filter(|change| options.selects(change));
+        let mut paths: BTreeSet<&PathBuf> = selected.map(|change| &change.path).collect();
+        if options.takes_commits() {
+            paths.extend(self.inner.refs.iter().flat_map(|changed| &changed.paths));
+        }
+        Action::apply(directory, paths)
+    }
+
+    /// Commits come along with any selection of files, but must not make an allowed one impossible.
+    fn must_leave_commits(&self, directory: &Path, options: &ApplyOptions) -> bool {
+        let is_asked_for =
+            |changed: &RefChange| options.selects_path(&changed.repository.join(".git"), false);
+        options.takes_commits()
+            && !self.inner.refs.is_empty()
+            && !self.inner.refs.iter().any(is_asked_for)
+            && self.gate.decide(&self.action(directory, options)).verdict() == Verdict::Deny
     }
 }

@@ -6,15 +6,14 @@ use std::pin::Pin;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use super::{Admission, Lineage, Permit, journal};
+use super::{Admission, Lineage, Permit, journal, paths};
 use crate::backend::Events;
-use crate::sandbox::normalize;
 use crate::{Action, Child, Command, Event, Invocation, Outcome, Result, Sandbox};
 
 pub(super) async fn spawn(sandbox: &dyn Sandbox, mut command: Command) -> Result<Child> {
     command.validate()?;
     let directory =
-        normalize(sandbox.workspace(), command.get_current_dir().unwrap_or(".".as_ref()))?;
+        paths::resolve(sandbox, command.get_current_dir().unwrap_or(".".as_ref())).await?;
     if let (None, Some(timeout)) = (command.get_timeout(), sandbox.limits().command_timeout()) {
         command = command.timeout(timeout);
     }

@@ -61,6 +61,9 @@ pub(crate) async fn create_checked(backend: &dyn Backend, spec: &Spec) -> Result
         false if !spec.volumes.is_empty() && !sandbox.info().has_volumes => {
             Err(sandbox.info().lacks("volumes"))
         }
+        false if spec.saves_work() && !sandbox.info().saves_work => {
+            Err(sandbox.info().lacks("saved work"))
+        }
         false => Ok(()),
     };
     if let Err(error) = spec.accepts(sandbox.enforcement()).and(connected) {

@@ -1,7 +1,7 @@
 //! Wraps any backend's sandbox, so that nothing reaches it but through the gate.
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,8 +10,8 @@ use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
-use super::changes::ChangeLog;
-use super::{Gate, Permit, command, journal};
+use super::life::{self, Life};
+use super::{InUse, Permit, command};
 use crate::backend::{Files, Info};
 use crate::limits::check_duration;
 use crate::{
@@ -25,17 +25,7 @@ pub(crate) struct Governed {
     builder: SandboxBuilder,
     /// The lifetime with all extensions, and the policy's limit on that.
     lifetime: (Mutex<Duration>, Option<Duration>),
-    idle_watch: JoinSet<()>,
-}
-
-/// What the end of a sandbox needs, whether it is asked for or comes by the idle time-out.
-struct Life {
-    sandbox: Box<dyn Sandbox>,
-    /// Finished when the sandbox is destroyed.
-    permit: Mutex<Option<Permit>>,
-    changes: ChangeLog,
-    /// Its share of a capacity, and its claims on volumes.
-    held: Mutex<Vec<Box<dyn Any + Send + Sync>>>,
+    end_watch: JoinSet<()>,
 }
 
 impl Governed {
@@ -46,9 +36,8 @@ impl Governed {
     ) -> Self {
         let longest = sandbox.gate().policy().and_then(|policy| policy.limits().stated_lifetime());
         let lifetime = (Mutex::new(sandbox.limits().lifetime()), longest);
-        let (permit, held) = (Mutex::new(Some(permit)), Mutex::new(held));
-        let life = Arc::new(Life { sandbox, permit, changes: ChangeLog::default(), held });
-        Self { life, builder, lifetime, idle_watch: JoinSet::new() }
+        let life = Arc::new(Life::new(sandbox, permit, held));
+        Self { life, builder, lifetime, end_watch: JoinSet::new() }
     }
 
     pub(super) fn inner(&self) -> &dyn Sandbox {
@@ -65,11 +54,20 @@ impl Governed {
 
     /// Starts the idle time-out, which must not run while the sandbox waits in a pool.
     pub(crate) fn hand_over(mut self) -> Box<dyn Sandbox> {
-        if let Some(timeout) = self.inner().limits().idle_timeout() {
-            let (gate, life) = (self.inner().gate().clone(), Arc::downgrade(&self.life));
-            self.idle_watch.spawn(end_when_idle(gate, life, timeout));
-        }
+        let sandbox = self.inner();
+        let watching = life::watch(
+            Arc::downgrade(&self.life),
+            sandbox.gate().clone(),
+            sandbox.info().end.clone(),
+            sandbox.limits().idle_timeout(),
+        );
+        self.end_watch.spawn(watching);
         Box::new(self)
+    }
+
+    /// Reading is still allowed once the idle time-out has ended the sandbox.
+    pub(super) fn in_use_for_reading(&self) -> Option<InUse> {
+        self.inner().gate().in_use().ok()
     }
 
     async fn announced<T>(
@@ -78,44 +76,10 @@ impl Governed {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let (gate, sandbox) = (self.inner().gate(), self.inner().id());
-        let (_in_use, permit) = (gate.in_use()?, gate.announce(event, details).await?);
+        let _in_use = self.in_use_for_reading();
+        let permit = gate.announce(event, details).await?;
         let result = work.instrument(tracing::info_span!("call", %sandbox, event)).await;
         permit.conclude(result, |_| Value::Null).await
-    }
-}
-
-async fn end_when_idle(gate: Gate, life: Weak<Life>, timeout: Duration) {
-    gate.0.activity.idle_for(timeout).await;
-    let Some(life) = life.upgrade() else { return };
-    // On a task of its own, so that dropping the handle does not cut the records short.
-    tokio::spawn(async move {
-        if let Err(error) = life.end(Some("idle")).await {
-            tracing::warn!(%error, "cannot end an idle sandbox");
-        }
-    });
-}
-
-impl Life {
-    async fn end(&self, cause: Option<&str>) -> Result<Report> {
-        let (mut permit, sandbox) = (self.permit.lock().await, &*self.sandbox);
-        let journal = &sandbox.gate().0.journal;
-        let is_audited = permit.is_some() && journal.is_kept();
-        let recorded = if is_audited { self.changes.record_last(sandbox).await } else { Ok(()) };
-        let span = tracing::info_span!("destroy", sandbox = %sandbox.id());
-        let report = sandbox.destroy().instrument(span).await;
-        self.held.lock().await.clear();
-        let Some(permit) = permit.take() else { return report };
-        let details = |report: &Report| {
-            json!({
-                "usage": journal::usage(&report.usage),
-                "commands": report.commands,
-                "bytes_in": report.bytes_in.as_u64(),
-                "bytes_out": report.bytes_out.as_u64(),
-                "ended_by": cause,
-            })
-        };
-        let report = permit.conclude(report, details).await;
-        journal.flush().await.and(recorded).and(report)
     }
 }
 
@@ -138,13 +102,13 @@ impl Sandbox for Governed {
     }
 
     async fn changes(&self) -> Result<Changes> {
-        let _in_use = self.inner().gate().in_use()?;
+        let _in_use = self.in_use_for_reading();
         let span = tracing::info_span!("changes", sandbox = %self.inner().id());
         self.life.changes.collect(self.inner()).instrument(span).await
     }
 
     async fn changed_files(&self) -> Result<Vec<Change>> {
-        let _in_use = self.inner().gate().in_use()?;
+        let _in_use = self.in_use_for_reading();
         let span = tracing::info_span!("changes", sandbox = %self.inner().id());
         self.inner().changed_files().instrument(span).await
     }
@@ -210,7 +174,15 @@ impl Sandbox for Governed {
         self.inner().report().await
     }
 
+    fn time_remaining(&self) -> Option<Duration> {
+        self.inner().time_remaining()
+    }
+
+    async fn stop(&self) -> Result<Report> {
+        self.life.stop().await
+    }
+
     async fn destroy(&self) -> Result<Report> {
-        self.life.end(None).await
+        self.life.destroy().await
     }
 }

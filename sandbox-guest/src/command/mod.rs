@@ -3,20 +3,22 @@
 mod launch;
 mod running;
 mod stdio;
+mod watched;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::time::Instant;
 
-use cofferdam_wire::{Event, Fault, Limit, Spawn, Usage};
+use cofferdam_wire::{CONTROL, Event, Fault, Limit, Spawn, Usage};
 pub(crate) use launch::aliases;
 use launch::{Launcher, Watch};
 pub(crate) use running::Running;
+use watched::WatchedCommands;
 
 use crate::channel::Outbox;
 use crate::error::{Result, failure};
 use crate::fence::rules::Rules;
-use crate::monitor::{Breach, Monitor, kill_everything, signal_tagged};
+use crate::monitor::{Breach, Monitor, kill_everything, live_tags, signal_tagged};
 use crate::sys::exempt;
 use crate::sys::process::{self, Children};
 
@@ -24,6 +26,7 @@ pub(crate) struct Commands {
     pub(crate) running: BTreeMap<u32, Running>,
     pub(crate) monitor: Monitor,
     launcher: Launcher,
+    pub(crate) watched: WatchedCommands,
     pub(crate) has_children: bool,
     started: Instant,
     total: Usage,
@@ -39,6 +42,7 @@ impl Commands {
             running: BTreeMap::new(),
             monitor,
             launcher: Launcher::new(oom_score, rules)?,
+            watched: WatchedCommands::default(),
             has_children: false,
             started: Instant::now(),
             total: Usage::default(),
@@ -62,9 +66,24 @@ impl Commands {
         Ok(())
     }
 
+    /// Notes a command whose programs the host decides on, and now and then tells it which have finished.
+    pub(crate) fn watch(&mut self, stream: u32, outbox: &mut Outbox) {
+        if !self.watched.add(stream) {
+            return;
+        }
+        let tagged = live_tags().into_iter().filter_map(|tag| self.launcher.stream_of(tag));
+        let mut alive: BTreeSet<u32> = tagged.collect();
+        alive.extend(self.running.keys());
+        alive.insert(stream);
+        outbox.event(CONTROL, &Event::Finished(self.watched.sweep(&alive)));
+    }
+
     /// The stream of the command that a process descends from, and whether it is its first.
     pub(crate) fn owner(&self, pid: i32) -> Option<(u32, bool)> {
         let stream = self.launcher.stream_of(exempt::tag_of(pid)?)?;
+        if !self.watched.contains(stream) {
+            return None;
+        }
         Some((stream, self.running.get(&stream).is_some_and(|command| command.pid == pid)))
     }
 

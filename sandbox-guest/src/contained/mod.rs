@@ -55,6 +55,7 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
         let tracker = Tracker::since(if plan.is_direct { started } else { Duration::ZERO });
         Ok(Facilities {
             tracker,
+            other_trackers: Vec::new(),
             sources,
             listener,
             oom_score,

@@ -19,6 +19,7 @@ use crate::error::{Context, Result, bad_frame};
 use crate::files::changes::Tracker;
 use crate::files::directory::open_path;
 use crate::files::remove::remove_tree;
+use crate::kept::{self, KeptDirectory};
 use crate::monitor::{self, Area, Sources};
 use crate::server::{self, Facilities};
 use crate::sys::process::Children;
@@ -41,7 +42,12 @@ pub(crate) fn keep() -> Result<()> {
         .create(scratch)
         .cannot(format_args!("create {}", scratch.display()))?;
 
+    let mut kept = Vec::new();
     let result = prepare(&fence, top).and_then(|()| {
+        if let Some((path, keep)) = &fence.keep {
+            let marked = KeptDirectory::mark(path.as_path().into(), keep.clone());
+            kept.push(marked.cannot("mark the workspace as kept")?);
+        }
         let Some(guest) = sys::process::fork().bare()? else {
             // Exiting runs no destructors: clearing away is the keeper's job.
             std::process::exit(serve(&fence).map_err(channel::report_fatal).is_err().into())
@@ -56,7 +62,7 @@ pub(crate) fn keep() -> Result<()> {
             Children::Running => std::thread::sleep(std::time::Duration::from_millis(1)),
         }
     }
-    if remove_tree(CWD, scratch).is_ok() {
+    if kept::secure_all(scratch, &kept) || remove_tree(CWD, scratch).is_ok() {
         rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
     }
     result
@@ -128,6 +134,7 @@ fn serve(fence: &Fence) -> Result<()> {
     let areas = vec![Area::new(open_path(fence.scratch.as_path()).bare()?, None)];
     let facilities = Facilities {
         tracker: Tracker::since(std::time::Duration::ZERO),
+        other_trackers: Vec::new(),
         sources: Sources {
             counters: Vec::new(),
             areas,

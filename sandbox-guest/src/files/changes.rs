@@ -90,6 +90,14 @@ impl Candidates {
             Some(mark) => self.by_time(&found, &mark),
         };
         entry.kind = refined.unwrap_or(entry.kind);
+        if kind(&found.stat).is_dir() && self.walker.skip_if_too_deep(&found) {
+            entry.kind = EntryKind::TooDeep;
+        } else if entry.kind == EntryKind::File {
+            // The host fetches a file again only if its change time moves, so the next write must move it.
+            wait_for_a_tick_after(changed_at(&found.stat));
+            let allocated = found.stat.st_blocks as u64 * 512;
+            entry.kind = EntryKind::WrittenFile { inode: found.stat.st_ino, allocated };
+        }
         Ok(Some(entry))
     }
 

@@ -22,12 +22,17 @@ pub(crate) fn open_path(path: &Path) -> Result<OwnedFd> {
     exempt::open(CWD, path, OFlags::DIRECTORY, ResolveFlags::empty())
 }
 
-/// As [`open_path`], but first makes what is missing.
+/// Opens a directory only to name things in it, which needs no right to list it.
+pub(crate) fn open_parent(path: &Path) -> Result<OwnedFd> {
+    exempt::open(CWD, path, OFlags::PATH | OFlags::DIRECTORY, ResolveFlags::empty())
+}
+
+/// As [`open_parent`], but first makes what is missing.
 pub(crate) fn make_path(path: &Path) -> Result<OwnedFd> {
-    match (open_path(path), path.parent().zip(path.file_name())) {
+    match (open_parent(path), path.parent().zip(path.file_name())) {
         (Err(Errno::NOENT), Some((parent, name))) => {
             fs::mkdirat(make_path(parent)?, name, Mode::from_raw_mode(0o777))?;
-            open_path(path)
+            open_parent(path)
         }
         (result, _) => result,
     }
@@ -51,6 +56,12 @@ pub(crate) fn resolve(path: &Path) -> Result<PathBuf> {
         }
     }
     Ok(resolved)
+}
+
+/// The path, with no link in it, of the directory that the kernel finds at this one.
+pub(crate) fn resolve_directory(path: &Path) -> Result<PathBuf> {
+    open_parent(path)?;
+    resolve(path)
 }
 
 /// The parent and the last name of an absolute path. The root is its own parent.

@@ -4,6 +4,8 @@ pub(crate) mod changes;
 pub(crate) mod directory;
 pub(crate) mod receive;
 pub(crate) mod remove;
+mod replacement;
+pub(crate) mod rights;
 pub(crate) mod send;
 mod unlock;
 pub(crate) mod walk;

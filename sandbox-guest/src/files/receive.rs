@@ -1,17 +1,16 @@
 //! Writes the file or the tree that the host sends.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use cofferdam_wire::{Entry, EntryKind, Fault, Lane, Window, decode};
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
-use super::directory::{make_path, open_path, split};
+use super::directory::{make_path, open_parent, open_path, resolve, split};
+use super::kind;
 use super::remove::remove_tree;
-use super::{kind, open_regular};
+use super::replacement::{Replacement, Temporary};
 use crate::error::{Context, Result, bad_frame, failure};
 use crate::sys::exempt;
 
@@ -20,7 +19,7 @@ pub(crate) struct Receiver {
     root: PathBuf,
     is_uncounted: bool,
     /// The file being written, and the entry whose mode and time it gets at the end.
-    file: Option<(File, Option<Entry>)>,
+    file: Option<(Replacement, Option<Entry>)>,
     /// The directory of the last entry, which most often is that of the next.
     parent: Option<(PathBuf, OwnedFd)>,
     /// New directories. They stay writable until the end.
@@ -30,9 +29,15 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     pub(crate) fn file(path: &Path) -> Result<Self> {
-        let (parent, name) = split(path);
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
-        let file = open_regular(make_path(parent).bare()?, name, flags)?;
+        // A link stays a link, and the file that it leads to is replaced.
+        let parent = make_path(split(path).0).bare()?;
+        let file = if fs::readlinkat(&parent, split(path).1, Vec::new()).is_ok() {
+            let target = resolve(path).bare()?;
+            let (parent, name) = split(&target);
+            Replacement::begin(open_parent(parent).bare()?, name)?
+        } else {
+            Replacement::begin(parent, split(path).1)?
+        };
         Ok(Self { file: Some((file, None)), ..Self::tree(path) })
     }
 
@@ -49,9 +54,14 @@ impl Receiver {
         (!self.is_uncounted).then_some(&self.root)
     }
 
+    /// The bytes that wait in memory, and will need room on the disk.
+    pub(crate) fn buffered(&self) -> usize {
+        self.file.as_ref().map_or(0, |(file, _)| file.buffered())
+    }
+
     pub(crate) fn accept(&mut self, lane: Lane, data: &[u8]) -> Result<()> {
         match (lane, &mut self.file) {
-            (Lane::Content, Some((file, _))) => file.write_all(data).bare(),
+            (Lane::Content, Some((file, _))) => file.write(data),
             (Lane::Entry, _) => {
                 self.close_file()?;
                 let entry: Entry = decode(data).map_err(bad_frame)?;
@@ -71,22 +81,19 @@ impl Receiver {
             Some(cached) => cached,
             empty => empty.insert((parent_path.into(), make_path(parent_path).bare()?)),
         };
-        let replacing = |create: &dyn Fn() -> Result<Option<File>>| match create() {
-            Err(error) if error.fault == Fault::Errno(libc::EEXIST) => {
-                fs::unlinkat(&*parent, name, AtFlags::empty()).bare().and_then(|()| create())
+        let replacing = |create: &dyn Fn() -> rustix::io::Result<()>| match create() {
+            Err(Errno::EXIST) => {
+                fs::unlinkat(&*parent, name, AtFlags::empty()).and_then(|()| create()).bare()
             }
-            other => other,
+            other => other.bare(),
         };
         match &entry.kind {
             EntryKind::File => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-                let file = replacing(&|| open_regular(&*parent, name, flags).map(Some))?;
-                self.file = file.map(|file| (file, Some(entry)));
+                let temporary = Temporary::create(parent.try_clone().bare()?, name)?;
+                self.file = Some((Replacement::Renamed(temporary), Some(entry)));
             }
             EntryKind::Symlink(target) => {
-                replacing(&|| {
-                    fs::symlinkat(target.as_path(), &*parent, name).map(|()| None).bare()
-                })?;
+                replacing(&|| fs::symlinkat(target.as_path(), &*parent, name))?;
             }
             EntryKind::Directory => match fs::mkdirat(&*parent, name, Mode::RWXU) {
                 Err(Errno::EXIST) => drop(open_path(path).bare()?),
@@ -97,9 +104,7 @@ impl Receiver {
                     Ok(stat) if kind(&stat).is_dir() => {
                         exempt::chmod(&*parent, name, Mode::RWXU).bare()?
                     }
-                    _ => drop(replacing(&|| {
-                        fs::mkdirat(&*parent, name, Mode::RWXU).map(|()| None).bare()
-                    })?),
+                    _ => replacing(&|| fs::mkdirat(&*parent, name, Mode::RWXU))?,
                 }
                 self.directories.push((path.into(), entry));
             }
@@ -115,22 +120,23 @@ impl Receiver {
     }
 
     fn close_file(&mut self) -> Result<()> {
-        match self.file.take() {
-            Some((file, Some(entry))) => set_attributes(&file.into(), &entry),
-            _ => Ok(()),
+        let Some((file, entry)) = self.file.take() else { return Ok(()) };
+        if let (Replacement::Renamed(temporary), Some(entry)) = (&file, &entry) {
+            set_attributes(&temporary.file, entry)?;
         }
+        file.finish()
     }
 
     pub(crate) fn finish(&mut self) -> Result<()> {
         self.close_file()?;
         let mut deepest_first = self.directories.iter().rev();
-        deepest_first.try_for_each(|(path, entry)| set_attributes(&open_path(path).bare()?, entry))
+        deepest_first.try_for_each(|(path, entry)| set_attributes(open_path(path).bare()?, entry))
     }
 }
 
-fn set_attributes(opened: &OwnedFd, entry: &Entry) -> Result<()> {
+fn set_attributes(opened: impl AsFd, entry: &Entry) -> Result<()> {
     exempt::set_times(
-        opened,
+        &opened,
         None,
         Some([0, fs::UTIME_OMIT, entry.modified.0, entry.modified.1.into()]),
     )

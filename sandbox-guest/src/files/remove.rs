@@ -1,4 +1,4 @@
-//! Removes a tree of any depth and any modes, following no link.
+//! Removes a tree of any depth, following no link.
 
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,8 +19,21 @@ struct Level {
     directories: Vec<CString>,
 }
 
+/// What to do about a directory whose mode forbids emptying it.
+#[derive(Clone, Copy, PartialEq)]
+enum Modes {
+    Override,
+    Obey,
+}
+
+/// Removes a tree whatever its modes.
 pub(crate) fn remove_tree(parent: impl AsFd, name: impl Arg) -> Result<()> {
-    remove_and_hold(parent, name, &mut Vec::new())
+    remove(parent, name, Modes::Override, &mut Vec::new())
+}
+
+/// Fails where `rm -r` would.
+pub(crate) fn remove_obeying_modes(parent: impl AsFd, name: impl Arg) -> Result<()> {
+    remove(parent, name, Modes::Obey, &mut Vec::new())
 }
 
 /// A directory's blocks are freed with its last descriptor, and that can mean waiting for the disk.
@@ -30,12 +43,20 @@ pub(crate) fn remove_and_hold(
     name: impl Arg,
     held: &mut Vec<OwnedFd>,
 ) -> Result<()> {
+    remove(parent, name, Modes::Override, held)
+}
+
+fn remove(parent: impl AsFd, name: impl Arg, modes: Modes, held: &mut Vec<OwnedFd>) -> Result<()> {
     let name = name.into_c_str()?.into_owned();
     match unlinkat(&parent, &name, AtFlags::empty()) {
         Err(Errno::ISDIR) => {}
         other => return other,
     }
-    let (mut current, level) = enter(&parent, name)?;
+    // An empty directory can be removed even if it cannot be read.
+    if modes == Modes::Obey && unlinkat(&parent, &name, AtFlags::REMOVEDIR).is_ok() {
+        return Ok(());
+    }
+    let (mut current, level) = enter(&parent, name, modes)?;
     let mut levels = vec![level];
     while let Some(mut level) = levels.pop() {
         if let Some(child) = level.directories.pop() {
@@ -44,7 +65,7 @@ pub(crate) fn remove_and_hold(
                 held.extend(open_child(&current, &child));
             }
             if unlinkat(&current, &child, AtFlags::REMOVEDIR).is_err() {
-                let (opened, level) = enter(&current, child)?;
+                let (opened, level) = enter(&current, child, modes)?;
                 current = opened;
                 levels.push(level);
             }
@@ -65,16 +86,16 @@ pub(crate) fn remove_and_hold(
 }
 
 /// Opens a directory and removes all in it but directories.
-fn enter(parent: impl AsFd, name: CString) -> Result<(OwnedFd, Level)> {
+fn enter(parent: impl AsFd, name: CString, modes: Modes) -> Result<(OwnedFd, Level)> {
     let opened = match open_child(&parent, &name) {
-        Err(Errno::ACCESS) => {
+        Err(Errno::ACCESS) if modes == Modes::Override => {
             exempt::chmod(&parent, &name, Mode::RWXU)?;
             open_child(&parent, &name)
         }
         other => other,
     }?;
     let stat = fstat(&opened)?;
-    if !Mode::from_raw_mode(stat.st_mode).contains(Mode::RWXU) {
+    if modes == Modes::Override && !Mode::from_raw_mode(stat.st_mode).contains(Mode::RWXU) {
         exempt::fchmod(&opened, Mode::RWXU)?;
     }
     let mut directories = Vec::new();

@@ -13,8 +13,9 @@ use rustix::fs::{CWD, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::changes::Candidates;
-use super::directory::{open_path, split};
+use super::directory::{open_parent, open_path, split};
 use super::open_regular;
+use super::rights::as_command;
 use super::unlock::Unlocked;
 use super::walk::{Found, Walker};
 use crate::channel::Outbox;
@@ -32,31 +33,45 @@ pub(crate) struct Sender {
     entries: Entries,
     file: Option<Take<File>>,
     pub(crate) window: Window,
+    /// Whether to fail where a command would lack permission.
+    obeys_modes: bool,
 }
 
 impl Sender {
     fn new(entries: Entries) -> Self {
-        Self { entries, file: None, window: Window::default() }
+        Self { entries, file: None, window: Window::default(), obeys_modes: false }
     }
 
     pub(crate) fn read(path: &Path, offset: u64, length: u64) -> Result<Self> {
-        let mut file = open_regular(CWD, path, OFlags::RDONLY)?;
+        let mut file = as_command(|| open_regular(CWD, path, OFlags::RDONLY))?;
         file.seek(SeekFrom::Start(offset)).bare()?;
         Ok(Self { file: Some(file.take(length)), ..Self::new(Entries::None) })
     }
 
     pub(crate) fn walk(walk: &Walk) -> Result<Self> {
+        let root = match walk.as_command {
+            true => as_command(|| Self::find_root(walk))?,
+            false => Self::find_root(walk)?,
+        };
+        let mut walker = Walker::new(root, walk.depth);
+        if walk.as_command {
+            walker = walker.obeying_modes();
+        }
+        let entries = Entries::Tree { walker: Box::new(walker), content: walk.content };
+        Ok(Self { obeys_modes: walk.as_command, ..Self::new(entries) })
+    }
+
+    fn find_root(walk: &Walk) -> Result<Found> {
         let path = walk.root.as_path();
-        let root = match walk.follow_root.then(|| open_path(path)) {
+        let root = match walk.follow_root.then(|| open_parent(path)) {
             Some(Ok(directory)) => Found::new(Rc::new(directory), c".".into(), Vec::new()),
             _ => {
                 let (parent, name) = split(path);
                 let name = CString::new(name.as_bytes()).bare()?;
-                Found::new(Rc::new(open_path(parent).bare()?), name, Vec::new())
+                Found::new(Rc::new(open_parent(parent).bare()?), name, Vec::new())
             }
         };
-        let walker = Box::new(Walker::new(root.bare()?, walk.depth));
-        Ok(Self::new(Entries::Tree { walker, content: walk.content }))
+        root.bare()
     }
 
     pub(crate) fn fetch(root: &Path, paths: Vec<OsBytes>) -> Result<Self> {
@@ -83,7 +98,11 @@ impl Sender {
             }
             (Lane::Content, &buffer[..count])
         } else {
-            let Some(entry) = self.next_entry()? else { return Ok(false) };
+            let entry = match self.obeys_modes {
+                true => as_command(|| self.next_entry())?,
+                false => self.next_entry()?,
+            };
+            let Some(entry) = entry else { return Ok(false) };
             encoded = encode(&entry).map_err(bad_frame)?;
             (Lane::Entry, &encoded[..])
         };
@@ -104,7 +123,7 @@ impl Sender {
             let Some(found) = found else { return Ok(None) };
             let entry = found.entry()?;
             if content && entry.kind == EntryKind::File {
-                if entry.mode & 0o400 == 0 {
+                if entry.mode & 0o400 == 0 && !self.obeys_modes {
                     unlocked.extend(Unlocked::new(&found.parent, found.name.as_c_str()));
                 }
                 match open_regular(&found.parent, &found.name, OFlags::NOFOLLOW) {

@@ -65,12 +65,15 @@ pub(crate) struct Walker {
     depth: usize,
     /// Set if only what commands can write on this device is of interest.
     device: Option<u64>,
+    /// Whether to open up a directory that a command has closed.
+    unlocks: bool,
 }
 
 impl Walker {
     pub(crate) fn new(root: Found, depth: Option<u16>) -> Self {
         Self {
             device: None,
+            unlocks: true,
             root: Some(root),
             levels: Vec::new(),
             depth: depth.map_or(usize::MAX, usize::from),
@@ -87,6 +90,24 @@ impl Walker {
     pub(crate) fn within_its_mount(mut self) -> Self {
         self.device = self.root.as_ref().map(|root| root.stat.st_dev);
         self
+    }
+
+    /// Fails at a directory that a command could not list.
+    pub(crate) fn obeying_modes(mut self) -> Self {
+        self.unlocks = false;
+        self
+    }
+
+    /// If the directory that was found last has children past the limits on paths, leaves all of its
+    /// children out, and says so.
+    pub(crate) fn skip_if_too_deep(&mut self, directory: &Found) -> bool {
+        let depth = self.levels.len();
+        let is_too_deep = |level: &mut Level| {
+            let longest = level.names.iter().map(|name| name.as_bytes().len()).max();
+            let is_past = |longest| depth > MAX_DEPTH || level.path.len() + 1 + longest > MAX_PATH;
+            level.path == directory.path && longest.is_some_and(is_past)
+        };
+        self.levels.pop_if(is_too_deep).is_some()
     }
 
     /// What commands remove meanwhile is passed over.
@@ -109,7 +130,7 @@ impl Walker {
     }
 
     fn descend(&mut self, found: &Found) -> rustix::io::Result<()> {
-        let is_locked = found.stat.st_mode & 0o500 != 0o500;
+        let is_locked = self.unlocks && found.stat.st_mode & 0o500 != 0o500;
         let _unlocked =
             is_locked.then(|| Unlocked::new(&found.parent, found.name.as_c_str())).flatten();
         let directory = Rc::new(open_child(&found.parent, &found.name)?);

@@ -116,11 +116,13 @@ impl Disk {
         self.written_since += bytes;
     }
 
-    /// Accounts for bytes that the guest itself has written for the host.
-    pub(crate) fn admit(&mut self, bytes: usize) -> Result<()> {
+    /// Accounts for bytes that the guest itself has written for the host, and for those that it
+    /// has `buffered` to write later.
+    pub(crate) fn admit(&mut self, bytes: usize, buffered: usize) -> Result<()> {
         self.used += bytes as u64;
         if self.used >= self.limit {
             self.measure(&processes::sample());
+            self.used += buffered as u64;
         }
         match self.used < self.limit {
             true => Ok(()),

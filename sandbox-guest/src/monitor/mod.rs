@@ -16,7 +16,7 @@ pub(crate) use disk::Area;
 use disks::Disks;
 use processes::Process;
 pub(crate) use processes::{
-    holder_of, ids as own_processes, is_ours, kill_everything, own_only_tags_below,
+    holder_of, ids as own_processes, is_ours, kill_everything, live_tags, own_only_tags_below,
     read as read_small, signal_tagged,
 };
 use rustix::thread::CpuSet;

@@ -45,6 +45,11 @@ pub(crate) fn ids() -> Vec<i32> {
     ids
 }
 
+/// The tag of every process.
+pub(crate) fn live_tags() -> Vec<u64> {
+    ids().into_iter().filter_map(exempt::tag_of).collect()
+}
+
 pub(crate) fn own_only_tags_below(top: u64) {
     TOP_TAG.set(top).ok();
 }

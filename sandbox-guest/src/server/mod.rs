@@ -34,6 +34,8 @@ use crate::sys::signals;
 /// What the wall hands over.
 pub(crate) struct Facilities {
     pub(crate) tracker: Tracker,
+    /// For the git directory of a worktree or a submodule, if that is an overlay.
+    pub(crate) other_trackers: Vec<(PathBuf, Tracker)>,
     pub(crate) sources: Sources,
     pub(crate) listener: Option<Listener>,
     pub(crate) oom_score: Option<File>,
@@ -43,7 +45,7 @@ pub(crate) struct Facilities {
     pub(crate) rules: Option<Rules>,
 }
 
-/// Serves the host until it says to stop, goes away, or the lifetime is over.
+/// Serves the host until it says to shut down, or goes away.
 pub(crate) fn serve(facilities: Facilities, mut decoder: Decoder, config: Config) -> Result<()> {
     ioctl_fionbio(channel::descriptor(), true)
         .and(ioctl_fionbio(channel::output(), true))
@@ -73,7 +75,9 @@ pub(crate) fn serve(facilities: Facilities, mut decoder: Decoder, config: Config
         last_heard: Instant::now(),
         turn: 0,
         finished: false,
+        is_stopped: false,
     };
+    server.trackers.extend(facilities.other_trackers);
     server.outbox.event(CONTROL, &Event::Ready);
     let result = server.run(&mut decoder);
     // A failure must not be written into the middle of a frame.
@@ -129,6 +133,8 @@ struct Server {
     scratch: Option<PathBuf>,
     turn: usize,
     finished: bool,
+    /// Set once every process has been killed for good. Files can still be read.
+    is_stopped: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -152,7 +158,7 @@ impl Server {
                 return Ok(());
             }
             if self.expires.is_some_and(|expires| Instant::now() >= expires) {
-                return self.expire();
+                self.expire()?;
             }
             self.answer_calls();
             if let Some(network) = &mut self.network {
@@ -161,6 +167,7 @@ impl Server {
             self.commands.advance(&mut self.outbox, &mut self.buffer);
             if self.was_busy && self.commands.is_idle() {
                 self.was_busy = false;
+                self.commands.watched.clear();
                 self.outbox.event(CONTROL, &Event::Idle);
             }
             self.send_files();
@@ -296,8 +303,14 @@ impl Server {
         }
     }
 
+    fn stop(&mut self, limit: Option<Limit>) {
+        self.commands.kill_all(limit);
+        self.is_stopped = true;
+        self.expires = None;
+    }
+
     fn expire(&mut self) -> Result<()> {
-        self.commands.kill_all(Some(Limit::Lifetime));
+        self.stop(Some(Limit::Lifetime));
         loop {
             self.commands.advance(&mut self.outbox, &mut self.buffer);
             if self.outbox.is_empty() {

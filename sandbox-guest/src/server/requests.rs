@@ -2,16 +2,17 @@
 
 use std::time::Instant;
 
-use cofferdam_wire::{Event, Frame, Lane, OsBytes, Payload, Request, decode};
+use cofferdam_wire::{Event, Fault, Frame, Lane, Limit, OsBytes, Payload, Request, decode};
 use rustix::io::Errno;
 
 use super::Server;
 use crate::command;
-use crate::error::{Context, Result, bad_frame};
+use crate::error::{Context, Result, bad_frame, failure};
 use crate::files::changes::Tracker;
-use crate::files::directory::{open_path, resolve, split};
+use crate::files::directory::{open_parent, resolve, resolve_directory, split};
 use crate::files::receive::Receiver;
-use crate::files::remove::remove_tree;
+use crate::files::remove::remove_obeying_modes;
+use crate::files::rights::as_command;
 use crate::files::send::Sender;
 use crate::network::Network;
 
@@ -49,6 +50,17 @@ impl Server {
     fn request(&mut self, stream: u32, request: Request) -> Result<Option<Event>> {
         let mut send = |sender: Sender| drop(self.senders.insert(stream, sender));
         match request {
+            Request::Spawn(_)
+            | Request::Write(_)
+            | Request::Unpack(_)
+            | Request::Remove(_)
+            | Request::Dial(_)
+            | Request::RestartLifetime
+            | Request::ExtendLifetime(_)
+                if self.is_stopped =>
+            {
+                return Err(failure(Fault::Limit(Limit::Lifetime), "the sandbox has ended"));
+            }
             Request::Spawn(_) if self.sealer.is_some() => {
                 return Err(Errno::PERM).cannot("run before the seal");
             }
@@ -59,6 +71,9 @@ impl Server {
             }
             Request::Spawn(spawn) => {
                 self.was_busy = self.execs.is_some();
+                if self.execs.is_some() {
+                    self.commands.watch(stream, &mut self.outbox);
+                }
                 let watch = self
                     .execs
                     .as_ref()
@@ -71,6 +86,10 @@ impl Server {
                 return resolve(path.as_path())
                     .map(|path| Some(Event::Paths(vec![OsBytes::new(path)])))
                     .bare();
+            }
+            Request::ResolveDirectory(path) => {
+                let resolved = as_command(|| resolve_directory(path.as_path()).bare())?;
+                return Ok(Some(Event::Paths(vec![OsBytes::new(resolved)])));
             }
             Request::Verdict { id, refusal } => {
                 if let (Some(execs), Some(listener)) = (&mut self.execs, &self.listener) {
@@ -87,7 +106,8 @@ impl Server {
                 send(Sender::changes(tracker.candidates(root.as_path())?))
             }
             Request::Write(path) => {
-                drop(self.receivers.insert(stream, Receiver::file(path.as_path())?))
+                let receiver = as_command(|| Receiver::file(path.as_path()))?;
+                self.receivers.insert(stream, receiver);
             }
             Request::Unpack(root) => {
                 drop(self.receivers.insert(stream, Receiver::tree(root.as_path())))
@@ -101,7 +121,7 @@ impl Server {
             }
             Request::Remove(path) => {
                 let (parent, name) = split(path.as_path());
-                open_path(parent).and_then(|parent| remove_tree(parent, name)).bare()?;
+                as_command(|| remove_obeying_modes(open_parent(parent).bare()?, name).bare())?;
                 self.commands.monitor.disks.have_overflowed();
                 return Ok(Some(Event::Done));
             }
@@ -132,6 +152,10 @@ impl Server {
                 let network = self.network.take().map_or_else(Network::new, Ok)?;
                 self.network.insert(network).dial(stream, port, &mut self.outbox)?;
             }
+            Request::Stop => {
+                self.stop(None);
+                return Ok(Some(Event::Usage(self.commands.usage())));
+            }
             Request::Shutdown => {
                 self.commands.kill_all(None);
                 self.finished = true;
@@ -160,15 +184,16 @@ impl Server {
             let credit = receiver.window.consume(data.len());
             let disks = &mut self.commands.monitor.disks;
             match receiver.accept(lane, data).and_then(|()| {
-                receiver
-                    .counts_towards()
-                    .map_or(Ok(()), |path| disks.holding(path).admit(data.len()))
+                let Some(path) = receiver.counts_towards() else { return Ok(()) };
+                disks.holding(path).admit(data.len(), receiver.buffered())
             }) {
                 Ok(()) => credit
                     .into_iter()
                     .for_each(|credit| self.outbox.event(stream, &Event::Credit(credit))),
                 Err(failure) => {
                     self.receivers.remove(&stream);
+                    // What had arrived is gone now, and must not count against the next command.
+                    self.commands.monitor.disks.have_overflowed();
                     self.outbox.event(stream, &Event::Failed(failure));
                 }
             }

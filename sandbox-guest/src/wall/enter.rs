@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use cofferdam_wire::wall::{Item, Node, Plan};
@@ -62,6 +63,7 @@ pub(super) fn run(
     drop(items);
     let facilities = Facilities {
         tracker: workspace.tracker,
+        other_trackers: workspace.other_layers,
         sources,
         listener,
         oom_score,
@@ -137,21 +139,30 @@ fn writes_to_the_host(item: &Item) -> bool {
 
 struct Workspace {
     tracker: Tracker,
+    other_layers: Vec<(PathBuf, Tracker)>,
     /// Set if writes go straight to a host directory.
     on_host: Option<Area>,
 }
 
 impl Workspace {
     fn find(items: &[Item], scratch: &OwnedFd, started: Duration) -> Result<Self> {
-        let mut found = Self { tracker: Tracker::since(Duration::ZERO), on_host: None };
+        let mut found = Self {
+            tracker: Tracker::since(Duration::ZERO),
+            other_layers: Vec::new(),
+            on_host: None,
+        };
         for (index, item) in items.iter().enumerate() {
             let Node::Tree(tree) = &item.node else { continue };
-            if !tree.workspace || !tree.writable {
+            if !tree.writable {
                 continue;
             }
             if tree.layer.is_some() {
-                found.tracker = Tracker::Layer(open_child(scratch, Slot(index).data()).bare()?);
-            } else {
+                let tracker = Tracker::Layer(open_child(scratch, Slot(index).data()).bare()?);
+                match tree.workspace {
+                    true => found.tracker = tracker,
+                    false => found.other_layers.push((item.path.as_path().into(), tracker)),
+                }
+            } else if tree.workspace {
                 let directory = open_child(CWD, item.path.as_path()).bare()?;
                 found.tracker = Tracker::since(started);
                 found.on_host = Some(Area::new(directory, Some(started)));

@@ -52,7 +52,7 @@ pub(crate) fn keep() -> Result<()> {
     ours.send(&[])?;
     scratch.create_root(&plan)?;
     let cgroup_files = cgroups.create_rest(&plan)?;
-    supply_file_system(&plan, &ours, &scratch, is_privileged)?;
+    supply_file_system(&plan, &ours, &mut scratch, is_privileged)?;
     ours.send(&cgroup_files)?;
     // While we hold its mount namespace, nobody waits for the kernel to take that apart.
     let namespaces = ours.receive()?;
@@ -79,7 +79,7 @@ fn start_elsewhere(child: i32) {
 fn supply_file_system(
     plan: &Plan,
     child: &Handover,
-    scratch: &Scratch,
+    scratch: &mut Scratch,
     is_privileged: bool,
 ) -> Result<()> {
     let encoded = channel::read_part()?;

@@ -167,6 +167,7 @@ fn place(item: &Item, slot: Slot, target: &Path) -> io::Result<()> {
             fs::write(spare(), content)?;
             cover(&open_exactly(target)?, &open_exactly(&spare())?, true)
         }
+        Node::Keep(_) => Ok(()),
         Node::Pin { read_only } => {
             let pinned = open_exactly(target)?;
             cover(&pinned, &pinned, *read_only)
@@ -209,7 +210,7 @@ fn place_tree(tree: &Tree, opened: &OwnedFd, slot: Slot, target: &Path) -> Resul
     }
     options += &lower;
     if tree.writable {
-        // Nothing here must outlive a crash, and `volatile` spares a sync of the host's disk.
+        // `volatile` spares a sync of the host's disk. The host syncs a layer that it keeps.
         let (upper, work) = (slot.data(), slot.work());
         options += &format!(",upperdir={SCRATCH}/{upper},workdir={SCRATCH}/{work},volatile");
     }

@@ -11,6 +11,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 
 use crate::error::{Context, Result};
 use crate::files::remove::remove_and_hold;
+use crate::kept::{self, KeptDirectory};
 
 /// The directories that belong to the plan's item with this index.
 #[derive(Clone, Copy)]
@@ -35,12 +36,20 @@ pub(super) struct Scratch {
     owner: Option<u32>,
     to_remove: Vec<PathBuf>,
     removed: Vec<OwnedFd>,
+    root: PathBuf,
+    kept: Vec<KeptDirectory>,
 }
 
 impl Scratch {
     pub(super) fn new(plan: &Plan) -> Self {
         let to_remove = plan.temporary.iter().map(|path| path.as_path().into()).collect();
-        Self { owner: plan.host_id, to_remove, removed: Vec::new() }
+        Self {
+            owner: plan.host_id,
+            to_remove,
+            removed: Vec::new(),
+            root: plan.scratch.as_path().into(),
+            kept: Vec::new(),
+        }
     }
 
     pub(super) fn create_root(&mut self, plan: &Plan) -> Result<()> {
@@ -50,11 +59,17 @@ impl Scratch {
         Ok(())
     }
 
-    pub(super) fn fill(&self, plan: &Plan, items: &[Item]) -> Result<()> {
+    pub(super) fn fill(&mut self, plan: &Plan, items: &[Item]) -> Result<()> {
         let root = plan.scratch.as_path();
         let filled = items.iter().enumerate().try_for_each(|(index, item)| match &item.node {
             Node::Scratch => self.directory(&root.join(Slot(index).data()), 0o755),
             Node::Tree(tree) => self.layers(root, Slot(index), tree),
+            Node::Keep(keep) => {
+                let slot = items.iter().position(|earlier| earlier.path == item.path);
+                let path = root.join(Slot(slot.unwrap_or(index)).data());
+                self.kept.push(KeptDirectory::mark(path, keep.clone())?);
+                Ok(())
+            }
             _ => Ok(()),
         });
         filled.cannot(format_args!("prepare the scratch directory {}", root.display()))
@@ -62,6 +77,9 @@ impl Scratch {
 
     /// Returns whether all is gone. If not, the host looks for what is left, and reports it.
     pub(super) fn remove(&mut self) -> bool {
+        if kept::secure_all(&self.root, &std::mem::take(&mut self.kept)) {
+            self.to_remove.retain(|path| *path != self.root);
+        }
         let stays = |path: &PathBuf| remove_and_hold(CWD, path, &mut self.removed).is_err();
         self.to_remove.drain(..).filter(stays).count() == 0
     }

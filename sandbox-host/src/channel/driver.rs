@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use cofferdam_core::Bytes;
+use cofferdam_core::{Bytes, Ending};
 use cofferdam_wire::{CONTROL, Decoder, Event, Frame, Lane, Payload, VERSION, WireError, decode};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::watch;
 
-use super::egress::{self, Gateway};
-use super::state::{Closed, Item, Phase, State};
+use super::egress;
+use super::state::{Closed, Item, Phase, State, Stopped};
 use super::{Channel, Reader, Wall};
 
 /// The guest ends itself on time. This is how long we wait before we stop relying on that.
@@ -23,7 +23,6 @@ pub(super) struct Driver {
     channel: Arc<Channel>,
     reader: Reader,
     decoder: Decoder,
-    gateway: Option<Gateway>,
     announce: watch::Sender<Phase>,
     greeted: bool,
     /// The watched commands that the guest has answered since it was last idle.
@@ -34,14 +33,12 @@ impl Driver {
     pub(super) fn new(
         channel: Arc<Channel>,
         reader: Reader,
-        gateway: Option<Gateway>,
         announce: watch::Sender<Phase>,
     ) -> Self {
         Self {
             channel,
             reader,
             decoder: Decoder::new(),
-            gateway,
             announce,
             greeted: false,
             seen: HashSet::new(),
@@ -58,6 +55,10 @@ impl Driver {
             .await
             {
                 Err(_) if self.channel.state().life != life => {}
+                // With no process left, its files may be read for as long as the caller likes.
+                Err(_) if self.channel.state().stopped.is_some() => {
+                    break poll_fn(|context| self.poll(context)).await;
+                }
                 ended => break ended.unwrap_or(Closed::Expired),
             }
         };
@@ -69,10 +70,7 @@ impl Driver {
             other => other,
         };
         self.channel.close(reason);
-        let leases = async {
-            if let Some(gateway) = &self.gateway { gateway.shut_down().await } else { Ok(()) }
-        };
-        let (wall, leases) = tokio::join!(wall.tear_down(), leases);
+        let (wall, leases) = tokio::join!(wall.tear_down(), self.channel.shut_gateway_down());
         let error = wall.and(leases).err();
         self.announce.send_replace(Phase::Gone(error.map(|error| error.to_string())));
     }
@@ -140,15 +138,30 @@ impl Driver {
                 let lineages = &mut self.channel.state().execs.lineages;
                 self.seen.drain().for_each(|stream| drop(lineages.remove(&stream)));
             }
-            Event::Query { .. } | Event::Connection { .. } if self.gateway.is_some() => {
-                if let Some(gateway) = &self.gateway {
+            Event::Query { .. } | Event::Connection { .. } if self.channel.gateway.is_some() => {
+                let is_running = self.channel.check_running().is_ok();
+                if let Some(gateway) = self.channel.gateway.as_ref().filter(|_| is_running) {
                     egress::dispatch(&self.channel, gateway, event);
                 }
             }
             Event::Failed(failure) => return Err(Closed::Failed(failure)),
             Event::Expired(usage) => {
-                self.channel.state().totals.usage = usage;
-                return Err(Closed::Expired);
+                let mut state = self.channel.state();
+                state.totals.usage = usage;
+                if state.stopped.is_none() {
+                    state.stopped = Some(Stopped::Expired);
+                    state.end.announce(Ending::Lifetime);
+                    let channel = self.channel.clone();
+                    // Whoever stops or destroys the sandbox next gets the result.
+                    tokio::spawn(async move { channel.shut_gateway_down().await });
+                }
+            }
+            Event::Finished(streams) => {
+                let lineages = &mut self.channel.state().execs.lineages;
+                for stream in streams {
+                    self.seen.remove(&stream);
+                    lineages.remove(&stream);
+                }
             }
             _ => return Err(Closed::Protocol("a message is out of place".into())),
         }

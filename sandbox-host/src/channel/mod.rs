@@ -11,15 +11,15 @@ mod stream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use cofferdam_core::backend::Lineage;
+use cofferdam_core::backend::{EndSignal, Lineage};
 use cofferdam_core::{Error, Limit, PlatformProblem, Result, async_trait};
 use cofferdam_wire::{self as wire, CONTROL, Failure, Fault, Request};
 use egress::Gateway;
-use state::State;
 pub(crate) use state::{Closed, Phase, Totals};
+use state::{State, Stopped};
 pub(crate) use stream::{Incoming, Outgoing, Stream};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -59,6 +59,9 @@ impl<T: Into<String>> From<T> for Loss {
 pub(crate) struct Channel {
     state: Mutex<State>,
     phase: watch::Receiver<Phase>,
+    gateway: Option<Gateway>,
+    /// How shutting the gateway down went, once that has been done.
+    gateway_end: OnceCell<Result<(), String>>,
 }
 
 impl Channel {
@@ -73,28 +76,72 @@ impl Channel {
         let (announce, phase) = watch::channel(Phase::Starting);
         let mut state = State::new(writer, lifetime);
         state.last_moment = wall.last_moment().map(Into::into);
-        let channel = Arc::new(Self { state: Mutex::new(state), phase });
-        tokio::spawn(driver::Driver::new(channel.clone(), reader, gateway, announce).run(wall));
+        let channel = Arc::new(Self {
+            state: Mutex::new(state),
+            phase,
+            gateway,
+            gateway_end: OnceCell::new(),
+        });
+        tokio::spawn(driver::Driver::new(channel.clone(), reader, announce).run(wall));
         channel
     }
 
     /// Keeps an idle channel open through proxies, and ends one that has silently broken.
     pub(crate) async fn keep_alive(self: Arc<Self>, patience: Duration) {
-        let beat = async {
-            loop {
-                tokio::time::sleep(patience / 6).await;
-                let mut stream =
-                    self.open(&Request::Usage, Purpose("reach", "the guest".into())).ok()?;
-                if tokio::time::timeout(patience, stream.next()).await.is_err() {
-                    let reason = format!("it has not answered for {patience:?}");
-                    break Some(Loss { problem: Some(PlatformProblem::ConnectionLost), reason });
-                }
-            }
-        };
         tokio::select! {
-            Some(loss) = beat => self.close(Closed::Lost(loss)),
+            () = self.close_if_silent(patience / 6, patience) => {}
             _ = self.reaches(|phase| matches!(phase, Phase::Gone(_))) => {}
         }
+    }
+
+    /// Asks the guest something after each pause. Returns when the channel is closed, and closes it if
+    /// an answer takes longer than `timeout`.
+    pub(crate) async fn close_if_silent(self: &Arc<Self>, pause: Duration, timeout: Duration) {
+        loop {
+            tokio::time::sleep(pause).await;
+            let Ok(mut stream) = self.open(&Request::Usage, Purpose("reach", "the guest".into()))
+            else {
+                return;
+            };
+            if tokio::time::timeout(timeout, stream.next()).await.is_err() {
+                let reason = format!("it has not answered for {timeout:?}");
+                return self.close(Closed::Lost(Loss {
+                    problem: Some(PlatformProblem::ConnectionLost),
+                    reason,
+                }));
+            }
+        }
+    }
+
+    /// Cuts the network, and has every lease revoked. Later calls give the first one's result.
+    pub(crate) async fn shut_gateway_down(&self) -> Result<()> {
+        let Some(gateway) = &self.gateway else { return Ok(()) };
+        let shut_down = || async { gateway.shut_down().await.map_err(|error| error.to_string()) };
+        self.gateway_end
+            .get_or_init(shut_down)
+            .await
+            .clone()
+            .map_err(|error| Error::Other(error.into()))
+    }
+
+    /// From now on, nothing is started or written.
+    pub(crate) fn mark_stopped(&self) {
+        self.state().stopped.get_or_insert(Stopped::OnRequest);
+    }
+
+    /// Fails with the reason if the sandbox has ended.
+    pub(crate) fn check_running(&self) -> Result<()> {
+        self.state().check_running()
+    }
+
+    pub(crate) fn end_signal(&self) -> EndSignal {
+        self.state().end.clone()
+    }
+
+    pub(crate) fn time_remaining(&self) -> Duration {
+        let state = self.state();
+        let (began, lifetime) = state.life;
+        state.check_running().map_or(Duration::ZERO, |()| lifetime.saturating_sub(began.elapsed()))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -197,6 +244,7 @@ impl Purpose {
                 return Error::ProgramNotFound { program: path, reason: message };
             }
             Fault::NotExecutable => return Error::NotExecutable { program: path, reason: message },
+            Fault::Limit(wire::Limit::Lifetime) => return Error::Expired,
             Fault::Limit(reached) => return Error::LimitReached(limit(reached)),
             Fault::Errno(number) => std::io::Error::from_raw_os_error(number).kind(),
             Fault::Namespaces | Fault::Layering | Fault::Watching | Fault::Other => {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use cofferdam_core::{Bytes, Error, Result};
+use cofferdam_core::backend::EndSignal;
+use cofferdam_core::{Bytes, Ending, Error, Result};
 use cofferdam_wire::{
     self as wire, Event, Failure, Lane, Request, Window, encode_data, encode_message,
 };
@@ -48,6 +49,13 @@ impl From<Closed> for Error {
             Closed::Protocol(what) => Self::Protocol(what),
         }
     }
+}
+
+/// Why no process runs any more, though files can still be read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stopped {
+    Expired,
+    OnRequest,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -99,6 +107,8 @@ pub(super) struct State {
     /// The streams that wait for the outbox to drain.
     pub(super) congested: BTreeSet<u32>,
     pub(super) closed: Option<Closed>,
+    pub(super) stopped: Option<Stopped>,
+    pub(super) end: EndSignal,
     pub(super) execs: Execs,
     pub(super) is_ending: bool,
     pub(super) totals: Totals,
@@ -119,6 +129,8 @@ impl State {
             last_stream: 0,
             congested: BTreeSet::new(),
             closed: None,
+            stopped: None,
+            end: EndSignal::default(),
             execs: Execs::default(),
             is_ending: false,
             totals: Totals::default(),
@@ -134,6 +146,15 @@ impl State {
 
     pub(super) fn check_open(&self) -> Result<()> {
         self.closed.clone().map_or(Ok(()), |closed| Err(closed.into()))
+    }
+
+    pub(super) fn check_running(&self) -> Result<()> {
+        self.check_open()?;
+        match self.stopped {
+            None => Ok(()),
+            Some(Stopped::Expired) => Err(Error::Expired),
+            Some(Stopped::OnRequest) => Err(Error::Ended("it was stopped".into())),
+        }
     }
 
     pub(super) fn message(&mut self, stream: u32, request: &Request) -> Result<()> {
@@ -177,6 +198,11 @@ impl State {
     pub(super) fn close(&mut self, reason: Closed) {
         if self.closed.is_none() {
             self.closed = Some(if self.is_ending { Closed::Destroyed } else { reason });
+            match self.closed {
+                None | Some(Closed::Destroyed) => {}
+                Some(Closed::Expired) => self.end.announce(Ending::Lifetime),
+                Some(_) => self.end.announce(Ending::Lost),
+            }
             self.slots.clear();
             self.execs = Execs::default();
             drop(Pin::new(&mut self.writer).poll_shutdown(&mut Context::from_waker(&self.driver)));

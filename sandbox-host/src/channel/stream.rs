@@ -34,6 +34,20 @@ impl Stream {
         lineage: Option<Lineage>,
     ) -> Result<Self> {
         let mut state = channel.state();
+        let needs_life = matches!(
+            request,
+            Request::Spawn(_)
+                | Request::Aliases(_)
+                | Request::Write(_)
+                | Request::Unpack(_)
+                | Request::Remove(_)
+                | Request::Dial(_)
+                | Request::RestartLifetime
+                | Request::ExtendLifetime(_)
+        );
+        if needs_life {
+            state.check_running()?;
+        }
         let mut id = state.last_stream.wrapping_add(1);
         while id == CONTROL || state.slots.contains_key(&id) {
             id = id.wrapping_add(1);

@@ -8,7 +8,7 @@ use cofferdam_wire::OsBytes;
 use cofferdam_wire::contained::Contained;
 
 use super::{HOME, contained};
-use crate::{LINKED_GIT, Launch, Load, Origin, Supply, homes};
+use crate::{HostWorkspace, LINKED_GIT, Launch, Load, Supply, homes};
 
 /// Refuses a workspace or a volume where the sandbox has something of its own.
 pub fn check_paths(spec: &Spec) -> Result<()> {
@@ -36,7 +36,7 @@ pub fn written_volumes(spec: &Spec) -> impl Iterator<Item = &Path> {
 }
 
 /// The read-only volumes, and the workspace if that is read-only.
-pub fn read_only(spec: &Spec, origin: Option<&Origin>) -> Vec<Load> {
+pub fn read_only(spec: &Spec, origin: Option<&HostWorkspace>) -> Vec<Load> {
     let volumes = spec.volumes().iter().filter(|volume| volume.access != Access::Write);
     let mut loads =
         Vec::from_iter(volumes.map(|volume| Load::whole(&volume.directory, &volume.path)));
@@ -44,7 +44,7 @@ pub fn read_only(spec: &Spec, origin: Option<&Origin>) -> Vec<Load> {
         origin.filter(|_| matches!(spec.workspace().source(), WorkspaceSource::ReadOnly(_)));
     let trees = [
         (origin, spec.workspace().path()),
-        (origin.and_then(Origin::linked_git), LINKED_GIT.as_ref()),
+        (origin.and_then(HostWorkspace::linked_git), LINKED_GIT.as_ref()),
     ];
     for (origin, path) in trees {
         loads.extend(origin.map(|origin| Load {
@@ -56,7 +56,7 @@ pub fn read_only(spec: &Spec, origin: Option<&Origin>) -> Vec<Load> {
 }
 
 /// Checks a host path that the caller wants shown.
-pub fn readable(spec: &Spec, named: &Path, origin: Option<&Origin>) -> Result<Load> {
+pub fn readable(spec: &Spec, named: &Path, origin: Option<&HostWorkspace>) -> Result<Load> {
     let failed = |error| Error::io("show", named, error);
     let (source, target) =
         (named.canonicalize().map_err(failed)?, std::path::absolute(named).map_err(failed)?);
@@ -120,7 +120,7 @@ impl Remote {
         };
         if launch.supply != Supply::Shown {
             writable.push(spec.workspace().path().into());
-            writable.extend(origin.and_then(Origin::linked_git).map(|_| LINKED_GIT.into()));
+            writable.extend(origin.and_then(HostWorkspace::linked_git).map(|_| LINKED_GIT.into()));
         }
         let scratch = writable.iter().map(OsBytes::new).collect();
         launch.contained =

@@ -14,7 +14,9 @@ pub use directories::{Remote, check_paths, read_only, readable, size_of_tree, wr
 use tempfile::TempDir;
 
 use crate::leftovers::temporary_directory;
-use crate::{Launch, LaunchError, Origin, blocking, clone_beneath, names_addresses};
+use crate::{
+    HostWorkspace, Launch, LaunchError, blocking, clone_beneath, names_addresses, work_store,
+};
 
 /// The sandbox's home directory.
 pub const HOME: &str = "/home/sandbox";
@@ -31,7 +33,7 @@ pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else
 const MOST_COMPLAINT: usize = 500;
 
 /// Scans the workspace. For a git URL, it also returns the clone.
-pub async fn open_origin(spec: &Spec) -> Result<(Option<Arc<Origin>>, Option<TempDir>)> {
+pub async fn open_origin(spec: &Spec) -> Result<(Option<Arc<HostWorkspace>>, Option<TempDir>)> {
     let clone = clone_beneath(spec, || Ok(temporary_directory())).await?;
     let directory = match (spec.workspace().source(), &clone) {
         (WorkspaceSource::Empty, _) => return Ok((None, None)),
@@ -44,8 +46,11 @@ pub async fn open_origin(spec: &Spec) -> Result<(Option<Arc<Origin>>, Option<Tem
         ) => path.clone(),
         _ => return Err(Error::invalid("workspace", "the backend does not know this kind")),
     };
-    let workspace = spec.workspace().clone();
-    let origin = blocking::to_the_end(move || Origin::open(&directory, &workspace)).await?;
+    let spec = spec.clone();
+    let open = move || {
+        HostWorkspace::open_with_store(&directory, spec.workspace(), work_store(&spec)?.as_deref())
+    };
+    let origin = blocking::run_blocking(open).await?;
     Ok((Some(Arc::new(origin)), clone))
 }
 
@@ -61,7 +66,10 @@ pub fn contained(spec: &Spec, watch_execs: bool) -> Contained {
 }
 
 /// The start of a launch. `image_env` is empty if the guest will report it.
-pub fn launch(image_env: BTreeMap<OsString, OsString>, origin: Option<Arc<Origin>>) -> Launch {
+pub fn launch(
+    image_env: BTreeMap<OsString, OsString>,
+    origin: Option<Arc<HostWorkspace>>,
+) -> Launch {
     let ours = [
         ("HOME", HOME),
         ("USER", "sandbox"),

@@ -7,10 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use cofferdam_core::{ByteSize, Error, Result, Transfer};
-use cofferdam_wire::{Entry, EntryKind};
-
-use super::{Receiver, modified};
-use crate::host_dir::{HostDir, kind};
+use cofferdam_workspace::{Entry, EntryKind, EntrySink, HostDir};
 
 pub(super) struct Download {
     destination: PathBuf,
@@ -57,7 +54,7 @@ impl Download {
 
     fn close_file(&mut self) -> io::Result<()> {
         let (Some(partial), Some(directory)) = (&self.file, &self.directory) else { return Ok(()) };
-        partial.file.set_modified(modified(&partial.entry))?;
+        partial.file.set_modified(partial.entry.time.to_system_time())?;
         partial.file.set_permissions(Permissions::from_mode(partial.entry.mode & 0o777))?;
         directory.rename(&partial.temporary, &partial.path)?;
         self.file = None;
@@ -66,10 +63,10 @@ impl Download {
 
     fn create(&mut self, entry: Entry) -> io::Result<()> {
         self.close_file()?;
-        let relative = entry.path.as_path().to_owned();
+        let relative = entry.path.clone();
         let is_skipped = match &entry.kind {
             EntryKind::File | EntryKind::Directory => false,
-            EntryKind::Symlink(target) => !stays_inside(&relative, target.as_path()),
+            EntryKind::Symlink(target) => !stays_inside(&relative, target),
             _ => true,
         };
         if is_skipped {
@@ -92,16 +89,16 @@ impl Download {
             }
         };
         if entry.kind == EntryKind::Directory {
-            return make_beneath(directory, &path, entry.mode & 0o777 | 0o700);
+            return directory.make_directories(&path, entry.mode & 0o777 | 0o700);
         }
-        make_beneath(directory, path.parent().unwrap_or(&path), 0o777)?;
+        directory.make_directories(path.parent().unwrap_or(&path), 0o777)?;
         let temporary =
             path.with_file_name(format!(".cofferdam-{}-{:p}", std::process::id(), directory));
         if let EntryKind::Symlink(target) = &entry.kind {
-            directory.make_link(&temporary, target.as_path())?;
+            directory.make_link(&temporary, target)?;
             directory
                 .rename(&temporary, &path)
-                .inspect_err(|_| drop(directory.remove(&temporary)))?;
+                .inspect_err(|_| drop(directory.remove_file(&temporary)))?;
         } else {
             self.file =
                 Some(Partial { file: directory.create_new(&temporary)?, temporary, path, entry });
@@ -111,9 +108,9 @@ impl Download {
     }
 }
 
-impl Receiver for Download {
+impl EntrySink for Download {
     fn entry(&mut self, entry: Entry) -> Result<()> {
-        let path = entry.path.as_path().to_owned();
+        let path = entry.path.clone();
         let is_expected = match &mut self.expected {
             Some(expected) => expected.remove(&path) && entry.kind != EntryKind::Directory,
             None => self.directory.is_none() == path.as_os_str().is_empty(),
@@ -141,26 +138,13 @@ impl Receiver for Download {
 impl Drop for Download {
     fn drop(&mut self) {
         if let Some((partial, directory)) = self.file.take().zip(self.directory.take()) {
-            directory.remove(&partial.temporary).ok();
+            directory.remove_file(&partial.temporary).ok();
         }
     }
 }
 
 fn make(directory: &Path) -> io::Result<HostDir> {
     fs::create_dir_all(directory).and_then(|()| HostDir::open(directory))
-}
-
-fn make_beneath(directory: &HostDir, path: &Path, mode: u32) -> io::Result<()> {
-    match directory.stat(path)? {
-        Some(stat) if kind(&stat).is_dir() => Ok(()),
-        Some(_) => {
-            Err(io::Error::new(io::ErrorKind::NotADirectory, "a file or a link is in the way"))
-        }
-        None => {
-            make_beneath(directory, path.parent().ok_or(io::ErrorKind::NotFound)?, 0o777)?;
-            directory.make_directory(path, mode)
-        }
-    }
 }
 
 /// A `..` after a name is refused, because that name could be another link.

@@ -2,34 +2,60 @@
 
 mod download;
 mod rules;
+pub(crate) mod trees;
 pub(crate) mod upload;
 
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use cofferdam_core::backend::{Files, Spec};
 use cofferdam_core::{
-    Access, Error, FileType, Gate, Limit, Metadata, Result, Transfer, async_trait,
+    Access, Error, FileType, Gate, Limit, Metadata, Result, Transfer, WorkProgress, async_trait,
 };
 use cofferdam_wire::{
     Entry, EntryKind, Event, Lane, MAX_MESSAGE, MAX_PATH, OsBytes, Request, Walk,
 };
+use cofferdam_workspace::blocking::run_cancellable;
+use cofferdam_workspace::{Edits, EntrySink, Timestamp, is_control_file};
 use download::Download;
 use globset::{GlobBuilder, GlobSetBuilder};
 
-use crate::blocking;
+use trees::{block_on, from_wire};
+
 use crate::channel::{Channel, Incoming, Purpose, Stream};
-use crate::git::control::is_control_file;
 
 /// The most memory that one listing may take: several million entries.
 const LARGEST_LISTING: usize = 1 << 30;
 
-/// Takes the entries and content of a tree.
-pub(crate) trait Receiver {
-    fn entry(&mut self, entry: Entry) -> Result<()>;
-    fn content(&mut self, data: &[u8]) -> Result<()>;
+/// How much more a guest may send in one transfer.
+struct Allowance {
+    left: u64,
+    /// Whether the receiver leaves holes for zeros, which then cost only time.
+    is_sparse: bool,
+}
+
+impl Allowance {
+    fn for_plain_copy(bytes: u64) -> Self {
+        Self { left: bytes, is_sparse: false }
+    }
+
+    fn for_sparse_copy(bytes: u64) -> Self {
+        Self { left: bytes, is_sparse: true }
+    }
+
+    fn spend(&mut self, item: &Incoming) -> Result<()> {
+        const BLOCK: usize = 4096;
+        let cost_of = |block: &[u8]| {
+            if self.is_sparse && block == [0; BLOCK] { BLOCK / 16 } else { block.len() }
+        };
+        let cost = match item {
+            Incoming::Content(data) => data.chunks(BLOCK).map(cost_of).sum(),
+            _ => 512,
+        };
+        self.left = self.left.checked_sub(cost as u64).ok_or(Error::LimitReached(Limit::Disk))?;
+        Ok(())
+    }
 }
 
 #[derive(Clone)]
@@ -62,13 +88,13 @@ impl GuestFiles {
     }
 
     /// Has the guest send these entries, relative to `root`, with their content.
-    pub(crate) async fn fetch(
+    async fn fetch_named(
         &self,
         root: &Path,
         paths: &[PathBuf],
-        receiver: &mut (impl Receiver + Send),
+        receiver: &mut dyn EntrySink,
+        mut allowance: Allowance,
     ) -> Result<()> {
-        let mut allowance = self.largest_transfer;
         for batch in paths.chunks(MAX_MESSAGE / (MAX_PATH + 100)) {
             let request = Request::Fetch {
                 root: OsBytes::new(root),
@@ -150,15 +176,14 @@ pub(crate) async fn listing(mut stream: Stream) -> Result<Vec<Entry>> {
 
 async fn receive(
     mut stream: Stream,
-    receiver: &mut (impl Receiver + Send),
-    allowance: &mut u64,
+    receiver: &mut dyn EntrySink,
+    allowance: &mut Allowance,
 ) -> Result<()> {
     loop {
         let item = stream.next().await?;
-        let cost = if let Incoming::Content(data) = &item { data.len() as u64 } else { 512 };
-        *allowance = allowance.checked_sub(cost).ok_or(Error::LimitReached(Limit::Disk))?;
+        allowance.spend(&item)?;
         let accepted = match item {
-            Incoming::Entry(entry) => receiver.entry(entry),
+            Incoming::Entry(entry) => receiver.entry(from_wire(entry)),
             Incoming::Content(data) => receiver.content(&data),
             Incoming::Event(Event::Done) => return Ok(()),
             _ => return Err(stream.unexpected()),
@@ -175,13 +200,6 @@ fn join(root: &Path, entry: &Entry) -> PathBuf {
     root.components().chain(entry.path.as_path().components()).collect()
 }
 
-pub(crate) fn modified(entry: &Entry) -> SystemTime {
-    let (seconds, nanos) = entry.modified;
-    let since = Duration::from_secs(seconds.max(0) as u64)
-        .saturating_add(Duration::from_nanos(nanos.into()));
-    SystemTime::UNIX_EPOCH.checked_add(since).unwrap_or(SystemTime::UNIX_EPOCH)
-}
-
 fn metadata(root: &Path, entry: &Entry) -> Metadata {
     let (file_type, target) = match &entry.kind {
         EntryKind::File => (FileType::File, None),
@@ -190,13 +208,30 @@ fn metadata(root: &Path, entry: &Entry) -> Metadata {
         _ => (FileType::Special, None),
     };
     let mut metadata = Metadata::new(join(root, entry), file_type);
-    (metadata.size, metadata.mode) = (entry.size, entry.mode);
-    (metadata.modified, metadata.link_target) = (modified(entry), target);
+    let (seconds, nanos) = entry.modified;
+    metadata.size = entry.size;
+    metadata.mode = entry.mode;
+    metadata.modified = Timestamp { seconds, nanos }.to_system_time();
+    metadata.link_target = target;
     metadata
 }
 
 #[async_trait]
 impl Files for GuestFiles {
+    async fn resolve_directory(&self, path: &Path) -> Result<PathBuf> {
+        let request = Request::ResolveDirectory(OsBytes::new(path));
+        let mut stream = self.channel.open(&request, Purpose("resolve", path.into()))?;
+        let Incoming::Event(Event::Paths(paths)) = stream.next().await? else {
+            return Err(stream.unexpected());
+        };
+        // The policy is promised an absolute path with no `..`.
+        let is_plain = |path: &&Path| {
+            path.has_root() && path.components().all(|part| part != Component::ParentDir)
+        };
+        let resolved = paths.first().map(OsBytes::as_path).filter(is_plain);
+        resolved.map(Path::to_owned).ok_or_else(|| stream.unexpected())
+    }
+
     async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
         self.check_target(Access::Read, path, true).await?;
         let request = Request::Read { path: OsBytes::new(path), offset, length };
@@ -224,14 +259,18 @@ impl Files for GuestFiles {
 
     async fn stat(&self, path: &Path) -> Result<Metadata> {
         self.check_target(Access::Read, path, false).await?;
-        let mut stream = self.walk("describe", path, Walk { depth: Some(0), ..Walk::default() })?;
+        let mut stream = self.walk(
+            "describe",
+            path,
+            Walk { depth: Some(0), as_command: true, ..Walk::default() },
+        )?;
         let entry = stream.next_entry().await?.ok_or_else(|| stream.unexpected())?;
         stream.done().await.map(|()| metadata(path, &entry))
     }
 
     async fn list(&self, path: &Path) -> Result<Vec<Metadata>> {
         self.check_target(Access::Read, path, true).await?;
-        let walk = Walk { depth: Some(1), follow_root: true, ..Walk::default() };
+        let walk = Walk { depth: Some(1), follow_root: true, as_command: true, ..Walk::default() };
         match listing(self.walk("list", path, walk)?).await?.split_first() {
             Some((root, children)) if root.kind == EntryKind::Directory => {
                 Ok(children.iter().map(|entry| metadata(path, entry)).collect())
@@ -249,31 +288,29 @@ impl Files for GuestFiles {
     }
 
     async fn copy_in(&self, host: &Path, path: &Path) -> Result<Transfer> {
-        let (files, host, path) = (self.clone(), host.to_owned(), path.to_owned());
-        blocking::cancellable(async move {
-            files.check_arrivals(&path, &host).await?;
-            upload::upload(
-                &files.channel,
-                &host,
-                (Request::Unpack, &path),
-                &Default::default(),
-                &Default::default(),
-            )
-            .await
+        let files = self.clone();
+        let host = host.to_owned();
+        let path = path.to_owned();
+        run_cancellable(&WorkProgress::new(), move |job| {
+            block_on(job, async {
+                files.check_arrivals(&path, &host).await?;
+                let edits = Edits::new();
+                let observer = upload::Observer::default();
+                upload::upload(&files.channel, &host, (Request::Unpack, &path), &edits, &observer)
+                    .await
+            })
         })
         .await
     }
 
     async fn copy_out(&self, path: &Path, host: &Path) -> Result<Transfer> {
         self.check_tree(Access::Read, path, true).await?;
-        let stream = self.walk(
-            "copy out",
-            path,
-            Walk { content: true, follow_root: true, ..Walk::default() },
-        )?;
-        let (mut download, mut allowance) = (Download::new(host), self.largest_transfer);
-        blocking::cancellable(async move {
-            receive(stream, &mut download, &mut allowance).await?;
+        let walk = Walk { content: true, follow_root: true, as_command: true, ..Walk::default() };
+        let stream = self.walk("copy out", path, walk)?;
+        let mut download = Download::new(host);
+        let mut allowance = Allowance::for_plain_copy(self.largest_transfer);
+        run_cancellable(&WorkProgress::new(), move |job| {
+            block_on(job, receive(stream, &mut download, &mut allowance))?;
             download.finish()
         })
         .await
@@ -284,10 +321,13 @@ impl Files for GuestFiles {
         for path in &paths {
             self.gate.admit_file(Access::Read, &root.join(path)).await?;
         }
-        let (files, root, host) = (self.clone(), root.to_owned(), host.to_owned());
-        blocking::cancellable(async move {
+        let files = self.clone();
+        let root = root.to_owned();
+        let host = host.to_owned();
+        run_cancellable(&WorkProgress::new(), move |job| {
             let mut download = Download::only(&host, &paths)?;
-            files.fetch(&root, &paths, &mut download).await?;
+            let allowance = Allowance::for_plain_copy(files.largest_transfer);
+            block_on(job, files.fetch_named(&root, &paths, &mut download, allowance))?;
             download.finish()
         })
         .await

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cofferdam_core::{ByteSize, Error, Result, Transfer};
-use cofferdam_wire::{Entry, EntryKind, Lane, MAX_DATA, OsBytes, Request};
-use rustix::fs::FileType;
+use cofferdam_wire::{Lane, MAX_DATA, OsBytes, Request};
+use cofferdam_workspace::{Edits, Entry, EntryKind, HostDir};
 
+use super::trees::to_wire;
 use crate::channel::{Channel, Purpose};
-use crate::host_dir::{HostDir, kind};
-use crate::workspace::Edits;
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -51,7 +50,7 @@ pub(crate) async fn upload(
             continue;
         }
         let Some(entry) =
-            describe(&directory, &source, &path).map_err(|error| failed(&path, error))?
+            directory.describe(&source, &path).map_err(|error| failed(&path, error))?
         else {
             continue;
         };
@@ -69,7 +68,7 @@ pub(crate) async fn upload(
         }
         let mut content =
             content_of(&directory, &source, &entry, edits).map_err(|error| failed(&path, error))?;
-        stream.send_entry(&entry).await?;
+        stream.send_entry(&to_wire(&entry)).await?;
         while let count @ 1.. = content.read(&mut buffer).map_err(|error| failed(&path, error))? {
             stream.send(Lane::Content, &buffer[..count]).await?;
             size += count as u64;
@@ -85,7 +84,7 @@ pub(crate) async fn upload(
 }
 
 /// What a sandbox sees in the host's file at `source`.
-pub(crate) fn content_of<'a>(
+fn content_of<'a>(
     directory: &HostDir,
     source: &Path,
     entry: &Entry,
@@ -104,30 +103,5 @@ fn open(host: &Path) -> io::Result<(HostDir, PathBuf)> {
     match host.parent().zip(host.file_name()) {
         Some((parent, name)) if !host.is_dir() => Ok((HostDir::open(parent)?, name.into())),
         _ => Ok((HostDir::open(&host)?, PathBuf::new())),
-    }
-}
-
-pub(crate) fn describe(
-    directory: &HostDir,
-    source: &Path,
-    path: &Path,
-) -> io::Result<Option<Entry>> {
-    let Some(stat) = directory.stat(source)? else { return Ok(None) };
-    let entry = Entry {
-        path: OsBytes::new(path),
-        kind: match kind(&stat) {
-            FileType::RegularFile => EntryKind::File,
-            FileType::Directory => EntryKind::Directory,
-            FileType::Symlink => EntryKind::Symlink(OsBytes::new(directory.read_link(source)?)),
-            _ => EntryKind::Special,
-        },
-        mode: stat.st_mode & 0o777,
-        size: stat.st_size as u64,
-        modified: (stat.st_mtime, stat.st_mtime_nsec as u32),
-    };
-    if entry.has_safe_path() {
-        Ok(Some(entry))
-    } else {
-        Err(io::Error::other("it is nested more than 256 levels deep"))
     }
 }

@@ -1,0 +1,159 @@
+//! `cofferdam apply`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use cofferdam::storage::SavedWork;
+use cofferdam::text::printable;
+use cofferdam::{Applied, Change, Error, Result, WorkProgress};
+
+use super::lookup::{Selection, directory_around_us};
+use super::summary::{self, count};
+use super::watch::Watcher;
+use super::{open_store, short_id};
+use crate::governance::govern_saved;
+use crate::say;
+
+const MOST_NAMED: usize = 10;
+
+#[derive(Args)]
+pub(crate) struct ApplyCommand {
+    /// Take back the last apply of this work
+    #[arg(long)]
+    undo: bool,
+    /// Apply to this directory, and not to the one that the sandbox started on
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    /// Also apply git's hooks and configuration, which then run code on the host
+    #[arg(long, conflicts_with = "undo")]
+    apply_git_control_files: bool,
+    /// Apply even what the run's policy denies. Its ceiling still holds
+    #[arg(long, conflicts_with = "undo")]
+    overrule_policy: bool,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+pub(crate) async fn apply(command: &ApplyCommand) -> Result<u8> {
+    let mut watcher = Watcher::new(WorkProgress::new(), false)?;
+    let store = open_store()?.with_progress(watcher.progress.clone());
+    let work = match watcher.run(command.selection.find(&store)).await {
+        Ok(work) => work,
+        Err(error) => {
+            say(&error);
+            return Ok(watcher.status_of(&error));
+        }
+    };
+    let target = command.target(&work)?;
+    let result = match command.undo {
+        true => command.undo(&work, &target, &mut watcher).await,
+        false => command.apply(&work, &target, &mut watcher).await,
+    };
+    let Err(error) = result else { return Ok(0) };
+    say(&error);
+    let id = short_id(work.id());
+    match error {
+        Error::Conflict { .. } => say(format_args!(
+            "\"cofferdam diff {id}\" shows the work, and \"cofferdam apply {id} -- PATH...\" applies a part of it"
+        )),
+        Error::Denied(_) if !command.overrule_policy => say(format_args!(
+            "\"cofferdam apply {id} -- PATH...\" applies a part, and --overrule-policy all that the ceiling allows"
+        )),
+        _ if watcher.interruption().is_some() && !command.undo => {
+            say(format_args!("the work is still saved; \"cofferdam apply {id}\" applies it"));
+        }
+        _ => {}
+    }
+    Ok(watcher.status_of(&error))
+}
+
+impl ApplyCommand {
+    fn target(&self, work: &SavedWork) -> Result<PathBuf> {
+        if let Some(target) = self.to.clone().or_else(|| directory_around_us(work)) {
+            return Ok(target);
+        }
+        let reason = match work.directory() {
+            Some(directory) if directory.is_dir() => return Ok(directory.into()),
+            Some(directory) => format!("its directory {} is gone", directory.display()),
+            None => "it did not start on a directory of yours".into(),
+        };
+        Err(Error::invalid("work", format!("{reason}; --to DIR names where to apply it")))
+    }
+
+    async fn apply(&self, work: &SavedWork, target: &Path, watcher: &mut Watcher) -> Result<()> {
+        let changes = govern_saved(work, watcher.run(work.changes()).await?, self.overrule_policy)?;
+        self.selection.check_paths(work, &changes)?;
+        let options = self
+            .selection
+            .options(work)?
+            .merge(true)
+            .include_git_control_files(self.apply_git_control_files);
+        let is_named = |change: &&Change| options.selects_path(&change.path, false);
+        let named = changes.iter().chain(changes.withheld()).filter(is_named);
+        let (taken, left): (Vec<&Change>, Vec<&Change>) =
+            named.partition(|change| options.selects(change));
+        let (ignored, withheld): (Vec<&Change>, Vec<&Change>) =
+            left.into_iter().partition(|change| options.applies(change.withheld));
+
+        let id = short_id(work.id());
+        if !taken.is_empty() {
+            let applied = watcher.run(changes.apply(target, &options)).await?;
+            let mut files = summary::without_commits(taken.into_iter(), changes.refs());
+            files.retain(|change| applied.kept.binary_search(&change.path).is_err());
+            if !files.is_empty() {
+                let whole_list = format!("; \"cofferdam diff {id} --stat\" lists them all");
+                say(summary::table(&count(files.len(), "change"), &files, &whole_list));
+            }
+            changes.refs().iter().map(summary::commits).for_each(say);
+            report_applied(&applied);
+            say(format_args!(
+                "applied to {}; \"cofferdam apply {id} --undo\" takes it back",
+                printable(target)
+            ));
+        } else {
+            say("nothing was applied");
+        }
+        if !withheld.is_empty() {
+            say(summary::table("left out", &withheld, ""));
+        }
+        if !ignored.is_empty() {
+            let ignored = count(ignored.len(), "ignored file");
+            say(format_args!(
+                "{ignored} left out; \"cofferdam apply {id} --ignored\" applies them too"
+            ));
+        }
+        Ok(())
+    }
+
+    async fn undo(&self, work: &SavedWork, target: &Path, watcher: &mut Watcher) -> Result<()> {
+        let options = self.selection.options(work)?.include_ignored(true);
+        let undone = watcher.run(work.undo(target, &options)).await?;
+        undone.notes.iter().for_each(say);
+        say(format_args!(
+            "undone; \"cofferdam apply {}\" applies the work again",
+            short_id(work.id())
+        ));
+        Ok(())
+    }
+}
+
+/// What an apply did other than it was asked to is a warning, which even one who wants quiet gets.
+pub(crate) fn report_applied(applied: &Applied) {
+    let names = |paths: &[PathBuf]| {
+        let shown: Vec<String> = paths.iter().take(MOST_NAMED).map(printable).collect();
+        match paths.len() - shown.len() {
+            0 => shown.join(", "),
+            more => format!("{} and {more} more", shown.join(", ")),
+        }
+    };
+    if !applied.merged.is_empty() {
+        say(format_args!("merged with your own edits: {}", names(&applied.merged)));
+    }
+    if !applied.kept.is_empty() {
+        say(format_args!(
+            "the host's version stays of these ignored files: {}",
+            names(&applied.kept)
+        ));
+    }
+    applied.notes.iter().for_each(say);
+}

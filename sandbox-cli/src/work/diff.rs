@@ -1,0 +1,99 @@
+//! `cofferdam diff`.
+
+use std::io::{self, ErrorKind, IsTerminal};
+
+use clap::Args;
+use cofferdam::{ApplyOptions, Change, Changes, Result, WorkProgress};
+
+use super::lookup::Selection;
+use super::summary::{self, count};
+use super::watch::Watcher;
+use super::{open_store, show};
+use crate::{print, say, status};
+
+#[derive(Args)]
+pub(crate) struct DiffCommand {
+    /// List the files, with the lines added and removed in each
+    #[arg(long)]
+    stat: bool,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+pub(crate) async fn diff(command: &DiffCommand) -> Result<u8> {
+    let mut watcher = Watcher::new(WorkProgress::new(), false)?;
+    match show_diff(command, &mut watcher).await {
+        Ok(()) => Ok(0),
+        Err(error) if error.io_kind() == Some(ErrorKind::BrokenPipe) => Ok(status::of_signal(13)),
+        Err(error) => {
+            say(&error);
+            Ok(watcher.status_of(&error))
+        }
+    }
+}
+
+async fn show_diff(
+    DiffCommand { stat, selection }: &DiffCommand,
+    watcher: &mut Watcher,
+) -> Result<()> {
+    let store = open_store()?.with_progress(watcher.progress.clone());
+    let work = watcher.run(selection.find(&store)).await?;
+    let changes = watcher.run(work.changes()).await?;
+    selection.check_paths(&work, &changes)?;
+    let options = selection.options(&work)?;
+
+    if *stat {
+        print_stat(&changes, &options, watcher).await?;
+    } else if io::stdout().is_terminal() {
+        // The pager has the terminal, and Ctrl-C is its to answer.
+        show::page(&changes, &options, io::stdout).await?;
+    } else {
+        watcher.run(changes.write_patch(io::stdout(), &options)).await?;
+        if !changes.refs().is_empty() {
+            say("a patch does not hold commits; \"cofferdam diff --stat\" lists them");
+        }
+    }
+    let withheld: Vec<&Change> =
+        changes.withheld().filter(|change| options.selects_path(&change.path, false)).collect();
+    if !withheld.is_empty() {
+        say(summary::table("left out", &withheld, ""));
+    }
+    changes.notes().iter().for_each(say);
+    let ignored = changes
+        .iter()
+        .filter(|change| change.is_ignored && options.selects_path(&change.path, false));
+    if let ignored @ 1.. = ignored.count()
+        && !selection.ignored
+    {
+        say(format_args!(
+            "{} not shown; add --ignored to see them",
+            count(ignored, "ignored file")
+        ));
+    }
+    Ok(())
+}
+
+async fn print_stat(
+    changes: &Changes,
+    options: &ApplyOptions,
+    watcher: &mut Watcher,
+) -> Result<()> {
+    let counts = watcher.run(changes.line_counts(options)).await?;
+    let selected = changes.iter().filter(|change| options.selects(change));
+    let selected = summary::without_commits(selected, changes.refs());
+    let mut text = String::new();
+    for change in &selected {
+        text += &summary::describe(change);
+        if let Some((added, removed)) = counts.get(&change.path) {
+            text += &format!("  +{added} -{removed}");
+        }
+        text.push('\n');
+    }
+    let added: u64 = counts.values().map(|(added, _)| added).sum();
+    let removed: u64 = counts.values().map(|(_, removed)| removed).sum();
+    text += &format!("{}, +{added} -{removed}\n", count(selected.len(), "change"));
+    for changed in changes.refs() {
+        text += &format!("{}\n", summary::commits(changed));
+    }
+    print(text)
+}

@@ -1,0 +1,129 @@
+//! From the words on a command line to a piece of saved work, and to paths in it.
+
+use std::path::{Component, Path, PathBuf};
+
+use clap::Args;
+use cofferdam::storage::{SavedWork, WorkState, WorkStore};
+use cofferdam::text::printable;
+use cofferdam::{ApplyOptions, Changes, Error, Result};
+
+use crate::say;
+
+/// What `diff` and `apply` have in common.
+#[derive(Args)]
+pub(super) struct Selection {
+    /// An id, or the start of one [default: the newest work of the current directory]
+    work: Option<String>,
+    /// Include the files that git ignores
+    #[arg(long)]
+    pub(super) ignored: bool,
+    /// Only these files and directories
+    #[arg(last = true, value_name = "PATH")]
+    pub(super) paths: Vec<PathBuf>,
+}
+
+pub(super) async fn by_id(store: &WorkStore, id: &str) -> Result<SavedWork> {
+    let none = || {
+        Error::invalid(
+            "work",
+            format!("no saved work has the id \"{id}\"; \"cofferdam ls\" lists it all"),
+        )
+    };
+    store.find(id).await?.ok_or_else(none)
+}
+
+fn current_directory() -> Result<PathBuf> {
+    std::env::current_dir().map_err(|error| Error::io("find", "the current directory", error))
+}
+
+/// The work's directory, if the current one is that or is inside it.
+pub(super) fn directory_around_us(work: &SavedWork) -> Option<PathBuf> {
+    current_directory().ok()?.ancestors().find(|above| work.is_for(above)).map(Path::to_owned)
+}
+
+impl Selection {
+    pub(super) async fn find(&self, store: &WorkStore) -> Result<SavedWork> {
+        let work = match &self.work {
+            Some(id) => by_id(store, id).await?,
+            None => newest_here(store).await?,
+        };
+        if let Some(problem) = work.problem() {
+            return Err(Error::Other(problem.into()));
+        }
+        if work.state() == WorkState::Checkpoint {
+            let time = humantime::format_rfc3339_seconds(work.saved_at());
+            say(format_args!(
+                "this is the checkpoint of {time}; what the sandbox did after that is not in it"
+            ));
+        }
+        Ok(work)
+    }
+
+    /// Paths are given as for any command, from the current directory. From outside the work's
+    /// directory, they start at its top.
+    pub(super) fn options(&self, work: &SavedWork) -> Result<ApplyOptions> {
+        let options = ApplyOptions::new().include_ignored(self.ignored);
+        if self.paths.is_empty() {
+            return Ok(options);
+        }
+        let paths: Result<Vec<PathBuf>> =
+            self.paths.iter().map(|path| in_workspace(work, path)).collect();
+        Ok(options.only(paths?))
+    }
+
+    /// A path that selects nothing is most likely mistyped, and must not pass for a success.
+    pub(super) fn check_paths(&self, work: &SavedWork, changes: &Changes) -> Result<()> {
+        for named in &self.paths {
+            let path = in_workspace(work, named)?;
+            let all = changes.iter().chain(changes.withheld());
+            let beneath: Vec<_> = all.filter(|change| change.path.starts_with(&path)).collect();
+            let problem = match () {
+                () if beneath.is_empty() => "the work has no change there",
+                () if !self.ignored && beneath.iter().all(|change| change.is_ignored) => {
+                    "git ignores it; add --ignored"
+                }
+                () => continue,
+            };
+            return Err(Error::invalid("path", format!("{}: {problem}", named.display())));
+        }
+        Ok(())
+    }
+}
+
+/// Work for the nearest directory above comes first, so that a subdirectory finds its project's.
+async fn newest_here(store: &WorkStore) -> Result<SavedWork> {
+    let current = current_directory()?;
+    let all = store.list().await?;
+    for directory in current.ancestors() {
+        let mut own = all.iter().filter(|work| work.is_for(directory));
+        let ended = own.clone().find(|work| work.state() != WorkState::Running);
+        if let Some(work) = ended.or_else(|| own.next()) {
+            return Ok(work.clone());
+        }
+    }
+    let unreadable =
+        all.iter().find_map(SavedWork::problem).map(|problem| format!(", and {problem}"));
+    let reason = format!(
+        "none is saved for {}{}; \"cofferdam ls\" lists it all",
+        printable(current),
+        unreadable.unwrap_or_default()
+    );
+    Err(Error::invalid("work", reason))
+}
+
+fn in_workspace(work: &SavedWork, named: &Path) -> Result<PathBuf> {
+    let around = directory_around_us(work);
+    let root = around.as_deref().or(work.directory()).unwrap_or("/".as_ref());
+    let start = if around.is_some() { current_directory()? } else { root.into() };
+    let mut absolute = PathBuf::new();
+    // The path may exist only in the work, so `..` cannot be left to the kernel.
+    for part in start.join(named).components() {
+        match part {
+            Component::ParentDir => drop(absolute.pop()),
+            other => absolute.push(other),
+        }
+    }
+    let outside =
+        |_| Error::invalid("path", format!("{} is outside {}", named.display(), root.display()));
+    absolute.strip_prefix(root).map(Path::to_owned).map_err(outside)
+}

@@ -1,0 +1,66 @@
+//! What a sandbox has done to the branches and tags of a repository.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::Withheld;
+use crate::text::printable;
+
+/// A commit that a sandbox has made.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Commit {
+    /// Its id, in hexadecimal.
+    pub id: String,
+    /// The first line of its message.
+    pub subject: String,
+}
+
+impl Commit {
+    /// For backends.
+    pub fn new(id: impl Into<String>, subject: impl Into<String>) -> Self {
+        Self { id: id.into(), subject: subject.into() }
+    }
+}
+
+/// As `git log --oneline` shows it, and safe for a terminal.
+impl fmt::Display for Commit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:.7} {}", printable(&self.id), printable(&self.subject))
+    }
+}
+
+/// A branch or tag that a sandbox has created, moved or deleted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RefChange {
+    /// The repository's work tree, relative to the workspace. Empty for the workspace itself.
+    pub repository: PathBuf,
+    /// The full name, such as `refs/heads/main`, or `HEAD` for commits that are on no branch.
+    pub name: String,
+    /// The id that it pointed to at the start, unless it is new.
+    pub before: Option<String>,
+    /// The id that it points to now, unless it is deleted.
+    pub after: Option<String>,
+    /// Its new commits, newest first.
+    pub commits: Vec<Commit>,
+    /// Every path that those commits or the move touch, relative to the workspace.
+    pub paths: Vec<PathBuf>,
+    /// Set if an apply does not move it.
+    pub withheld: Option<Withheld>,
+}
+
+impl RefChange {
+    /// For backends.
+    pub fn new(repository: impl Into<PathBuf>, name: impl Into<String>) -> Self {
+        Self {
+            repository: repository.into(),
+            name: name.into(),
+            before: None,
+            after: None,
+            commits: Vec::new(),
+            paths: Vec::new(),
+            withheld: None,
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Joins a sandbox to the collecting and the saving of its work.
+
+use std::future::Future;
+use std::sync::Arc;
+
+use cofferdam_core::backend::Spec;
+use cofferdam_core::{Error, Result, WorkspaceSource};
+use cofferdam_workspace::blocking::run_blocking;
+use cofferdam_workspace::{Collector, CollectorOptions, Isolation, LayerKind, Recorder};
+
+use crate::channel::Channel;
+use crate::files::GuestFiles;
+use crate::{Launch, Role, work_store};
+
+pub(crate) struct Work {
+    pub(crate) options: CollectorOptions,
+    pub(crate) collector: Collector,
+    /// Absent unless the caller has named a store, and there can be work to save in it.
+    pub(crate) recorder: Option<Arc<Recorder>>,
+    has_copied_layer: bool,
+}
+
+impl Work {
+    pub(crate) fn begin(
+        spec: &Spec,
+        channel: &Arc<Channel>,
+        launch: &Launch,
+    ) -> impl Future<Output = Result<Self>> + use<> {
+        let isolation = match spec.workspace().source() {
+            WorkspaceSource::ReadOnly(_) => Isolation::ReadOnly,
+            WorkspaceSource::ReadWrite(_) => Isolation::Direct,
+            _ => Isolation::Isolated,
+        };
+        let options = CollectorOptions {
+            files: Arc::new(GuestFiles::new(channel.clone(), spec)),
+            id: spec.identity().sandbox().to_string(),
+            path: spec.workspace().path().into(),
+            workspace: launch.origin.clone(),
+            isolation,
+            disk_limit: spec.limits().disk().as_u64(),
+            temporary_directory: launch.spool.clone(),
+            progress: spec.work_progress().clone(),
+        };
+        let is_saved = launch.role == Role::Sandbox && spec.saves_work();
+        let has_copied_layer = launch.layers.iter().any(|layer| layer.kind == LayerKind::Copy);
+        let layers = launch.layers.clone();
+        let spec = spec.clone();
+        let make = move || {
+            let store = if is_saved { work_store(&spec)? } else { None };
+            let has_work = isolation == Isolation::Isolated || !layers.is_empty();
+            let recorder = match store.filter(|_| has_work) {
+                Some(store) => {
+                    Some(Arc::new(Recorder::begin(&spec, &store, options.clone(), layers)?))
+                }
+                None => None,
+            };
+            let collector = match &recorder {
+                Some(recorder) => recorder.collector().clone(),
+                None => Collector::new(options.clone()),
+            };
+            Ok(Self { options, collector, recorder, has_copied_layer })
+        };
+        async move { if is_saved { run_blocking(make).await } else { make() } }
+    }
+
+    /// For when the workspace has been copied in, and no command has run yet.
+    pub(crate) async fn note_supplied(&self) -> Result<()> {
+        self.collector.wait_for_first_copies().await;
+        match self.recorder.clone().filter(|_| self.has_copied_layer) {
+            Some(recorder) => run_blocking(move || recorder.note_fresh_copies()).await,
+            None => Ok(()),
+        }
+    }
+
+    /// For a sandbox that could not be made.
+    pub(crate) async fn abandon(&self) {
+        if let Some(recorder) = &self.recorder
+            && let Err(error) = recorder.discard().await
+        {
+            tracing::warn!(%error, "cannot remove the record of a sandbox that was never made");
+        }
+    }
+
+    pub(crate) fn checkpoints(&self) -> Option<&Arc<Recorder>> {
+        self.recorder.as_ref().filter(|recorder| recorder.needs_checkpoints())
+    }
+
+    /// Saves what a stopped sandbox has. If the store has no room, another place is tried and named.
+    pub(crate) async fn last_checkpoint(&self) -> Result<()> {
+        let Some(recorder) = self.checkpoints() else { return Ok(()) };
+        let Err(error) = recorder.checkpoint(true).await else { return Ok(()) };
+        let Some(kind) = error.io_kind() else { return Err(error) };
+        let Ok(store) = recorder.rescue().await else { return Err(error) };
+        let cause = std::io::Error::new(kind, error.to_string());
+        Err(Error::io("save the work in its store, so it is in the store", store, cause))
+    }
+
+    /// For when the sandbox is gone. `is_carried_back` says that a read-write workspace has all of it.
+    pub(crate) async fn finish(&self, is_carried_back: bool) -> Result<()> {
+        match &self.recorder {
+            Some(recorder) if self.options.isolation == Isolation::Direct && is_carried_back => {
+                recorder.discard().await
+            }
+            Some(recorder) => recorder.finish().await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Which paths git ignores, by the rules that the host had at the start. So a sandbox cannot hide a file
+//! from a review by editing `.gitignore`.
+
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use ignore::Match;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::{Bases, EnclosingRepository};
+use crate::HostWorkspace;
+use crate::entry::parent_of;
+use crate::git::control::within_git;
+use crate::git::index;
+
+pub(crate) struct IgnoreRules {
+    /// For each directory, its rules with the strongest first.
+    by_directory: HashMap<PathBuf, Vec<Gitignore>>,
+    ignored_directories: HashMap<PathBuf, bool>,
+    enclosing: Option<Enclosing>,
+    global: OnceCell<Gitignore>,
+}
+
+/// What a repository above the workspace says. No sandbox can change that.
+struct Enclosing {
+    repository: EnclosingRepository,
+    /// The strongest first, each with the path from its own directory to the workspace.
+    rules: Vec<(PathBuf, Gitignore)>,
+    tracked: OnceCell<HashSet<PathBuf>>,
+}
+
+impl IgnoreRules {
+    pub(crate) fn new(workspace: &HostWorkspace) -> Self {
+        Self {
+            by_directory: HashMap::new(),
+            ignored_directories: HashMap::new(),
+            enclosing: EnclosingRepository::find(workspace.root()).and_then(Enclosing::new),
+            global: OnceCell::new(),
+        }
+    }
+
+    pub(crate) fn is_ignored(
+        &mut self,
+        bases: &mut Bases<'_>,
+        path: &Path,
+        is_directory: bool,
+    ) -> bool {
+        let matches = match is_directory {
+            true => self.is_ignored_directory(bases, path),
+            false => {
+                self.is_ignored_directory(bases, parent_of(path))
+                    || self.matches(bases, path, false)
+            }
+        };
+        let is_tracked_above = || self.enclosing.as_ref().is_some_and(|above| above.tracks(path));
+        matches && !bases.is_tracked(path) && !is_tracked_above()
+    }
+
+    fn is_ignored_directory(&mut self, bases: &mut Bases<'_>, path: &Path) -> bool {
+        if let Some(known) = self.ignored_directories.get(path) {
+            return *known;
+        }
+        // A repository inside has only its own rules, even where the one around it ignores it.
+        let is_top = path.as_os_str().is_empty()
+            || bases.workspace.repositories.iter().any(|repository| repository.work_tree == path);
+        let is_ignored = !is_top
+            && (self.is_ignored_directory(bases, parent_of(path))
+                || self.matches(bases, path, true));
+        self.ignored_directories.insert(path.into(), is_ignored);
+        is_ignored
+    }
+
+    /// Whether the strongest rule that speaks of this very path ignores it.
+    fn matches(&mut self, bases: &mut Bases<'_>, path: &Path, is_directory: bool) -> bool {
+        if within_git(path).is_some() {
+            return false;
+        }
+        let ruling = |rules: &Gitignore, path: &Path| match rules.matched(path, is_directory) {
+            Match::None => None,
+            found => Some(found.is_ignore()),
+        };
+        let repository = bases.repository_of(path);
+        let top = repository.map_or(Path::new(""), |repository| &repository.work_tree);
+        for directory in path.ancestors().skip(1).take_while(|above| above.starts_with(top)) {
+            if !self.by_directory.contains_key(directory) {
+                self.by_directory.insert(directory.into(), rules_in(bases, directory));
+            }
+            let relative = path.strip_prefix(directory).unwrap_or(path);
+            let mut rules = self.by_directory.get(directory).into_iter().flatten();
+            if let Some(is_ignored) = rules.find_map(|rules| ruling(rules, relative)) {
+                return is_ignored;
+            }
+        }
+        let enclosing = self.enclosing.iter().filter(|_| repository.is_none());
+        let mut above = enclosing.flat_map(|enclosing| &enclosing.rules);
+        let global = || {
+            let rules = self.global.get_or_init(|| GitignoreBuilder::new("").build_global().0);
+            ruling(rules, path.strip_prefix(top).unwrap_or(path))
+        };
+        above.find_map(|(prefix, rules)| ruling(rules, &prefix.join(path))).or_else(global)
+            == Some(true)
+    }
+}
+
+fn rules_in(bases: &mut Bases<'_>, directory: &Path) -> Vec<Gitignore> {
+    let mut contents = vec![bases.read(&directory.join(".gitignore"))];
+    let workspace = bases.workspace;
+    if let Some(repository) =
+        workspace.repositories.iter().find(|found| found.work_tree == directory)
+    {
+        let exclude = repository.common.join("info/exclude");
+        contents.push(match workspace.linked_git().filter(|_| repository.is_linked) {
+            Some(linked) => fs::read(linked.root().join(exclude)).ok(),
+            None => bases.read(&exclude),
+        });
+    }
+    contents.into_iter().flatten().filter_map(|content| compile(&content)).collect()
+}
+
+fn compile(content: &[u8]) -> Option<Gitignore> {
+    let mut builder = GitignoreBuilder::new("");
+    for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
+        // git passes over a line that is no pattern, too.
+        builder.add_line(None, line).ok();
+    }
+    builder.build().ok().filter(|rules| !rules.is_empty())
+}
+
+impl Enclosing {
+    /// Nothing if the repository ignores the whole workspace, as one of dotfiles in the home may.
+    fn new(repository: EnclosingRepository) -> Option<Self> {
+        let mut files: Vec<(&Path, PathBuf)> = Vec::new();
+        for directory in repository.prefix.ancestors().skip(1) {
+            files.push((directory, repository.work_tree.join(directory).join(".gitignore")));
+        }
+        files.push(("".as_ref(), repository.common_directory().join("info/exclude")));
+        let mut rules = Vec::new();
+        for (directory, file) in files {
+            let Some(compiled) = fs::read(file).ok().and_then(|content| compile(&content)) else {
+                continue;
+            };
+            let prefix = repository.prefix.strip_prefix(directory).ok()?;
+            if compiled.matched_path_or_any_parents(prefix, true).is_ignore() {
+                return None;
+            }
+            rules.push((prefix.to_owned(), compiled));
+        }
+        Some(Self { repository, rules, tracked: OnceCell::new() })
+    }
+
+    fn tracks(&self, path: &Path) -> bool {
+        let tracked = self.tracked.get_or_init(|| {
+            let mut tracked = HashSet::new();
+            let index = fs::read(self.repository.git_directory.join("index")).unwrap_or_default();
+            index::entries(&index, |entry| {
+                tracked
+                    .extend(entry.path.strip_prefix(&self.repository.prefix).map(Path::to_owned));
+            });
+            tracked
+        });
+        tracked.contains(path)
+    }
+}

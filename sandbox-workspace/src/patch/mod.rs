@@ -1,0 +1,338 @@
+//! Writes changes in git's patch format.
+
+mod binary;
+pub(crate) mod hunks;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use cofferdam_core::text::hex;
+use cofferdam_core::{ApplyOptions, WorkStage};
+use sha1::{Digest, Sha1};
+use sha2::Sha256;
+
+use crate::blocking::Job;
+use crate::changes::changeset::Changeset;
+use crate::changes::node::{Difference, Node};
+use crate::changes::spool::BUFFER_SIZE;
+use crate::entry::parent_of;
+use crate::git::control::within_git;
+use crate::sys;
+
+/// Larger text is written whole, as binary, instead of being compared in memory.
+const LARGEST_TEXT: u64 = 128 << 20;
+const SYMLINK: u32 = 0o120_000;
+const REGULAR: u32 = 0o100_644;
+const EXECUTABLE: u32 = 0o100_755;
+
+/// Writes the patch to a file, which gets its name only when it is whole.
+pub(crate) fn save(
+    changeset: &Changeset,
+    options: &ApplyOptions,
+    file: &Path,
+    job: &Job,
+) -> io::Result<()> {
+    let is_stream =
+        file.starts_with("/dev") && !file.starts_with("/dev/shm") || file.starts_with("/proc");
+    let existing = fs::metadata(file).ok();
+    let write_in_place = || write(changeset, options, File::create(file)?, job);
+    if is_stream || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+        return write_in_place();
+    }
+    // A link stays a link, and the file that it leads to is replaced.
+    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
+    let fill = |partial: &File| -> io::Result<()> {
+        if let Some(existing) = &existing {
+            partial.set_permissions(existing.permissions())?;
+        }
+        write(changeset, options, partial, job)?;
+        partial.sync_data()
+    };
+    let directory = parent_of(&file);
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".cofferdam-partial-").permissions(Permissions::from_mode(0o666));
+    // A file with no name leaves nothing behind if this process is killed.
+    if let Ok(nameless) = sys::create_nameless(directory) {
+        fill(&nameless)?;
+        builder.make_in(directory, |name| sys::give_name(&nameless, name))?.persist(&file)?;
+        return Ok(());
+    }
+    match builder.tempfile_in(directory) {
+        Ok(partial) => {
+            fill(partial.as_file())?;
+            partial.persist(&file)?;
+            Ok(())
+        }
+        // Only the file itself is ours to write.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && existing.is_some() => {
+            write_in_place()
+        }
+        Err(error) => Err(error),
+    }
+}
+
+pub(crate) fn write(
+    changeset: &Changeset,
+    options: &ApplyOptions,
+    out: impl Write,
+    job: &Job,
+) -> io::Result<()> {
+    job.begin(WorkStage::Patching);
+    let out = BufWriter::with_capacity(BUFFER_SIZE, Cancellable { out, job });
+    let mut patch = Patch { out, changeset, job };
+    for difference in changeset.choose(options) {
+        job.count_file()?;
+        if difference.withheld.is_none() && within_git(&difference.path).is_none() {
+            patch.add(difference)?;
+        }
+    }
+    patch.out.flush()
+}
+
+/// The lines added and removed in each text file.
+pub(crate) fn line_counts(
+    changeset: &Changeset,
+    options: &ApplyOptions,
+    job: &Job,
+) -> io::Result<BTreeMap<PathBuf, (u64, u64)>> {
+    job.begin(WorkStage::Patching);
+    let patch = Patch { out: io::sink(), changeset, job };
+    let mut counts = BTreeMap::new();
+    for Difference { path, old, new, .. } in changeset.choose(options) {
+        job.count_file()?;
+        let sides = [old, new].map(|node| Side::new(path, node));
+        if sides.iter().any(Option::is_some)
+            && let Some((old, new)) = patch.text(sides[0])?.zip(patch.text(sides[1])?)
+        {
+            counts.insert(path.clone(), hunks::count_lines(&old, &new));
+        }
+    }
+    Ok(counts)
+}
+
+/// Fails once the job is cancelled, so that one huge file does not keep the patch going.
+struct Cancellable<'a, W> {
+    out: W,
+    job: &'a Job,
+}
+
+impl<W: Write> Write for Cancellable<'_, W> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.job.check()?;
+        self.out.write(data)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
+/// One side of a file, as git sees it.
+#[derive(Clone, Copy)]
+struct Side<'a> {
+    path: &'a Path,
+    node: &'a Node,
+    mode: u32,
+    length: u64,
+}
+
+impl<'a> Side<'a> {
+    fn new(path: &'a Path, node: &'a Option<Node>) -> Option<Self> {
+        let node = node.as_ref()?;
+        let side = |mode, length| Some(Self { path, node, mode, length });
+        match node {
+            Node::File { mode, content, .. } if mode & 0o100 == 0 => side(REGULAR, content.length),
+            Node::File { content, .. } => side(EXECUTABLE, content.length),
+            Node::Symlink(target) => side(SYMLINK, target.0.as_os_str().len() as u64),
+            Node::Unknown { .. } => side(REGULAR, 0),
+            Node::Directory { .. } | Node::Special => None,
+        }
+    }
+}
+
+struct Patch<'a, W> {
+    out: W,
+    changeset: &'a Changeset,
+    job: &'a Job,
+}
+
+impl<'a, W: Write> Patch<'a, W> {
+    fn add(&mut self, Difference { path, old, new, .. }: &'a Difference) -> io::Result<()> {
+        match (Side::new(path, old), Side::new(path, new)) {
+            (None, None) => Ok(()),
+            // With no base, the patch adds the whole file. git then refuses it over the user's version,
+            // where a diff from that version would undo the user's edit.
+            (Some(old), Some(new)) if matches!(old.node, Node::Unknown { .. }) => {
+                self.file(path, None, Some(new))
+            }
+            (Some(old), Some(new)) if (old.mode == SYMLINK) != (new.mode == SYMLINK) => {
+                self.file(path, Some(old), None)?;
+                self.file(path, None, Some(new))
+            }
+            (old, new) => self.file(path, old, new),
+        }
+    }
+
+    fn file(
+        &mut self,
+        path: &Path,
+        old: Option<Side<'a>>,
+        new: Option<Side<'a>>,
+    ) -> io::Result<()> {
+        let old_text = self.text(old)?;
+        let new_text = self.text(new)?;
+        let old_id = self.object_id(old, old_text.as_deref())?;
+        let new_id = self.object_id(new, new_text.as_deref())?;
+        let mut unchanged_mode = String::new();
+        let modes = match (old.map(|old| old.mode), new.map(|new| new.mode)) {
+            (None, Some(mode)) => format!("new file mode {mode:o}\n"),
+            (Some(mode), None) => format!("deleted file mode {mode:o}\n"),
+            (Some(old), Some(new)) if old != new => format!("old mode {old:o}\nnew mode {new:o}\n"),
+            (mode, _) => {
+                unchanged_mode = format!(" {:o}", mode.unwrap_or_default());
+                String::new()
+            }
+        };
+        if old_id == new_id && modes.is_empty() {
+            return Ok(());
+        }
+        let path = self.changeset.manifest.patch_prefix.join(path);
+        let before = quote("a/", &path);
+        let after = quote("b/", &path);
+        write!(self.out, "diff --git {before} {after}\n{modes}")?;
+        if old_id == new_id {
+            return Ok(());
+        }
+        writeln!(self.out, "index {old_id}..{new_id}{unchanged_mode}")?;
+        let Some((old_text, new_text)) = old_text.zip(new_text) else {
+            writeln!(self.out, "GIT binary patch")?;
+            for side in [new, old] {
+                let content = self.reader(side)?;
+                binary::literal(&mut self.out, side.map_or(0, |side| side.length), content)?;
+            }
+            return Ok(());
+        };
+        if old_text != new_text {
+            writeln!(self.out, "--- {}\n+++ {}", label(before, old), label(after, new))?;
+            hunks::write(&mut self.out, &old_text, &new_text)?;
+        }
+        Ok(())
+    }
+
+    fn reader(&self, side: Option<Side<'a>>) -> io::Result<Box<dyn Read + 'a>> {
+        Ok(match side {
+            Some(Side { path, node: Node::File { content, .. }, .. }) => {
+                Box::new(self.changeset.content.reader(path, *content)?)
+            }
+            Some(Side { node: Node::Symlink(target), .. }) => {
+                Box::new(target.0.as_os_str().as_bytes())
+            }
+            _ => Box::new(io::empty()),
+        })
+    }
+
+    /// Nothing if it is binary or too large.
+    fn text(&self, side: Option<Side<'a>>) -> io::Result<Option<Vec<u8>>> {
+        let length = side.map_or(0, |side| side.length);
+        if length > LARGEST_TEXT {
+            return Ok(None);
+        }
+        let mut content = Vec::with_capacity(length as usize + 1);
+        self.reader(side)?.read_to_end(&mut content)?;
+        Ok((!content.contains(&0)).then_some(content))
+    }
+
+    fn object_id(&self, side: Option<Side<'a>>, text: Option<&[u8]>) -> io::Result<String> {
+        let is_sha256 = self.changeset.manifest.is_sha256;
+        let Some(Side { length, .. }) = side else {
+            return Ok("0".repeat(if is_sha256 { 64 } else { 40 }));
+        };
+        let content: Box<dyn Read> = match text {
+            Some(text) => Box::new(text),
+            None => self.reader(side)?,
+        };
+        let heading = format!("blob {length}\0");
+        match is_sha256 {
+            true => self.hash(Sha256::new_with_prefix(heading), content),
+            false => self.hash(Sha1::new_with_prefix(heading), content),
+        }
+    }
+
+    fn hash(&self, mut hasher: impl Digest, mut content: impl Read) -> io::Result<String> {
+        let mut buffer = [0; BUFFER_SIZE];
+        while let count @ 1.. = content.read(&mut buffer)? {
+            self.job.check()?;
+            hasher.update(&buffer[..count]);
+        }
+        Ok(hex(&hasher.finalize()))
+    }
+}
+
+/// The tab tells git where a name with spaces ends.
+fn label(name: String, side: Option<Side<'_>>) -> String {
+    match side {
+        Some(_) if name.contains(' ') => name + "\t",
+        Some(_) => name,
+        None => "/dev/null".into(),
+    }
+}
+
+fn quote(prefix: &str, path: &Path) -> String {
+    let mut name = prefix.to_owned();
+    for &byte in path.as_os_str().as_bytes() {
+        match byte {
+            b'"' | b'\\' => name.extend(['\\', byte.into()]),
+            b' '..=b'~' => name.push(byte.into()),
+            _ => name += &format!("\\{byte:03o}"),
+        }
+    }
+    if name.contains('\\') { format!("\"{name}\"") } else { name }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::changes::changeset::{Content, Manifest};
+    use crate::changes::spool::Spool;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn git_turns_the_old_file_into_the_new(
+            name in "[a \"\\\\\n\té]{0,3}b",
+            common in "([a-c]\r?\n){0,12}",
+            (old, new) in ("[ab\n\n\n]{0,9}\0?", "[ab\n\n\n]{0,9}"),
+        ) {
+            let old = format!("{old}{common}{old}");
+            let new = format!("{new}{common}{new}");
+            prop_assume!(old != new);
+            let directory = tempfile::tempdir().unwrap();
+            std::fs::write(directory.path().join(&name), &old).unwrap();
+            let job = Job::default();
+            let spool = Spool::nameless(directory.path());
+            let node = |text: &str| Some(Node::File { mode: 0o644, modified: Default::default(), content: spool.store(text.as_bytes(), &job).unwrap() });
+            let differences = vec![Difference::new(name.clone().into(), node(&old), node(&new))];
+            let changeset = Changeset {
+                manifest: Manifest { differences, ..Manifest::default() },
+                content: Content { spool: spool.into(), layer: None },
+                states: Vec::new(),
+                spool_number: None,
+            };
+            save(&changeset, &ApplyOptions::new(), &directory.path().join("patch"), &job).unwrap();
+
+            let git = Command::new("git").args(["apply", "patch"]).current_dir(&directory).output().unwrap();
+            prop_assert!(git.status.success(), "{git:?}");
+            prop_assert_eq!(std::fs::read_to_string(directory.path().join(&name)).unwrap(), new);
+        }
+    }
+}

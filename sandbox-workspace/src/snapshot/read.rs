@@ -1,0 +1,240 @@
+//! Opens a saved snapshot. Nothing in it is trusted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::{File, Permissions};
+use std::io::{self, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cofferdam_core::{Error, Result, Snapshot, Workspace};
+use tar::EntryType;
+
+use super::format::{
+    BASE, CHECKSUM, CONTESTED, HIDDEN, LAYER, MANIFEST, Meter, Metered, REMOVED, VERSION,
+};
+use super::{Base, DIRECTORY_WORD, Frozen, Item, Store, has_directory_above};
+use crate::blocking::{Job, run_blocking};
+use crate::changes::spool::Spool;
+use crate::entry::{MAX_PATH, is_safe_path};
+use crate::leftovers::{OwnedDirectory, temporary_directory};
+use crate::{Entry, EntryKind, HostDir, Timestamp};
+
+const LARGEST_HEADER: u64 = 64 << 10;
+const MOST_ENTRIES: usize = 4_000_000;
+const MOST_HIDDEN: usize = 10_000;
+
+/// Opens a file that [`Snapshot::save`] wrote. It is unpacked into a private temporary directory, which
+/// goes with the last use of the snapshot. A damaged one is refused whole.
+pub async fn open_snapshot(file: impl AsRef<Path>) -> Result<Snapshot> {
+    let file = file.as_ref().to_owned();
+    run_blocking(move || {
+        let opened =
+            File::open(&file).map_err(|error| Error::io("open the snapshot", &file, error))?;
+        unpack(BufReader::new(opened), &file)
+    })
+    .await
+}
+
+fn unpack(source: impl Read, name: &Path) -> Result<Snapshot> {
+    let parent = temporary_directory();
+    let directory = OwnedDirectory::new(&parent, DIRECTORY_WORD)?;
+    let mut unpacked = Unpacked {
+        directory: HostDir::open(directory.path())
+            .map_err(|error| Error::io("open", directory.path(), error))?,
+        directories: Vec::new(),
+        hidden: Vec::new(),
+        layer: BTreeMap::new(),
+        contested: BTreeSet::new(),
+        spool: Spool::nameless(&parent),
+    };
+    unpacked.read(source).map_err(|error| match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            Error::io("unpack", name, error)
+        }
+        _ => Error::invalid("snapshot", format!("{}: {error}", name.display())),
+    })?;
+    let Unpacked { directories, hidden, layer, contested, spool, .. } = unpacked;
+    let (start, base) = if directories.is_empty() {
+        (Workspace::empty(), None)
+    } else {
+        // It has only what was in sight, and a stand-in for each file that was not.
+        let root = directory.path().join(BASE);
+        let start =
+            hidden.iter().fold(Workspace::copy_on_write(&root).reveal("*"), |start, path| {
+                start.hide(pattern(path))
+            });
+        let base = Base::owning(directory, &root, &start)?;
+        (start, Some(Arc::new(base)))
+    };
+    let frozen = Frozen { base, layer, contested, spool, taken: Timestamp::default() };
+    Ok(Snapshot::new(start, Arc::new(Store(Arc::new(frozen)))))
+}
+
+/// Matches only this path.
+fn pattern(path: &Path) -> String {
+    let escape = |letter: char| match letter {
+        '*' | '?' | '[' | ']' | '{' | '}' | '\\' | ' ' => format!("\\{letter}"),
+        other => other.into(),
+    };
+    format!("/{}", String::from_iter(path.to_string_lossy().chars().map(escape)))
+}
+
+struct Unpacked {
+    directory: HostDir,
+    /// The base's, which stay writable until the end.
+    directories: Vec<(PathBuf, Entry)>,
+    hidden: Vec<PathBuf>,
+    layer: BTreeMap<PathBuf, Item>,
+    contested: BTreeSet<PathBuf>,
+    spool: Spool,
+}
+
+fn damaged(cause: impl Into<String>) -> io::Error {
+    io::Error::other(cause.into())
+}
+
+impl Unpacked {
+    fn read(&mut self, source: impl Read) -> io::Result<()> {
+        let meter = Meter::default();
+        meter.allowance.set(LARGEST_HEADER);
+        let mut archive = tar::Archive::new(Metered(&meter, source));
+        let mut entries = archive.entries()?;
+        check_manifest(entries.next().and_then(Result::ok))?;
+        for member in entries.take(MOST_ENTRIES) {
+            let mut member = member?;
+            let digest = meter.digest();
+            meter.allowance.set(u64::MAX);
+            let name = member.path_bytes().into_owned();
+            if name == CHECKSUM.as_bytes() {
+                let mut stated = Vec::new();
+                member.take(128).read_to_end(&mut stated)?;
+                return if stated == digest.as_bytes() {
+                    self.finish()
+                } else {
+                    Err(damaged("it is damaged: its checksum does not match"))
+                };
+            }
+            let within = |error: io::Error| {
+                io::Error::new(
+                    error.kind(),
+                    format!("{:.200}: {error}", String::from_utf8_lossy(&name)),
+                )
+            };
+            let (top, entry) = describe(&name, &mut member).map_err(within)?;
+            self.add(top, entry, member).map_err(within)?;
+            meter.allowance.set(LARGEST_HEADER);
+        }
+        Err(damaged("it is cut off, or has more than four million entries"))
+    }
+
+    fn add(&mut self, top: &str, entry: Entry, mut content: impl Read) -> io::Result<()> {
+        let path = entry.path.clone();
+        let in_base = Path::new(BASE).join(&path);
+        match (top, &entry.kind) {
+            (BASE, EntryKind::Directory) => {
+                self.directory.make_directory(&in_base, 0o700)?;
+                self.directories.push((in_base, entry));
+            }
+            _ if path.as_os_str().is_empty() => return Err(damaged("it has no path")),
+            (BASE, EntryKind::Symlink(target)) => self.directory.make_link(&in_base, target)?,
+            (BASE, _) => {
+                let mut file = self.directory.create_new(&in_base)?;
+                io::copy(&mut content, &mut file)?;
+                set_attributes(&file, &entry, 0o400)?;
+            }
+            (HIDDEN, _) if self.hidden.len() == MOST_HIDDEN => {
+                return Err(damaged("more than 10,000 files are hidden"));
+            }
+            (HIDDEN, _) => {
+                // The host's directory may have gone since the file was hidden.
+                self.directory.create_new(&in_base).ok();
+                self.hidden.push(path);
+            }
+            (LAYER | REMOVED, _)
+                if !has_directory_above(&self.layer, &path) || self.layer.contains_key(&path) =>
+            {
+                return Err(damaged("it is named twice, or is in no directory"));
+            }
+            (LAYER, _) => {
+                _ = self
+                    .layer
+                    .insert(path, Some((entry, self.spool.store(content, &Job::default())?)))
+            }
+            (REMOVED, _) => _ = self.layer.insert(path, None),
+            (CONTESTED, _) => _ = self.contested.insert(path),
+            _ => return Err(damaged("a snapshot has no such part")),
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> io::Result<()> {
+        self.directories.iter().rev().try_for_each(|(path, entry)| {
+            set_attributes(&self.directory.open_directory(path)?, entry, 0o500)
+        })
+    }
+}
+
+/// `least` keeps it readable for us.
+fn set_attributes(file: &File, entry: &Entry, least: u32) -> io::Result<()> {
+    file.set_modified(entry.time.to_system_time())?;
+    file.set_permissions(Permissions::from_mode(entry.mode | least))
+}
+
+fn check_manifest(first: Option<tar::Entry<'_, impl Read>>) -> io::Result<()> {
+    let manifest = first.filter(|first| *first.path_bytes() == *MANIFEST.as_bytes());
+    let manifest = manifest.ok_or_else(|| {
+        damaged("it is no cofferdam snapshot; if it is compressed, unpack it first")
+    })?;
+    let manifest: serde_json::Value = serde_json::from_reader(manifest)
+        .map_err(|error| damaged(format!("its manifest is damaged: {error}")))?;
+    match manifest["version"].as_u64() {
+        Some(VERSION) => Ok(()),
+        Some(other) => Err(damaged(format!(
+            "it has version {other}, and this release reads {VERSION}; upgrade cofferdam"
+        ))),
+        None => Err(damaged("its manifest has no version")),
+    }
+}
+
+/// Returns the top directory, and the entry beneath that.
+fn describe<'a>(
+    name: &'a [u8],
+    member: &mut tar::Entry<'_, impl Read>,
+) -> io::Result<(&'a str, Entry)> {
+    let mut parts = name.strip_suffix(b"/").unwrap_or(name).splitn(2, |byte| *byte == b'/');
+    let top = parts.next().and_then(|top| str::from_utf8(top).ok()).unwrap_or_default();
+    let kind = match (member.header().entry_type(), member.link_name_bytes()) {
+        (EntryType::Regular, _) => EntryKind::File,
+        (EntryType::Directory, _) => EntryKind::Directory,
+        (EntryType::Symlink, Some(target)) if target.len() <= MAX_PATH && !target.contains(&0) => {
+            EntryKind::Symlink(OsStr::from_bytes(&target).into())
+        }
+        _ => return Err(damaged("it is no file, directory or symbolic link")),
+    };
+    let extensions = member.pax_extensions()?.into_iter().flatten().flatten();
+    let fraction = extensions
+        .filter(|it| it.key_bytes() == b"mtime")
+        .find_map(|it| format!("{:0<9.9}", it.value().ok()?.split_once('.')?.1).parse().ok());
+    let entry = Entry {
+        path: OsStr::from_bytes(parts.next().unwrap_or_default()).into(),
+        kind,
+        mode: member.header().mode()? & 0o777,
+        size: member.size(),
+        time: Timestamp {
+            seconds: member.header().mtime()?.try_into().unwrap_or(0),
+            nanos: fraction.unwrap_or(0),
+        },
+    };
+    if is_safe_path(&entry.path) {
+        Ok((top, entry))
+    } else {
+        Err(damaged("its path is not a plain relative one, or is too long"))
+    }
+}
+
+#[cfg(test)]
+#[path = "tests.rs"]
+mod tests;
