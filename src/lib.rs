@@ -63,6 +63,7 @@ pub mod storage {
 #[doc = include_str!("../docs/backends.md")]
 #[doc = include_str!("../docs/tools.md")]
 #[doc = include_str!("../docs/state.md")]
+#[doc = include_str!("../docs/work.md")]
 #[doc = include_str!("../docs/kubernetes.md")]
 #[doc = include_str!("../docs/vm.md")]
 struct Guides;

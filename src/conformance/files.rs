@@ -125,10 +125,9 @@ pub(super) async fn a_write_is_whole_or_not_at_all(harness: &Harness) {
 
         // More than the channel takes at once, so it cannot be whole after one step.
         let mut dropped = Box::pin(sandbox.write("a", noise(2 << 20)));
-        std::future::poll_fn(|context| {
-            std::task::Poll::Ready(assert!(dropped.as_mut().poll(context).is_pending()))
-        })
-        .await;
+        let first_step =
+            std::future::poll_fn(|context| std::task::Poll::Ready(dropped.as_mut().poll(context)));
+        assert!(first_step.await.is_pending());
         drop(dropped);
         until(async || sandbox.list(".").await.unwrap().len() == 2).await;
         assert_eq!(sandbox.read("a").await.unwrap(), b"old\n");

@@ -76,8 +76,9 @@ pub(crate) fn save_work(
 ) -> Result<(SandboxBuilder, Option<WorkStore>)> {
     if options.discard {
         // A sandbox that saves nothing must still not see what others have saved.
-        let existing = work::state_directory().filter(|store| store.exists());
-        return Ok((existing.into_iter().fold(builder, SandboxBuilder::conceal_work_in), None));
+        // If there can be no store, there is nothing to see.
+        let store = work::open_store().into_iter();
+        return Ok((store.fold(builder, SandboxBuilder::conceal_work_in), None));
     }
     let store = work::open_store()?;
     let command: String = command.chars().take(LONGEST_COMMAND_LABEL).collect();

@@ -230,7 +230,8 @@ fn a_full_disk_under_the_log_or_the_apply_changes_nothing_unrecorded_or_in_part(
     let script = format!(
         r#"mount -t tmpfs -o size=$1k none .; mount -t tmpfs -o size=$2k none ../logs; cd $PWD; {TREE}; before=$({LOOK})
         cofferdam run -q --apply --audit ../logs/log -- sh -c "$3" > ../ran && exit
-        test "$before" = "$({LOOK})" || grep -q '"event":"apply"' ../logs/log && test $(cat */* | sort -u | wc -l) = 1
+        test "$before" = "$({LOOK})" || grep -q '"event":"apply"' ../logs/log
+        test $(cat */* | sort -u | wc -l) = 1
         test ! -s ../ran || grep -q '"/bin/echo ran"' ../logs/log
         echo refused"#
     );

@@ -120,7 +120,10 @@ impl Life {
         ending: Ending,
         report: Result<Report>,
     ) -> Result<Report> {
-        unsettled.held.clear();
+        // A sandbox that has only been stopped, or has expired, still has its files and its wall.
+        if !matches!(ending, Ending::Lifetime | Ending::Stopped) {
+            unsettled.held.clear();
+        }
         let end = &self.sandbox.info().end;
         end.announce(ending);
         let ending = end.get().unwrap_or(ending);
