@@ -41,7 +41,9 @@ pub(crate) fn save(bench: &Bench) {
         if is_written_out {
             settle(&work);
         }
-        let took = timed(|| bench.runtime.block_on(sandbox.destroy()).unwrap());
+        let took = timed(|| {
+            bench.runtime.block_on(sandbox.destroy()).unwrap();
+        });
         on_host(store.path(), "rm -r work/*; sync -f .");
         took
     };

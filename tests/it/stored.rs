@@ -1,7 +1,7 @@
 //! What earlier releases have stored still opens. The samples must never change.
 
-use cofferdam::storage::{ArtifactStore, VolumeStore, open_snapshot};
-use cofferdam::{Access, ByteSize, Workspace};
+use cofferdam::storage::{ArtifactStore, VolumeStore, WorkState, WorkStore, open_snapshot};
+use cofferdam::{Access, ApplyOptions, ByteSize, Workspace};
 
 use crate::support::{builder, on_host, run};
 
@@ -33,5 +33,36 @@ async fn version_1_of_a_snapshot_a_volume_and_a_set_of_artifacts_opens() {
     assert_eq!(
         ArtifactStore::open(directory.path()).unwrap().verify("build").await.unwrap().task,
         "task-1"
+    );
+}
+
+/// The sample holds a project and a store with three pieces of work: one that was applied, one with a
+/// commit, and one whose application was killed before it had sealed the work.
+#[tokio::test]
+async fn version_1_of_saved_work_can_be_applied_merged_and_undone() {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("sample"), include_bytes!("samples/work-v1.tar")).unwrap();
+    on_host(directory.path(), "tar -xf sample");
+    let project = directory.path().join("project");
+    let store = WorkStore::open(directory.path().join("store")).unwrap();
+    let [killed, committed, applied] = &store.list().await.unwrap()[..] else {
+        panic!("the store does not hold three pieces of work")
+    };
+    let states = [killed, committed, applied].map(|work| work.state());
+    assert_eq!(states, [WorkState::Saved, WorkState::Saved, WorkState::Applied]);
+
+    on_host(&project, "sed -i 's/^28$/user/' text");
+    let merging = ApplyOptions::new().merge(true);
+    committed.changes().await.unwrap().apply(&project, &merging).await.unwrap();
+    assert_eq!(
+        on_host(&project, "grep '[a-z]' link; git log -1 --format=%s"),
+        "sandbox\nuser\nAdd a file\n"
+    );
+
+    killed.changes().await.unwrap().apply_to(&project).await.unwrap();
+    applied.undo(&project, &ApplyOptions::new()).await.unwrap();
+    assert_eq!(
+        on_host(&project, "git fsck; cat left applied built; ! test -e gone"),
+        "unsealed\nold\nb\n"
     );
 }
