@@ -4,7 +4,9 @@
 
 mod support;
 
-use cofferdam::storage::{ArtifactStore, VolumeStore};
+use std::path::Path;
+
+use cofferdam::storage::{ArtifactStore, Volume, VolumeStore};
 use cofferdam::{Access, ByteSize, Command, ProcessBackend, SandboxBuilder, Workspace};
 use support::{Result, directory};
 
@@ -13,33 +15,45 @@ if test -f $key; then echo hit; else echo miss; sort source.txt > $key; fi
 cp $key sorted.txt
 if touch /cache/written 2>/dev/null; then echo wrote; fi";
 
+struct Ci {
+    cache: Volume,
+    artifacts: ArtifactStore,
+}
+
+impl Ci {
+    fn open(state: &Path) -> Result<Self> {
+        let volumes = VolumeStore::open(state.join("volumes"))?;
+        // The agent "main" owns the cache.
+        let cache = volumes.create("cache", "main", ByteSize::gib(1))?;
+        cache.grant("contribution", Access::Read)?;
+        Ok(Self { cache, artifacts: ArtifactStore::open(state.join("artifacts"))? })
+    }
+
+    /// Runs one job, stores its artifact under the job's name, and returns what it printed.
+    async fn build(&self, job: &str, project: &Path, cache_access: Access) -> Result<String> {
+        let sandbox = SandboxBuilder::new(ProcessBackend::new())
+            .agent(job)
+            .workspace(Workspace::copy_on_write(project))
+            .volume(self.cache.clone(), "/cache", cache_access)
+            .create()
+            .await?;
+        let output = sandbox.exec(Command::shell(BUILD)).await?;
+        let manifest = self.artifacts.collect(job, &*sandbox, ["sorted.txt"]).await?;
+        sandbox.destroy().await?;
+        println!("{job}: manifest {}", manifest.sha256);
+        Ok(output.stdout().to_string())
+    }
+}
+
 #[tokio::main]
 async fn main() -> Result {
-    let (project, state) = (directory(&[("source.txt", "b\na\n")])?, directory(&[])?);
-    let artifacts = ArtifactStore::open(state.path().join("artifacts"))?;
-    let cache = VolumeStore::open(state.path().join("volumes"))?.create(
-        "cache",
-        "main",
-        ByteSize::gib(1),
-    )?;
-    cache.grant("contribution", Access::Read)?;
+    let project = directory(&[("source.txt", "b\na\n")])?;
+    let state = directory(&[])?;
+    let ci = Ci::open(state.path())?;
 
-    for (agent, access, expected) in
-        [("main", Access::Write, "miss\nwrote\n"), ("contribution", Access::Read, "hit\n")]
-    {
-        let builder = SandboxBuilder::new(ProcessBackend::new())
-            .agent(agent)
-            .workspace(Workspace::copy_on_write(&project));
-        let sandbox = builder.volume(cache.clone(), "/cache", access).create().await?;
-        let output = sandbox.exec(Command::shell(BUILD)).await?;
-        let manifest = artifacts.collect(agent, &*sandbox, ["sorted.txt"]).await?;
-        sandbox.destroy().await?;
-        println!("{agent}: {:?}, manifest {}", output.stdout().to_string(), manifest.sha256);
-        assert_eq!(output.stdout().to_string(), expected);
-    }
-    assert_eq!(
-        artifacts.verify("main").await?.files,
-        artifacts.verify("contribution").await?.files
-    );
+    assert_eq!(ci.build("main", project.path(), Access::Write).await?, "miss\nwrote\n");
+    assert_eq!(ci.build("contribution", project.path(), Access::Read).await?, "hit\n");
+    let of_main = ci.artifacts.verify("main").await?;
+    assert_eq!(of_main.files, ci.artifacts.verify("contribution").await?.files);
     Ok(())
 }

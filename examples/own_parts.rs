@@ -49,8 +49,8 @@ impl AuditSink for Feed {
     }
 }
 
-/// Checks the request, and leaves the wall to another backend. For a wall of your own, implement
-/// `Sandbox` too, and run the `conformance` suite on it.
+/// Checks the request, and leaves the isolation to another backend. `examples/bubblewrap` shows a backend
+/// with isolation of its own.
 struct Modest(ProcessBackend);
 
 #[async_trait]
@@ -67,23 +67,28 @@ impl Backend for Modest {
     }
 }
 
+fn builder(api_host: &str, feed: Feed) -> Result<SandboxBuilder> {
+    let rules = Rules::from_toml(&format!(
+        "network.allow = ['{api_host}']
+         credentials.api = {{ source = 'tokens:api', hosts = ['{api_host}'] }}"
+    ))?;
+    Ok(SandboxBuilder::new(Modest(ProcessBackend::new()))
+        .task("demo")
+        .policy(Freeze(rules))
+        .broker("tokens", Tokens)
+        .audit(feed))
+}
+
 #[tokio::main]
 async fn main() -> Result {
-    let (api, (feed, records)) = (mock::serve(|_| mock::json("ok".into()))?, mpsc::channel());
-    let host = api.address;
-    let rules = format!(
-        "network.allow = ['{host}']\ncredentials.api = {{ source = 'tokens:api', hosts = ['{host}'] }}"
-    );
-    let builder = SandboxBuilder::new(Modest(ProcessBackend::new()))
-        .task("demo")
-        .policy(Freeze(Rules::from_toml(&rules)?))
-        .broker("tokens", Tokens)
-        .audit(Feed(feed));
+    let api = mock::serve(|_| mock::json("ok".into()))?;
+    let (feed, records) = mpsc::channel();
+    let builder = builder(&api.address.to_string(), Feed(feed))?;
     assert!(builder.clone().readable("/usr").create().await.is_err());
 
     let sandbox = builder.create().await?;
-    let output =
-        sandbox.exec(Command::shell(format!("curl -fsS http://{host}; env deploy"))).await?;
+    let script = format!("curl -fsS http://{}; env deploy", api.address);
+    let output = sandbox.exec(Command::shell(script)).await?;
     sandbox.destroy().await?;
     print!("{}", output.stderr());
     assert_eq!(api.requests.try_recv()?.header("authorization"), "Bearer token-for-demo");

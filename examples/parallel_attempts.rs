@@ -4,35 +4,44 @@
 
 mod support;
 
+use std::path::Path;
+
 use cofferdam::tools::Toolbox;
-use cofferdam::{Changes, Command, ProcessBackend, SandboxBuilder, Workspace};
-use serde_json::json;
+use cofferdam::{Changes, Command, ProcessBackend, Sandbox, SandboxBuilder, Workspace};
+use futures_util::future::try_join_all;
+use support::Result;
 use support::model::Model;
-use support::{Result, directory, on_host};
+use support::scenes::parallel_attempts::Scene;
+
+/// Lets one model work in a fork. Returns its changes if the test then passes.
+async fn attempt(prepared: &dyn Sandbox, model: &Model) -> Result<Option<Changes>> {
+    let toolbox = Toolbox::new(prepared.fork().await?);
+    model.work(&toolbox, "Make test.sh pass.").await?;
+    let fork = toolbox.sandbox();
+    let passes = fork.exec(Command::shell("sh test.sh")).await?.success();
+    let changes = fork.changes().await?;
+    fork.destroy().await?;
+    Ok(passes.then_some(changes))
+}
+
+async fn fix(project: &Path, models: &[Model]) -> Result {
+    let prepared = SandboxBuilder::new(ProcessBackend::new())
+        .workspace(Workspace::copy_on_write(project))
+        .create()
+        .await?;
+    prepared.write("test.sh", "test $(sh add.sh 2 3) = 5\n").await?;
+    let attempts = try_join_all(models.iter().map(|model| attempt(&*prepared, model))).await?;
+    prepared.destroy().await?;
+
+    // A fork's changes include those that were made before it, so the test arrives too.
+    let passing = attempts.iter().flatten().next().ok_or("no attempt passed")?;
+    passing.apply_to(project).await?;
+    Ok(())
+}
 
 #[tokio::main]
 async fn main() -> Result {
-    let project = directory(&[("add.sh", "echo $(($1 - $2))\n")])?;
-    let builder =
-        SandboxBuilder::new(ProcessBackend::new()).workspace(Workspace::copy_on_write(&project));
-    let prepared = builder.create().await?;
-    prepared.write("test.sh", "test $(sh add.sh 2 3) = 5\n").await?;
-
-    let attempt = async |operator: &str| -> Result<Option<Changes>> {
-        let toolbox = Toolbox::new(prepared.fork().await?);
-        let fix = json!({ "path": "add.sh", "content": format!("echo $(($1 {operator} $2))\n") });
-        Model::stand_in(vec![("write_file", fix)])?.work(&toolbox, "Make test.sh pass.").await?;
-        let fork = toolbox.sandbox();
-        let passes = fork.exec(Command::shell("sh test.sh")).await?.success();
-        let changes = fork.changes().await?;
-        fork.destroy().await?;
-        Ok(passes.then_some(changes))
-    };
-    let attempts = <[_; 3]>::from(tokio::try_join!(attempt("*"), attempt("+"), attempt("/"))?);
-    prepared.destroy().await?;
-
-    // A fork's changes include those made before it.
-    attempts.iter().flatten().next().ok_or("no attempt passed")?.apply_to(&project).await?;
-    assert_eq!(on_host(project.path(), "sh test.sh; sh add.sh 20 22")?, "42\n");
-    Ok(())
+    let scene = Scene::set_up()?;
+    fix(scene.project.path(), &scene.models).await?;
+    scene.check()
 }

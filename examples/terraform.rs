@@ -4,47 +4,55 @@
 
 mod support;
 
-use cofferdam::tools::Toolbox;
+use std::path::Path;
+
+use cofferdam::text::printable;
+use cofferdam::tools::{Reply, Toolbox};
 use cofferdam::{Command, ProcessBackend, Rules, SandboxBuilder, Workspace};
-use support::model::{Model, run};
-use support::{Result, directory, stand_in_approver};
+use support::model::Model;
+use support::scenes::terraform::Scene;
+use support::{Result, stand_in_approver};
 
-#[tokio::main]
-async fn main() -> Result {
-    let project =
-        directory(&[("main.tf", "resource \"terraform_data\" \"size\" {\ninput=\"small\"\n}\n")])?;
-    let builder = SandboxBuilder::new(ProcessBackend::new())
-        .workspace(Workspace::copy_on_write(project.path()))
+fn builder(project: &Path) -> Result<SandboxBuilder> {
+    Ok(SandboxBuilder::new(ProcessBackend::new())
+        .workspace(Workspace::copy_on_write(project))
         .env("TF_CLI_ARGS", "-no-color")
-        .policy(Rules::preset("terraform-plan")?);
+        .policy(Rules::preset("terraform-plan")?))
+}
 
-    // The agent's sandbox has no approver, so it cannot apply anything.
-    let toolbox = Toolbox::new(builder.clone().agent("planner").create().await?);
-    let model = Model::stand_in(vec![
-        run("terraform fmt && terraform init >/dev/null && terraform validate"),
-        run("terraform plan -out plan >/dev/null"),
-        run("sed -i s/small/huge/ main.tf; terraform apply -auto-approve"),
-    ])?;
+/// The agent's sandbox has no approver, so it cannot apply anything. Returns the plan's file.
+async fn make_plan(project: &Path, model: &Model) -> Result<(Vec<u8>, Vec<Reply>)> {
+    let toolbox = Toolbox::new(builder(project)?.agent("planner").create().await?);
     let replies = model.work(&toolbox, "Plan this configuration.").await?;
-    assert!(replies.iter().map(|reply| reply.is_error()).eq([false, false, true]));
     let plan = toolbox.sandbox().read("plan").await?;
     toolbox.sandbox().destroy().await?;
+    Ok((plan, replies))
+}
 
-    // In a second one, out of the agent's reach, the plan cannot change between showing and applying.
-    // This is the one to give the cloud's credentials.
-    let sandbox = builder.agent("applier").approver(stand_in_approver()).create().await?;
+/// In a second sandbox, out of the agent's reach, the plan cannot change between showing and applying.
+/// Give the cloud's credentials to this one. Returns Terraform's state.
+async fn apply_plan(project: &Path, plan: Vec<u8>) -> Result<String> {
+    let sandbox = builder(project)?.agent("applier").approver(stand_in_approver()).create().await?;
     sandbox.write("plan", plan).await?;
     for script in ["terraform init >/dev/null && terraform show plan", "terraform apply plan"] {
         let output = sandbox.exec(Command::shell(script)).await?;
-        assert!(output.success(), "{output:?}");
-        output
-            .stdout()
-            .to_string()
-            .lines()
-            .for_each(|line| println!("{}", cofferdam::text::printable(line)));
+        if !output.success() {
+            return Err(format!("{script}: {}", printable(output.stderr().to_string())).into());
+        }
+        for line in output.stdout().to_string().lines() {
+            println!("{}", printable(line));
+        }
     }
     let state = String::from_utf8(sandbox.read("terraform.tfstate").await?)?;
     sandbox.destroy().await?;
-    assert!(state.contains("small") && !state.contains("huge"));
+    Ok(state)
+}
+
+#[tokio::main]
+async fn main() -> Result {
+    let scene = Scene::set_up()?;
+    let (plan, replies) = make_plan(scene.project.path(), &scene.model).await?;
+    let state = apply_plan(scene.project.path(), plan).await?;
+    scene.check(&replies, &state);
     Ok(())
 }

@@ -10,6 +10,8 @@
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
+#[cfg(all(feature = "kit", target_os = "linux"))]
+pub mod kit;
 #[cfg(not(target_os = "linux"))]
 #[allow(unused_imports, reason = "there may be no backend")]
 mod unsupported;

@@ -30,7 +30,7 @@ pub(crate) fn host_peak() {
     );
 }
 
-/// The keeper and the guest, after one command. Pages that only they share count too.
+/// The supervisor and the guest, after one command. Pages that only they share count too.
 pub(crate) fn idle(bench: &Bench) {
     let earlier = children("self");
     let sandbox = bench.create(&bench.workspace("small", 2, 10));

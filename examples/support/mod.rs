@@ -3,6 +3,7 @@
 
 pub(crate) mod mock;
 pub(crate) mod model;
+pub(crate) mod scenes;
 
 use std::path::Path;
 

@@ -69,12 +69,16 @@ fn prompt(question: &str, withdrawn: &PipeReader) -> io::Result<Approval> {
     cooked.input_modes |= InputModes::ICRNL;
     cooked.output_modes |= OutputModes::OPOST | OutputModes::ONLCR;
     termios::tcsetattr(&terminal, OptionalActions::Drain, &cooked)?;
-    let answer = converse(&terminal, question, withdrawn);
+    let answer = ask_on_terminal(&terminal, question, withdrawn);
     termios::tcsetattr(&terminal, OptionalActions::Drain, &saved)?;
     answer
 }
 
-fn converse(mut terminal: &File, question: &str, withdrawn: &PipeReader) -> io::Result<Approval> {
+fn ask_on_terminal(
+    mut terminal: &File,
+    question: &str,
+    withdrawn: &PipeReader,
+) -> io::Result<Approval> {
     let wait = |terminal: &File, timeout| {
         let mut waiting =
             [PollFd::new(terminal, PollFlags::IN), PollFd::new(withdrawn, PollFlags::IN)];

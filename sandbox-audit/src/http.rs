@@ -3,6 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::{
     AuditRecord, AuditSink, BoxError, Error, ExposeSecret, Result, SecretString, async_trait,
 };
@@ -10,7 +11,7 @@ use reqwest::{Client, StatusCode, Url};
 use tokio::sync::oneshot;
 
 const LARGEST_BATCH: usize = 500;
-const ATTEMPTS: u32 = 5;
+const RETRIES: usize = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -31,6 +32,12 @@ pub struct HttpSink {
 struct Queued {
     line: Vec<u8>,
     done: oneshot::Sender<Result<(), String>>,
+}
+
+struct PostFailure {
+    message: String,
+    is_transient: bool,
+    retry_after: Option<Duration>,
 }
 
 impl HttpSink {
@@ -60,46 +67,42 @@ impl HttpSink {
     }
 
     async fn post(&self, body: Vec<u8>) -> Result<(), String> {
-        let mut attempt = 0;
-        loop {
-            let request = self
-                .client
-                .post(self.url.clone())
-                .header("content-type", "application/x-ndjson")
-                .body(body.clone());
-            let request = self
-                .token
-                .iter()
-                .fold(request, |request, token| request.bearer_auth(token.expose_secret()));
-            let (cause, may_pass, asked_pause) = match request.send().await {
-                Ok(response) if response.status().is_success() => return Ok(()),
-                Ok(response) => {
-                    let (status, after) =
-                        (response.status(), response.headers().get("retry-after"));
-                    let may_pass = status.is_server_error()
-                        || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT]
-                            .contains(&status);
-                    (
-                        format!("the collector answered {status}"),
-                        may_pass,
-                        after.and_then(|after| after.to_str().ok()?.parse().ok()),
-                    )
-                }
-                Err(error) => {
-                    (format!("cannot reach the collector: {}", error.without_url()), true, None)
-                }
-            };
-            attempt += 1;
-            if !may_pass || attempt == ATTEMPTS {
-                return Err(cause);
-            }
-            tokio::time::sleep(
-                asked_pause
-                    .map_or(FIRST_PAUSE * (1 << (attempt - 1)), Duration::from_secs)
-                    .min(LONGEST_PAUSE),
-            )
-            .await;
+        let backoff = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES);
+        (|| self.post_once(&body))
+            .retry(backoff)
+            .when(|failure| failure.is_transient)
+            .adjust(|failure, pause| Some(failure.retry_after.unwrap_or(pause?).min(LONGEST_PAUSE)))
+            .await
+            .map_err(|failure| failure.message)
+    }
+
+    async fn post_once(&self, body: &[u8]) -> Result<(), PostFailure> {
+        let mut request = self
+            .client
+            .post(self.url.clone())
+            .header("content-type", "application/x-ndjson")
+            .body(body.to_vec());
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token.expose_secret());
         }
+        let response = request.send().await.map_err(|error| PostFailure {
+            message: format!("cannot reach the collector: {}", error.without_url()),
+            is_transient: true,
+            retry_after: None,
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(());
+        }
+        let is_busy =
+            [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status);
+        let retry_after = response.headers().get("retry-after");
+        let seconds = retry_after.and_then(|value| value.to_str().ok()?.parse().ok());
+        Err(PostFailure {
+            message: format!("the collector answered {status}"),
+            is_transient: status.is_server_error() || is_busy,
+            retry_after: seconds.map(Duration::from_secs),
+        })
     }
 }
 

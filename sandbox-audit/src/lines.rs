@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read};
 
 use cofferdam_core::AuditRecord;
+use encoding_rs::{Encoding, UTF_8};
 
 /// Above the longest command that Linux can run, fully escaped.
 pub(crate) const LONGEST_LINE: usize = 24 << 20;
@@ -33,9 +34,7 @@ impl<R: BufRead> Lines<R> {
             match self.log.by_ref().take(LONGEST_LINE as u64).read_until(b'\n', &mut self.buffer)? {
                 0 => return Ok(None),
                 LONGEST_LINE => return Err(invalid(self.number, "it exceeds 24 MiB")),
-                _ if self.buffer.starts_with(b"\xff\xfe")
-                    || self.buffer.starts_with(b"\xfe\xff") =>
-                {
+                _ if Encoding::for_bom(&self.buffer).is_some_and(|(found, _)| found != UTF_8) => {
                     return Err(invalid(
                         self.number,
                         "it is in UTF-16; convert the log back to UTF-8",
@@ -54,8 +53,12 @@ impl<R: BufRead> Lines<R> {
     }
 }
 
+/// The chain of hashes covers the bytes of a line, so a line is trimmed, and never decoded.
 pub(crate) fn clean(line: &[u8]) -> &[u8] {
-    line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii()
+    match Encoding::for_bom(line) {
+        Some((found, length)) if found == UTF_8 => line[length..].trim_ascii(),
+        _ => line.trim_ascii(),
+    }
 }
 
 fn invalid(line: u64, cause: impl std::fmt::Display) -> io::Error {

@@ -8,8 +8,10 @@ use clap::{Args, Subcommand};
 use cofferdam::audit::{self, HtmlReport, Verification};
 use cofferdam::text::printable;
 use cofferdam::{AuditRecord, Error, Result, SecretString};
+use encoding_rs::UTF_8;
 
-use crate::{print, say, status};
+use crate::output::{print, say};
+use crate::status;
 
 #[derive(Subcommand)]
 pub(crate) enum AuditCommand {
@@ -69,9 +71,12 @@ pub(crate) struct Show {
 
 /// What an editor adds to a secret's file is not part of the secret.
 pub(crate) fn read_key(file: &Path) -> Result<SecretString> {
-    let text =
-        std::fs::read_to_string(file).map_err(|error| Error::io("read the key in", file, error))?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
+    let bytes = std::fs::read(file).map_err(|error| Error::io("read the key in", file, error))?;
+    let (text, _, is_malformed) = UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(Error::invalid("key", format!("{} is not text in UTF-8", file.display())));
+    }
+    Ok(text.trim_end_matches(['\r', '\n']).into())
 }
 
 fn open(file: &Path) -> Result<BufReader<File>> {

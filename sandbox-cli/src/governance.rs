@@ -150,7 +150,7 @@ pub(crate) fn govern_saved(
         match open_log(log, label(AUDIT_KEY_LABEL)) {
             Ok(sink) => builder = builder.audit(sink),
             Err(error) if overrules_policy => {
-                crate::say(format_args!("the apply is not recorded: {error}"))
+                crate::output::say(format_args!("the apply is not recorded: {error}"))
             }
             Err(error) => {
                 let reason = format!("{error}; --overrule-policy applies without a record");

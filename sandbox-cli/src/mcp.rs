@@ -11,10 +11,11 @@ use cofferdam::tools::mcp::Server;
 use cofferdam::{Ending, Error, Limits, Result, WorkProgress, parse_duration};
 
 use crate::options::{Mode, RunOptions};
-use crate::run::{PatchFile, Review, introduce, save_work};
+use crate::output::say;
+use crate::run::{PatchFile, Review, print_notes, save_work};
+use crate::status;
 use crate::work::state_directory;
 use crate::work::watch::Watcher;
-use crate::{say, status};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -41,7 +42,7 @@ pub(crate) async fn serve(McpOptions { shared: options, lifetime }: McpOptions) 
     let (builder, store) = save_work(builder, &options, "mcp")?;
     let toolbox = Toolbox::new(builder.create().await?);
     let sandbox = toolbox.sandbox();
-    introduce(sandbox, options.quiet);
+    print_notes(sandbox, options.quiet);
 
     let mut watcher = Watcher::new(progress, options.quiet)?;
     let served = tokio::select! {

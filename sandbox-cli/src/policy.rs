@@ -9,7 +9,8 @@ use cofferdam::policy::Suggestion;
 use cofferdam::text::printable;
 use cofferdam::{Action, Error, Invocation, Narrowed, Policy, Result, Rules};
 
-use crate::{audit, print, status};
+use crate::output::print;
+use crate::{audit, status};
 
 #[derive(Subcommand)]
 pub(crate) enum PolicyCommand {
@@ -57,7 +58,7 @@ pub(crate) fn run(command: &PolicyCommand) -> Result<u8> {
         PolicyCommand::Check { policy } => match load(policy) {
             Ok(rules) => print(format_args!("ok {}\n", rules.fingerprint().unwrap_or_default()))?,
             Err(error) => {
-                crate::say(error);
+                crate::output::say(error);
                 return Ok(status::REJECTED);
             }
         },

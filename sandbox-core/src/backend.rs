@@ -24,7 +24,7 @@ use crate::{
     Metadata, Outcome, Result, Sandbox, Signal, TerminalSize, Transfer, WorkProgress, Workspace,
 };
 
-/// Builds one kind of wall.
+/// Builds one kind of isolation.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// A short name, such as `process`.
@@ -187,9 +187,9 @@ impl Spec {
     }
 
     /// Whether the caller accepts this enforcement. The builder checks it again after creation;
-    /// call it earlier to fail before the wall is built.
+    /// call it earlier to fail before the isolation is built.
     pub fn accepts(&self, enforcement: &Enforcement) -> Result<()> {
-        self.demands.check(enforcement)
+        self.demands.check(enforcement, self.gate.is_watching())
     }
 }
 

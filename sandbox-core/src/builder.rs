@@ -16,7 +16,7 @@ use crate::gate::{self, Governance};
 use crate::limits::check_duration;
 use crate::network::Resolver;
 use crate::sandbox::normalize;
-use crate::volume::{self, Wanted};
+use crate::volume::{self, VolumeRequest};
 use crate::{
     Access, Approver, AuditSink, Backend, Capacity, Changes, CredentialBroker, Error, Gate,
     Identity, Limits, Policy, Restriction, Result, Sandbox, SandboxId, SecretString, Snapshot,
@@ -37,7 +37,7 @@ pub struct SandboxBuilder {
     limits: Limits,
     env: BTreeMap<OsString, OsString>,
     readable: Vec<PathBuf>,
-    volumes: Vec<Wanted>,
+    volumes: Vec<VolumeRequest>,
     demands: Demands,
     governance: Governance,
     brokers: BTreeMap<String, Arc<dyn CredentialBroker>>,
@@ -114,7 +114,11 @@ impl SandboxBuilder {
         path: impl AsRef<Path>,
         access: Access,
     ) -> Self {
-        self.volumes.push(Wanted { source: Arc::new(volume), path: path.as_ref().into(), access });
+        self.volumes.push(VolumeRequest {
+            source: Arc::new(volume),
+            path: path.as_ref().into(),
+            access,
+        });
         self
     }
 
@@ -152,7 +156,7 @@ impl SandboxBuilder {
         Ok(gate::govern(self.spec()?.gate, changes))
     }
 
-    /// Sets the policy. With none, all that the wall permits is allowed.
+    /// Sets the policy. With none, all that the isolation permits is allowed.
     pub fn policy(mut self, policy: impl Policy + 'static) -> Self {
         self.governance.policy = Some(Arc::new(policy));
         self

@@ -15,11 +15,11 @@ use crate::{ByteSize, Error, Limits, Result};
 #[derive(Debug, Clone)]
 pub struct Capacity {
     most: Amount,
-    shared: Arc<Shared>,
+    shared: Arc<CapacityState>,
 }
 
 #[derive(Debug, Default)]
-struct Shared {
+struct CapacityState {
     used: watch::Sender<Amount>,
     /// Holds at most one request of each agent.
     front: Queue<()>,
@@ -30,9 +30,9 @@ struct Shared {
 type Amount = [u128; 3];
 
 /// One sandbox's part.
-pub(crate) struct Share {
+pub(crate) struct Reservation {
     amount: Amount,
-    shared: Arc<Shared>,
+    shared: Arc<CapacityState>,
 }
 
 impl Capacity {
@@ -60,7 +60,7 @@ impl Capacity {
         self.shared.used.borrow()[0] as u32
     }
 
-    pub(crate) async fn reserve(&self, agent: &str, limits: &Limits) -> Result<Share> {
+    pub(crate) async fn reserve(&self, agent: &str, limits: &Limits) -> Result<Reservation> {
         let amount = [1, thousandths(limits.cpus()), limits.memory().as_u64().into()];
         let lacking =
             |used: &Amount| (0..3).find(|&kind| used[kind] + amount[kind] > self.most[kind]);
@@ -77,7 +77,7 @@ impl Capacity {
         // The sender lives in `self`, so this cannot fail.
         self.shared.used.subscribe().wait_for(|used| lacking(used).is_none()).await.ok();
         self.shared.used.send_modify(|used| (0..3).for_each(|kind| used[kind] += amount[kind]));
-        Ok(Share { amount, shared: self.shared.clone() })
+        Ok(Reservation { amount, shared: self.shared.clone() })
     }
 
     fn queue_of(&self, agent: &str) -> Arc<Queue<()>> {
@@ -89,7 +89,7 @@ impl Capacity {
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.shared
             .used

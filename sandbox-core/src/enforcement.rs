@@ -22,7 +22,7 @@ pub enum Restriction {
     Privileges,
     /// Making dangerous system calls.
     Syscalls,
-    /// Reaching files, should the first wall fail. Only backends that rely on it report it.
+    /// Reaching files, should the mounts fail. Only backends that rely on it report it.
     Landlock,
     /// Using more processor time than its limit.
     Cpu,
@@ -36,9 +36,12 @@ pub enum Restriction {
     Disk,
     /// Outliving a time-out or its lifetime.
     Time,
+    /// Starting a program from within a command, unseen by the policy and the audit trail. It matters
+    /// only to a sandbox that has one of the two, and others may not report it.
+    Programs,
 }
 
-const NAMES: [(Restriction, &str); 12] = [
+const NAMES: [(Restriction, &str); 13] = [
     (Restriction::Filesystem, "filesystem"),
     (Restriction::Network, "network"),
     (Restriction::Isolation, "isolation"),
@@ -51,6 +54,7 @@ const NAMES: [(Restriction, &str); 12] = [
     (Restriction::Threads, "threads"),
     (Restriction::Disk, "disk"),
     (Restriction::Time, "time"),
+    (Restriction::Programs, "programs"),
 ];
 
 impl Restriction {
@@ -164,10 +168,16 @@ pub(crate) struct Demands {
 }
 
 impl Demands {
-    pub(crate) fn check(&self, enforcement: &Enforcement) -> Result<()> {
+    /// `is_watching` says that the sandbox has a policy or an audit trail.
+    pub(crate) fn check(&self, enforcement: &Enforcement, is_watching: bool) -> Result<()> {
         for restriction in Restriction::all() {
             let safeguard = enforcement.get(restriction);
-            let does_not_apply = restriction == Restriction::Landlock && safeguard.is_none();
+            let does_not_apply = match restriction {
+                Restriction::Landlock => safeguard.is_none(),
+                // Backends that were written before this restriction existed do not report it.
+                Restriction::Programs => safeguard.is_none() || !is_watching,
+                _ => false,
+            };
             let (needed, way_out) = if self.in_kernel.contains(&restriction) {
                 (Level::Kernel, "stop requiring kernel enforcement of it")
             } else if self.waived.contains(&restriction) || does_not_apply {
@@ -208,8 +218,8 @@ mod tests {
     fn an_absent_or_unreported_restriction_fails_unless_waived_by_its_own_name() {
         for enforcement in [with_memory(Some(Level::Absent)), with_memory(None)] {
             let waiving = |restriction| Demands { waived: vec![restriction], ..Demands::default() };
-            assert!(waiving(Restriction::Memory).check(&enforcement).is_ok());
-            let error = waiving(Restriction::Disk).check(&enforcement).unwrap_err();
+            assert!(waiving(Restriction::Memory).check(&enforcement, true).is_ok());
+            let error = waiving(Restriction::Disk).check(&enforcement, true).unwrap_err();
             assert!(matches!(error, Error::Unenforceable { restriction: Restriction::Memory, .. }));
         }
     }
@@ -217,8 +227,8 @@ mod tests {
     #[test]
     fn monitoring_is_enough_unless_the_kernel_is_demanded() {
         let strict = Demands { in_kernel: vec![Restriction::Memory], ..Demands::default() };
-        assert!(Demands::default().check(&with_memory(Some(Level::Monitored))).is_ok());
-        assert!(strict.check(&with_memory(Some(Level::Monitored))).is_err());
-        assert!(strict.check(&with_memory(Some(Level::Kernel))).is_ok());
+        assert!(Demands::default().check(&with_memory(Some(Level::Monitored)), true).is_ok());
+        assert!(strict.check(&with_memory(Some(Level::Monitored)), true).is_err());
+        assert!(strict.check(&with_memory(Some(Level::Kernel)), true).is_ok());
     }
 }

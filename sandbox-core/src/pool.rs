@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::gate::Governed;
 use crate::{Error, Identity, Result, Sandbox, SandboxBuilder};
 
-const MOST: usize = 1024;
+const MOST_SANDBOXES: usize = 1024;
 /// After this, a waiting sandbox is replaced, so that its view of the workspace is never older.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -24,19 +24,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Each is handed out once, and never comes back. Its workspace is as it was when it was made, at
 /// most five minutes before. Dropping the pool ends those that wait.
 pub struct Pool {
-    shared: Arc<Shared>,
-    keepers: JoinSet<()>,
+    shared: Arc<PoolState>,
+    supervisors: JoinSet<()>,
 }
 
-struct Shared {
+struct PoolState {
     builder: SandboxBuilder,
-    places: Vec<Place>,
+    slots: Vec<Slot>,
     waiting: AtomicUsize,
     filled: Notify,
 }
 
 #[derive(Default)]
-struct Place {
+struct Slot {
     sandbox: Mutex<Option<Governed>>,
     emptied: Notify,
 }
@@ -44,18 +44,22 @@ struct Place {
 impl Pool {
     /// Starts making `size` sandboxes, from 1 to 1,024. It needs a Tokio runtime.
     pub fn new(builder: SandboxBuilder, size: usize) -> Result<Self> {
-        if !(1..=MOST).contains(&size) {
-            return Err(Error::invalid("pool size", format!("{size} is not between 1 and {MOST}")));
+        if !(1..=MOST_SANDBOXES).contains(&size) {
+            return Err(Error::invalid(
+                "pool size",
+                format!("{size} is not between 1 and {MOST_SANDBOXES}"),
+            ));
         }
         let runtime =
             tokio::runtime::Handle::try_current().map_err(|error| Error::Other(error.into()))?;
-        let places = std::iter::repeat_with(Place::default).take(size).collect();
-        let shared = Arc::new(Shared { builder, places, waiting: 0.into(), filled: Notify::new() });
-        let mut keepers = JoinSet::new();
+        let slots = std::iter::repeat_with(Slot::default).take(size).collect();
+        let shared =
+            Arc::new(PoolState { builder, slots, waiting: 0.into(), filled: Notify::new() });
+        let mut supervisors = JoinSet::new();
         for index in 0..size {
-            keepers.spawn_on(keep_filled(shared.clone(), index), &runtime);
+            supervisors.spawn_on(keep_filled(shared.clone(), index), &runtime);
         }
-        Ok(Self { shared, keepers })
+        Ok(Self { shared, supervisors })
     }
 
     /// How many are ready now.
@@ -93,9 +97,9 @@ impl Pool {
     }
 
     async fn take_ready(&self, task: &str) -> Option<Box<dyn Sandbox>> {
-        for place in &self.shared.places {
-            let Some(sandbox) = self.shared.empty(place).await else { continue };
-            place.emptied.notify_one();
+        for slot in &self.shared.slots {
+            let Some(sandbox) = self.shared.empty(slot).await else { continue };
+            slot.emptied.notify_one();
             // One that has died meanwhile is passed over.
             if sandbox.assign(task).await.is_ok() {
                 return Some(sandbox.hand_over());
@@ -106,10 +110,10 @@ impl Pool {
 
     /// Ends the sandboxes that wait, and returns when they are gone.
     pub async fn close(mut self) -> Result<()> {
-        self.keepers.shutdown().await;
+        self.supervisors.shutdown().await;
         let mut ending = JoinSet::new();
-        for place in &self.shared.places {
-            if let Some(sandbox) = self.shared.empty(place).await {
+        for slot in &self.shared.slots {
+            if let Some(sandbox) = self.shared.empty(slot).await {
                 ending.spawn(async move { sandbox.destroy().await.map(drop) });
             }
         }
@@ -117,14 +121,14 @@ impl Pool {
     }
 }
 
-impl Shared {
-    async fn empty(&self, place: &Place) -> Option<Governed> {
-        place.sandbox.lock().await.take().inspect(|_| _ = self.waiting.fetch_sub(1, Relaxed))
+impl PoolState {
+    async fn empty(&self, slot: &Slot) -> Option<Governed> {
+        slot.sandbox.lock().await.take().inspect(|_| _ = self.waiting.fetch_sub(1, Relaxed))
     }
 }
 
-async fn keep_filled(shared: Arc<Shared>, index: usize) {
-    let (place, mut pause) = (&shared.places[index], FIRST_PAUSE);
+async fn keep_filled(shared: Arc<PoolState>, index: usize) {
+    let (slot, mut pause) = (&shared.slots[index], FIRST_PAUSE);
     loop {
         let sandbox = match shared.builder.create_governed().await {
             Ok(sandbox) => sandbox,
@@ -139,16 +143,16 @@ async fn keep_filled(shared: Arc<Shared>, index: usize) {
         let stale = Instant::now()
             + ((&sandbox as &dyn Sandbox).limits().lifetime() / 2).clamp(FIRST_PAUSE, LONGEST_WAIT);
         {
-            let mut empty = place.sandbox.lock().await;
+            let mut empty = slot.sandbox.lock().await;
             shared.waiting.fetch_add(1, Relaxed);
             *empty = Some(sandbox);
         }
         shared.filled.notify_waiters();
         // A notice may be left over from the sandbox before.
-        while place.sandbox.lock().await.is_some() && Instant::now() < stale {
-            tokio::time::timeout_at(stale, place.emptied.notified()).await.ok();
+        while slot.sandbox.lock().await.is_some() && Instant::now() < stale {
+            tokio::time::timeout_at(stale, slot.emptied.notified()).await.ok();
         }
-        if let Some(old) = shared.empty(place).await {
+        if let Some(old) = shared.empty(slot).await {
             old.destroy().await.ok();
         }
     }

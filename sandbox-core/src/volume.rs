@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::sandbox::normalize;
 use crate::{Access, ByteSize, Error, Result};
 
-const MOST: usize = 32;
+const MOST_VOLUMES: usize = 32;
 
 /// Where the content of a volume is kept, and who may use it. `cofferdam::storage::Volume` is one.
 pub trait VolumeSource: Send + Sync {
@@ -59,7 +59,7 @@ pub struct Mount {
 
 /// What the builder was asked for.
 #[derive(Clone)]
-pub(crate) struct Wanted {
+pub(crate) struct VolumeRequest {
     pub(crate) source: Arc<dyn VolumeSource>,
     pub(crate) path: PathBuf,
     pub(crate) access: Access,
@@ -67,15 +67,15 @@ pub(crate) struct Wanted {
 
 /// Also returns what must be held for as long as they are in use.
 pub(crate) async fn claim(
-    wanted: &[Wanted],
+    wanted: &[VolumeRequest],
     agent: &str,
     workspace: &Path,
 ) -> Result<(Vec<Mount>, Vec<Box<dyn Any + Send + Sync>>)> {
-    if wanted.len() > MOST {
-        return Err(Error::invalid("volumes", format!("a sandbox may have {MOST}")));
+    if wanted.len() > MOST_VOLUMES {
+        return Err(Error::invalid("volumes", format!("a sandbox may have {MOST_VOLUMES}")));
     }
     let (mut mounts, mut holds) = (Vec::<Mount>::new(), Vec::new());
-    for Wanted { source, path, access } in wanted.iter().cloned() {
+    for VolumeRequest { source, path, access } in wanted.iter().cloned() {
         let path = normalize(Path::new(""), &path)?;
         let overlap = mounts
             .iter()

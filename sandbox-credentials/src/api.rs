@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::{BoxError, Error, LeaseRequest, Result, SecretString};
 use reqwest::{Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
-const ATTEMPTS: u32 = 3;
+const RETRIES: usize = 2;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const LARGEST_ANSWER: usize = 1 << 20;
 
@@ -66,34 +68,48 @@ fn roots(file: &Path) -> Result<Vec<Certificate>> {
     })
 }
 
+struct SendFailure {
+    error: BoxError,
+    /// The least pause before another attempt. It is `None` if the provider may have acted already.
+    retry_after: Option<Duration>,
+}
+
+impl SendFailure {
+    fn permanent(error: impl Into<BoxError>) -> Self {
+        Self { error: error.into(), retry_after: None }
+    }
+}
+
 /// Tries again where the provider cannot have acted. Any status but success is an error.
 pub(crate) async fn send(provider: &str, request: RequestBuilder) -> Result<Vec<u8>, BoxError> {
-    let mut attempt = 1;
-    let response = loop {
-        let sent = request.try_clone().ok_or("its secret cannot stand in a request")?.send().await;
-        let pause = match &sent {
-            Err(error) => error.is_connect().then_some(Duration::ZERO),
-            Ok(response) => [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE]
-                .contains(&response.status())
-                .then(|| retry_after(response)),
-        };
-        match pause.filter(|pause| attempt < ATTEMPTS && *pause <= LONGEST_PAUSE) {
-            Some(pause) => {
-                tokio::time::sleep(pause.max(Duration::from_millis(100) * attempt)).await
-            }
-            None => {
-                break sent.map_err(|error| {
-                    format!("cannot reach {provider}: {}", root_cause(&error.without_url()))
-                })?;
-            }
-        }
-        attempt += 1;
-    };
-    let (status, body) = (response.status(), body(response).await?);
+    (|| send_once(provider, &request))
+        .retry(ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES))
+        .adjust(|failure, pause| {
+            let asked = failure.retry_after.filter(|asked| *asked <= LONGEST_PAUSE)?;
+            Some(asked.max(pause?))
+        })
+        .await
+        .map_err(|failure| failure.error)
+}
+
+async fn send_once(provider: &str, request: &RequestBuilder) -> Result<Vec<u8>, SendFailure> {
+    let request = request
+        .try_clone()
+        .ok_or_else(|| SendFailure::permanent("its secret cannot stand in a request"))?;
+    let response = request.send().await.map_err(|error| SendFailure {
+        retry_after: error.is_connect().then_some(Duration::ZERO),
+        error: format!("cannot reach {provider}: {}", root_cause(&error.without_url())).into(),
+    })?;
+    let status = response.status();
+    let is_busy =
+        [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status);
+    let retry_after = is_busy.then(|| retry_after(&response));
+    let body = body(response).await.map_err(SendFailure::permanent)?;
     if status.is_success() {
         return Ok(body);
     }
-    Err(format!("{provider} answered {status}{}", complaint(&body)).into())
+    let error = format!("{provider} answered {status}{}", error_message(&body)).into();
+    Err(SendFailure { error, retry_after })
 }
 
 pub(crate) async fn send_json(
@@ -134,7 +150,7 @@ async fn body(mut response: Response) -> Result<Vec<u8>, BoxError> {
 }
 
 /// Only the fields that providers explain themselves in: the rest could repeat our own login.
-fn complaint(body: &[u8]) -> String {
+fn error_message(body: &[u8]) -> String {
     let (json, text) =
         (serde_json::from_slice(body).unwrap_or(Value::Null), String::from_utf8_lossy(body));
     let in_json =

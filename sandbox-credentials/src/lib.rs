@@ -1,4 +1,4 @@
-//! Credential brokers. It may use the core crate.
+//! Credential brokers, and the receipts of their leases. It may use the core and leftovers crates.
 //!
 //! A policy's `source` names one of these, set up from the usual variables of its provider. To set
 //! one up in code instead, give it to [`SandboxBuilder::broker`](cofferdam_core::SandboxBuilder::broker).
@@ -20,6 +20,9 @@ mod kubernetes;
 mod local;
 #[cfg(feature = "providers")]
 mod oauth2;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod receipts;
 #[cfg(feature = "providers")]
 mod vault;
 

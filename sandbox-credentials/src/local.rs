@@ -3,10 +3,11 @@
 use std::process::Stdio;
 
 use cofferdam_core::{BoxError, CredentialBroker, Lease, LeaseRequest, SecretString, async_trait};
+use encoding_rs::UTF_8;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
-const LARGEST: u64 = 64 << 10;
+const LARGEST_SECRET: u64 = 64 << 10;
 
 pub(crate) enum Local {
     Env,
@@ -48,7 +49,7 @@ pub(crate) async fn output(command: &mut Command) -> Result<SecretString, BoxErr
         .map_err(|error| format!("cannot start its command: {error}"))?;
     let bytes = read(child.stdout.take().ok_or("its command has no output")?).await?;
     match child.wait().await? {
-        status if status.success() || bytes.len() as u64 > LARGEST => {
+        status if status.success() || bytes.len() as u64 > LARGEST_SECRET => {
             clean(&bytes).map_err(|cause| format!("the output of its command {cause}").into())
         }
         status => Err(format!("its command failed ({status})").into()),
@@ -57,17 +58,17 @@ pub(crate) async fn output(command: &mut Command) -> Result<SecretString, BoxErr
 
 async fn read(source: impl AsyncRead + Unpin) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    source.take(LARGEST + 1).read_to_end(&mut bytes).await.map(|_| bytes)
+    source.take(LARGEST_SECRET + 1).read_to_end(&mut bytes).await.map(|_| bytes)
 }
 
 /// What an editor adds is no part of the secret.
 fn clean(bytes: &[u8]) -> Result<SecretString, &'static str> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    match text.map(|text| text.trim_start_matches('\u{feff}').trim()) {
-        _ if bytes.len() as u64 > LARGEST => Err("exceeds 64 KiB"),
-        None => Err("is not text in UTF-8"),
-        Some("") => Err("is empty"),
-        Some(secret) => Ok(secret.into()),
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    match text.trim() {
+        _ if bytes.len() as u64 > LARGEST_SECRET => Err("exceeds 64 KiB"),
+        _ if is_malformed || text.contains('\0') => Err("is not text in UTF-8"),
+        "" => Err("is empty"),
+        secret => Ok(secret.into()),
     }
 }
 

@@ -9,7 +9,8 @@ use cofferdam_core::{Backend, Result, Sandbox, async_trait};
 use tokio::sync::OnceCell;
 
 use crate::engine::Engine;
-use crate::{Progress, create, garbage};
+use crate::options::Options;
+use crate::{Progress, Pull, create, garbage};
 
 /// Sandboxes in containers of any Linux image, on an engine that speaks Docker's API 1.41 or later.
 ///
@@ -18,50 +19,19 @@ use crate::{Progress, create, garbage};
 #[derive(Clone)]
 #[must_use]
 pub struct DockerBackend {
-    pub(crate) image: String,
-    pub(crate) pull: Pull,
-    pub(crate) set_up: Option<String>,
-    pub(crate) runtime: Option<String>,
-    pub(crate) seccomp_profile: Option<PathBuf>,
-    pub(crate) apparmor_profile: Option<String>,
-    pub(crate) selinux_type: Option<String>,
-    pub(crate) cgroup_parent: Option<String>,
-    pub(crate) host: Option<String>,
-    pub(crate) certificates: Option<PathBuf>,
-    observer: Option<Observer>,
+    options: Options,
+    host: Option<String>,
+    certificates: Option<PathBuf>,
     engine: Arc<OnceCell<Engine>>,
-}
-
-type Observer = Arc<dyn Fn(&Progress) + Send + Sync>;
-
-/// When to pull the image.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Pull {
-    /// If the engine does not have it.
-    #[default]
-    Missing,
-    /// For every sandbox.
-    Always,
-    /// Never.
-    Never,
 }
 
 impl DockerBackend {
     /// For this image, on the engine that the `docker` command would use, or else on Podman's socket.
     pub fn new(image: impl Into<String>) -> Self {
         Self {
-            image: image.into(),
-            pull: Pull::default(),
-            set_up: None,
-            runtime: None,
-            seccomp_profile: None,
-            apparmor_profile: None,
-            selinux_type: None,
-            cgroup_parent: None,
+            options: Options { image: image.into(), ..Options::default() },
             host: None,
             certificates: None,
-            observer: None,
             engine: Arc::default(),
         }
     }
@@ -78,7 +48,7 @@ impl DockerBackend {
 
     /// When to pull the image. The login comes from Docker's own configuration.
     pub fn pull(self, pull: Pull) -> Self {
-        Self { pull, ..self }
+        Self { options: Options { pull, ..self.options }, ..self }
     }
 
     /// A shell script that adds to the image, such as `apt-get update && apt-get install -y jq`.
@@ -86,37 +56,40 @@ impl DockerBackend {
     /// It runs once for each image, as root, with the policy's network and without the workspace.
     /// The engine keeps the result.
     pub fn set_up(self, script: impl Into<String>) -> Self {
-        Self { set_up: Some(script.into()), ..self }
+        Self { options: Options { set_up: Some(script.into()), ..self.options }, ..self }
     }
 
     /// One of the engine's runtimes, such as `runsc`.
     pub fn runtime(self, name: impl Into<String>) -> Self {
-        Self { runtime: Some(name.into()), ..self }
+        Self { options: Options { runtime: Some(name.into()), ..self.options }, ..self }
     }
 
     /// A seccomp profile in JSON, in place of the engine's. The guest's own filter always holds too.
     pub fn seccomp_profile(self, file: impl AsRef<Path>) -> Self {
-        Self { seccomp_profile: Some(file.as_ref().into()), ..self }
+        Self {
+            options: Options { seccomp_profile: Some(file.as_ref().into()), ..self.options },
+            ..self
+        }
     }
 
     /// An AppArmor profile that is loaded on the engine's host, in place of the engine's.
     pub fn apparmor_profile(self, name: impl Into<String>) -> Self {
-        Self { apparmor_profile: Some(name.into()), ..self }
+        Self { options: Options { apparmor_profile: Some(name.into()), ..self.options }, ..self }
     }
 
     /// An SELinux type, in place of the engine's.
     pub fn selinux_type(self, name: impl Into<String>) -> Self {
-        Self { selinux_type: Some(name.into()), ..self }
+        Self { options: Options { selinux_type: Some(name.into()), ..self.options }, ..self }
     }
 
     /// The cgroup that containers are made beneath.
     pub fn cgroup_parent(self, path: impl Into<String>) -> Self {
-        Self { cgroup_parent: Some(path.into()), ..self }
+        Self { options: Options { cgroup_parent: Some(path.into()), ..self.options }, ..self }
     }
 
     /// Is told of pulls, set-up and copies as they go. It must not block.
     pub fn on_progress(self, observer: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
-        Self { observer: Some(Arc::new(observer)), ..self }
+        Self { options: Options { observer: Some(Arc::new(observer)), ..self.options }, ..self }
     }
 
     /// Reaches the engine, and says in one line which it is and what it offers.
@@ -124,14 +97,10 @@ impl DockerBackend {
         Ok(self.engine().await?.to_string())
     }
 
-    pub(crate) async fn engine(&self) -> Result<&Engine> {
+    async fn engine(&self) -> Result<&Engine> {
         self.engine
             .get_or_try_init(|| Engine::connect(self.host.as_deref(), self.certificates.as_deref()))
             .await
-    }
-
-    pub(crate) fn tell(&self, progress: Progress) {
-        self.observer.iter().for_each(|observer| observer(&progress));
     }
 }
 
@@ -142,7 +111,7 @@ impl Backend for DockerBackend {
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-        create::create(self, spec).await
+        create::create(&self.options, self.engine(), spec).await
     }
 
     async fn collect_garbage(&self) -> Result<Vec<String>> {
@@ -152,6 +121,9 @@ impl Backend for DockerBackend {
 
 impl fmt::Debug for DockerBackend {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("DockerBackend").field("image", &self.image).finish_non_exhaustive()
+        formatter
+            .debug_struct("DockerBackend")
+            .field("image", &self.options.image)
+            .finish_non_exhaustive()
     }
 }

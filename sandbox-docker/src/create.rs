@@ -1,111 +1,111 @@
 //! The order of the steps that make a sandbox.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use cofferdam_core::backend::Spec;
-use cofferdam_core::{ByteSize, Result, Sandbox, WorkspaceSource};
-use cofferdam_host::container::{
-    GIT_IGNORE, HOME, check_paths, contained, open_origin, read_only, written_volumes,
-};
+use cofferdam_core::{ByteSize, Result, Sandbox};
+use cofferdam_host::Launch;
+use cofferdam_host::contained::{check_paths, helper_plan, sandbox_plan};
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::{HostWorkspace, LINKED_GIT, Launch, Observer, Role, Supply};
+use cofferdam_image::etc::{GIT_IGNORE, USER_VARIABLES, User};
+use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
+use cofferdam_workspace::WorkspaceFiles;
+use cofferdam_workspace::placement::{Covers, Method, Placement};
 
-use crate::container::{self, Mount, Plan};
+use crate::container::{self, ContainerPlan, Launched, Mount};
 use crate::engine::Engine;
-use crate::image::{self, Image, User};
-use crate::{DockerBackend, Progress, workspace};
+use crate::image::{self, Image};
+use crate::options::Options;
+use crate::{Progress, mounts};
 
-pub(crate) async fn create(backend: &DockerBackend, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-    let (engine, (origin, clone)) = tokio::try_join!(backend.engine(), open_origin(spec))?;
-    let (path, source) = (spec.workspace().path(), spec.workspace().source());
-    let own = [path, Path::new("/tmp"), Path::new(HOME), Path::new(LINKED_GIT)];
+pub(crate) async fn create(
+    options: &Options,
+    connecting: impl Future<Output = Result<&Engine>>,
+    spec: &Spec,
+) -> Result<Box<dyn Sandbox>> {
+    let (engine, files) = tokio::try_join!(connecting, WorkspaceFiles::open(spec))?;
     check_paths(spec)?;
-    let readable = spec
-        .readable()
-        .iter()
-        .map(|named| workspace::show_readable(engine, spec, named, origin.as_deref()));
-    let readable = readable.collect::<Result<Vec<_>>>()?;
+    let abilities = mounts::abilities(engine, files.scanned.as_deref());
+    let placement = Placement::plan(spec, files.scanned, &abilities)?;
+    let mounts = mounts::plan(engine, &placement)?;
 
-    let written = origin.as_deref().filter(|_| matches!(source, WorkspaceSource::ReadWrite(_)));
-    let obstacle = written.and_then(|origin| workspace::obstacle(engine, origin));
-    let direct = written.filter(|_| obstacle.is_none());
-    let owner = direct.map(|origin| User(origin.survey().owner.0, origin.survey().owner.1));
-    let image = image::prepare(backend, engine, spec, owner).await?;
+    // A workspace that is mounted can be written only by its owner.
+    let bound = placement.with_method(Method::Bind).next();
+    let bound = bound.and_then(|placed| Some((placed, placement.scan_of(placed)?)));
+    let owner =
+        bound.map(|(_, scanned)| scanned.survey().owner).map(|(uid, gid)| User { uid, gid });
+    let image = image::prepare(options, engine, spec, owner).await?;
 
-    let (mut plan, mut launch) = (Plan::new(&image), describe(backend, &image, origin.clone()));
-    let mut contained = contained(spec, spec.gate().is_watching());
-    let mut volumes = vec![own[1], own[2]];
-    let has_linked_git = origin.as_ref().is_some_and(|origin| origin.linked_git().is_some());
-    let is_read_only = matches!(source, WorkspaceSource::ReadOnly(_));
-    let mut _covers = None;
-    if let Some(origin) = direct {
-        let (directory, ignored) = workspace::mount_directly(spec, origin, &mut plan.mounts)?;
-        launch.files.push((GIT_IGNORE.into(), ignored));
-        (launch.supply, contained.is_direct, _covers) = (Supply::ShownAlone, true, Some(directory));
-        contained.shared.push(OsBytes::new(path));
-    } else if !is_read_only {
-        launch.supply = if obstacle.is_some() { Supply::Mirrored } else { Supply::Copied };
-        launch.notes.extend(obstacle.map(|reason| format!("the workspace is copied, and its changes are applied after each command, because {reason}")));
-        volumes.push(path);
+    let mut container = ContainerPlan { mounts, ..image.container() };
+    let mut guest = sandbox_plan(spec, &placement);
+    let mut launch = with_progress(Launch::new(placement.clone()), options)
+        .with_env(USER_VARIABLES)
+        .with_image_env(image.env.clone())
+        .with_clone(files.clone);
+
+    // What is mounted over the secrets has to exist only until the container runs.
+    let mut _stand_ins = None;
+    if let Some((placed, scanned)) = bound {
+        let label = spec.identity().sandbox().to_string();
+        let directory = OwnedDirectory::new(&temporary_directory(), &label)?;
+        let covers = Covers::of(scanned, true);
+        let binds = covers.to_binds(placed, directory.path())?;
+        container.mounts.extend(binds.into_iter().map(Mount::Bind));
+        launch = launch.with_file(GIT_IGNORE, covers.git_ignore);
+        guest.is_direct = true;
+        guest.shared.push(OsBytes::new(&placed.target));
+        _stand_ins = Some(directory);
     }
-    let loader;
-    (loader, plan.loader) = load(backend, engine, spec, &image, origin.as_deref()).await?.unzip();
-    volumes.extend((has_linked_git && !is_read_only).then_some(own[3]));
-    plan.mounts.extend(written_volumes(spec).map(|path| (path.into(), Mount::Volume)));
-    contained.scratch = volumes.iter().map(OsBytes::new).collect();
-    // The image's own volumes are writable too, so they are labelled and count towards the disk limit.
-    let others = Vec::from_iter(image.volumes.iter().map(Path::new).filter(|volume| {
-        loader.is_none()
-            && !own.contains(volume)
-            && spec.volumes().iter().all(|named| named.path != *volume)
-    }));
-    contained.shared.extend(others.iter().map(OsBytes::new));
-    plan.mounts.extend(
-        volumes
-            .into_iter()
-            .chain(others)
-            .map(|volume| (volume.into(), Mount::Volume))
-            .chain(readable),
-    );
-    launch.contained = Some(contained);
 
-    let launched = container::launch(backend, engine, spec, plan, launch, clone).await;
+    let loader = load_read_only(options, engine, spec, &image, &placement).await?;
+    match &loader {
+        Some(loader) => container.loader = Some(loader.container_id.clone()),
+        // The image's own volumes are writable too, so they are labelled and count towards the disk limit.
+        None => {
+            for volume in image.volumes.iter().map(Path::new) {
+                if container.mounts.iter().all(|mount| mount.target() != volume) {
+                    guest.shared.push(OsBytes::new(volume));
+                    container.mounts.push(Mount::Volume(volume.into()));
+                }
+            }
+        }
+    }
+
+    let launched =
+        container::launch(options, engine, spec, container, launch.contained(guest)).await;
     if let Some(loader) = loader {
-        loader.destroy().await?;
+        loader.sandbox.destroy().await?;
     }
-    Ok(launched?.0)
+    Ok(launched?.sandbox)
 }
 
-fn describe(backend: &DockerBackend, image: &Image, origin: Option<Arc<HostWorkspace>>) -> Launch {
-    let (mut launch, backend) =
-        (cofferdam_host::container::launch(image.env.clone(), origin), backend.clone());
-    launch.observer = Observer(Some(Arc::new(move |files, size| {
-        backend.tell(Progress::Copying { files, size: ByteSize::bytes(size) })
-    })));
-    launch
+fn with_progress(launch: Launch, options: &Options) -> Launch {
+    let options = options.clone();
+    launch.on_copy_progress(move |files, size| {
+        options.report(Progress::Copying { files, size: ByteSize::bytes(size) });
+    })
 }
 
-/// A guest cannot fill a volume that is read-only to it, so another container does that first.
-async fn load(
-    backend: &DockerBackend,
+/// Starts a container that fills the volumes of the read-only copies, if there are any.
+async fn load_read_only(
+    options: &Options,
     engine: &Engine,
     spec: &Spec,
     image: &Image,
-    origin: Option<&HostWorkspace>,
-) -> Result<Option<(Box<dyn Sandbox>, String)>> {
-    let loads = read_only(spec, origin);
-    let filled = Vec::from_iter(loads.iter().map(|load| load.target.as_path()));
+    placement: &Placement,
+) -> Result<Option<Launched>> {
+    let copies = placement.with_method(Method::ReadOnlyCopy);
+    let filled: Vec<&Path> = copies.map(|placed| placed.target.as_path()).collect();
     if filled.is_empty() {
         return Ok(None);
     }
-    let (mut plan, mut launch) = (Plan::new(image), describe(backend, image, None));
-    let others = image.volumes.iter().map(Path::new).filter(|volume| !filled.contains(volume));
-    plan.mounts
-        .extend(filled.iter().copied().chain(others).map(|path| (path.into(), Mount::Volume)));
-    launch.role = Role::Loader;
-    launch.contained.insert(contained(spec, false)).scratch =
-        filled.iter().map(OsBytes::new).collect();
-    launch.loads = loads;
-    container::launch(backend, engine, spec, plan, launch, None).await.map(Some)
+    let of_image = image.volumes.iter().map(Path::new).filter(|volume| !filled.contains(volume));
+    let volumes = filled.iter().copied().chain(of_image);
+    let mounts = volumes.map(|target| Mount::Volume(target.into())).collect();
+    let container = ContainerPlan { mounts, ..image.container() };
+
+    let mut guest = helper_plan(spec);
+    guest.scratch = filled.iter().map(OsBytes::new).collect();
+    let launch = with_progress(Launch::loader(placement.clone(), "/"), options).contained(guest);
+    container::launch(options, engine, spec, container, launch).await.map(Some)
 }

@@ -6,13 +6,14 @@ use std::time::{Duration, UNIX_EPOCH};
 use bollard::models::ContainerSummaryStateEnum as State;
 use bollard::query_parameters::ListContainersOptionsBuilder;
 use cofferdam_core::{Error, Result};
-use cofferdam_host::leftovers::{is_alive, sweep, temporary_directory};
+use cofferdam_leftovers::{is_alive, temporary_directory};
+use cofferdam_workspace::sweep;
 
 use crate::container::{self, OWNER_LABEL};
 use crate::engine::Engine;
 
 /// No live owner, on whatever machine, keeps a container that is not running for this long.
-const SURELY_ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) async fn collect(engine: &Engine) -> Result<Vec<String>> {
     let (labelled, mut removed) = (HashMap::from([("label", vec![OWNER_LABEL])]), Vec::new());
@@ -36,7 +37,7 @@ pub(crate) async fn collect(engine: &Engine) -> Result<Vec<String>> {
         .elapsed()
         .unwrap_or_default();
         let is_stale = matches!(found.state, Some(State::CREATED | State::EXITED | State::DEAD))
-            && age > SURELY_ABANDONED;
+            && age > ABANDONED_AFTER;
         if let Some(id) =
             found.id.filter(|_| is_alive(owner).map_or(is_stale, |is_alive| !is_alive))
         {

@@ -1,4 +1,5 @@
-//! Sandboxes in hardened containers, on Docker or Podman. It may use the core and host crates.
+//! Sandboxes in hardened containers, on Docker or Podman. It may use the core, host,
+//! workspace, image and leftovers crates.
 //!
 //! ```no_run
 //! use cofferdam_core::{Command, SandboxBuilder};
@@ -18,8 +19,10 @@ mod create;
 mod engine;
 mod garbage;
 mod image;
+mod mounts;
+mod options;
 mod progress;
-mod workspace;
 
-pub use backend::{DockerBackend, Pull};
+pub use backend::DockerBackend;
+pub use options::Pull;
 pub use progress::Progress;

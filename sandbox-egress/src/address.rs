@@ -49,17 +49,17 @@ pub(crate) fn exposure(address: IpAddr) -> Exposure {
 
 /// What the policy says of one name and one of its addresses.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Leave {
+pub(crate) struct AddressGrant {
     pub(crate) is_exact_name: bool,
     pub(crate) is_pinned_or_named: bool,
 }
 
 /// Says why an address may not be dialled.
-pub(crate) fn objection(address: IpAddr, leave: Leave) -> Option<&'static str> {
+pub(crate) fn objection(address: IpAddr, grant: AddressGrant) -> Option<&'static str> {
     match exposure(address) {
-        _ if leave.is_pinned_or_named => None,
+        _ if grant.is_pinned_or_named => None,
         Exposure::Public => None,
-        Exposure::Private if leave.is_exact_name => None,
+        Exposure::Private if grant.is_exact_name => None,
         Exposure::Private => {
             Some("a private address, which needs a rule on the exact name or on the address")
         }
@@ -75,8 +75,12 @@ mod tests {
 
     #[test]
     fn a_wildcard_reaches_public_addresses_an_exact_name_private_ones_and_a_pin_all() {
-        let leaves = [(false, false), (true, false), (false, true)]
-            .map(|(is_exact_name, is_pinned_or_named)| Leave { is_exact_name, is_pinned_or_named });
+        let leaves = [(false, false), (true, false), (false, true)].map(
+            |(is_exact_name, is_pinned_or_named)| AddressGrant {
+                is_exact_name,
+                is_pinned_or_named,
+            },
+        );
         for (addresses, reached) in [
             ("203.0.113.7 172.32.0.1 2001:db8::1 64:ff9b::cb00:7107", [true, true, true]),
             (
@@ -90,7 +94,7 @@ mod tests {
         ] {
             for address in addresses.split(' ') {
                 assert_eq!(
-                    leaves.map(|leave| objection(address.parse().unwrap(), leave).is_none()),
+                    leaves.map(|grant| objection(address.parse().unwrap(), grant).is_none()),
                     reached,
                     "{address}"
                 );

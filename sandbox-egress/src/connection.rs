@@ -12,43 +12,45 @@ use serde_json::json;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::dial::{Dialled, PATIENCE};
-use crate::gateway::Shared;
+use crate::dial::{DIAL_TIMEOUT, Dialled};
+use crate::duplex::pump;
 use crate::http::{self, Service, Upstream};
 use crate::link::Link;
-use crate::meter::{Metered, Seat};
-use crate::preface::{Preface, Rewound, classify, sniff};
+use crate::meter::{ConnectionPermit, Metered};
+use crate::preface::{Preface, Replayed, classify, sniff};
 use crate::refusal::Refusal;
-use crate::{Client, Duplex, lock};
+use crate::state::GatewayState;
+use crate::sync::lock;
+use crate::{Client, Duplex};
 
 /// How long a refused client has to show that it could read an explanation.
-const MOMENT: Duration = Duration::from_secs(2);
+const SNIFF_TIMEOUT: Duration = Duration::from_secs(2);
 /// A fatal TLS alert: access denied.
 const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 /// How many of a client's first messages may turn out to start TLS, as in STARTTLS.
-const LATE_HELLO: usize = 8;
+const MOST_MESSAGES_BEFORE_TLS: usize = 8;
 
 type Stream = Box<dyn Duplex>;
 
 pub(crate) async fn serve(
-    shared: Arc<Shared>,
+    state: Arc<GatewayState>,
     to: SocketAddr,
     stream: Stream,
     client: Box<dyn Client>,
-    mut seat: Seat,
+    mut connection_permit: ConnectionPermit,
 ) {
-    let endpoint = shared.endpoint(shared.names.host_at(to.ip()), to.port());
-    let (link, began) = (Link::new(shared, endpoint, client), Instant::now());
+    let endpoint = state.endpoint(state.names.host_at(to.ip()), to.port());
+    let (link, began) = (Link::new(state, endpoint, client), Instant::now());
     let mut permit = None;
     let work = async {
-        let admitted = match seat.breach.take() {
+        let admitted = match connection_permit.breach.take() {
             Some((rule, reason)) => Err(link.refuse(rule, reason).await),
             None => link.admit(&Action::Connect(link.endpoint.clone()), None).await,
         };
         match admitted {
             Ok((granted, approved)) => {
                 permit = Some(granted);
-                carry(&link, stream, approved).await
+                forward(&link, stream, approved).await
             }
             Err(refusal) => explain(&link, stream, refusal).await,
         }
@@ -59,25 +61,25 @@ pub(crate) async fn serve(
         () = link.stop.cancelled() => Err(Refusal::upstream("the gateway ended it")),
     };
     link.stop.cancel();
-    if link.tally.is_cut_off.load(Relaxed) {
-        let (rule, reason) = link.shared.meter.spent();
+    if link.counts.is_cut_off.load(Relaxed) {
+        let (rule, reason) = link.state.meter.spent();
         link.refuse(rule, reason).await;
     }
     if let Some(permit) = permit {
         let details = json!({
             "address": *lock(&link.address),
-            "sent": link.tally.sent.load(Relaxed),
-            "received": link.tally.received.load(Relaxed),
+            "sent": link.counts.sent.load(Relaxed),
+            "received": link.counts.received.load(Relaxed),
             "duration_ms": began.elapsed().as_millis() as u64,
             "error": result.as_ref().err().map(|refusal| &refusal.message),
         });
         let outcome = if result.is_ok() { Outcome::Success } else { Outcome::Failure };
-        link.shared.traffic.finish(permit, outcome, details).await.ok();
+        link.state.traffic.finish(permit, outcome, details).await.ok();
     }
-    link.shared.stop.run_until_cancelled(link.client.close()).await;
+    link.state.stop.run_until_cancelled(link.client.close()).await;
 }
 
-async fn carry(
+async fn forward(
     link: &Arc<Link>,
     mut stream: Stream,
     approved: Option<Approved>,
@@ -100,7 +102,7 @@ async fn carry(
         preface
     } else {
         let stalled = |_| Refusal::upstream("the client sent nothing for 30 seconds");
-        timeout(PATIENCE, sniff(&mut stream, &mut seen))
+        timeout(DIAL_TIMEOUT, sniff(&mut stream, &mut seen))
             .await
             .map_err(stalled)?
             .map_err(Refusal::upstream)?
@@ -108,8 +110,8 @@ async fn carry(
     if seen.is_empty() && (is_web || is_inspected) {
         return stream.shutdown().await.map_err(Refusal::upstream);
     }
-    let mut stream = Rewound { seen: seen.into(), rest: stream };
-    let is_opened = is_inspected || link.shared.leases.go_to(&link.endpoint);
+    let mut stream = Replayed { seen: seen.into(), rest: stream };
+    let is_opened = is_inspected || link.state.leases.go_to(&link.endpoint);
     let service = |upstream| {
         Service::new(link.clone(), Ok(upstream), approved.clone().filter(|_| !is_inspected))
     };
@@ -213,7 +215,7 @@ async fn relay(link: &Link, client: impl Duplex, server: Metered) -> Result<(), 
         (io::split(client), io::split(server));
     let up = async {
         let mut buffer = Vec::with_capacity(16 << 10);
-        for _ in 0..LATE_HELLO {
+        for _ in 0..MOST_MESSAGES_BEFORE_TLS {
             if from_client.read_buf(&mut buffer).await.map_err(Refusal::upstream)? == 0 {
                 break;
             }
@@ -228,29 +230,12 @@ async fn relay(link: &Link, client: impl Duplex, server: Metered) -> Result<(), 
     tokio::try_join!(up, pump(from_server, &mut to_client, Vec::with_capacity(4096))).map(drop)
 }
 
-/// Copies to the end, and passes that on too. The buffer grows only with the traffic.
-pub(crate) async fn pump(
-    mut from: impl io::AsyncRead + Unpin,
-    to: &mut (impl io::AsyncWrite + Unpin),
-    mut buffer: Vec<u8>,
-) -> Result<(), Refusal> {
-    const LARGEST: usize = 128 << 10;
-    while from.read_buf(&mut buffer).await.map_err(Refusal::upstream)? > 0 {
-        to.write_all(&buffer).await.and(to.flush().await).map_err(Refusal::upstream)?;
-        let wanted = (2 * buffer.len()).min(LARGEST);
-        buffer.clear();
-        buffer.reserve_exact(wanted);
-    }
-    to.shutdown().await.ok();
-    Ok(())
-}
-
 /// Tells an HTTP client why it is refused. Any other is reset.
 async fn explain(link: &Arc<Link>, mut stream: Stream, refusal: Refusal) -> Result<(), Refusal> {
     let mut seen = Vec::with_capacity(2048);
-    let preface = timeout(MOMENT, sniff(&mut stream, &mut seen)).await;
+    let preface = timeout(SNIFF_TIMEOUT, sniff(&mut stream, &mut seen)).await;
     let (stream, service) = (
-        Rewound { seen: seen.into(), rest: stream },
+        Replayed { seen: seen.into(), rest: stream },
         Service::new(link.clone(), Err(refusal.clone()), None),
     );
     let told = async {
@@ -264,6 +249,6 @@ async fn explain(link: &Arc<Link>, mut stream: Stream, refusal: Refusal) -> Resu
             _ => Ok(()),
         }
     };
-    timeout(PATIENCE, told).await.ok();
+    timeout(DIAL_TIMEOUT, told).await.ok();
     Err(refusal)
 }

@@ -1,34 +1,28 @@
 //! From a permitted endpoint to a socket, directly or through the host's own proxy.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use cofferdam_core::network::{Endpoint, Host, Resolver};
+use cofferdam_core::network::{Endpoint, Host};
 use cofferdam_core::{Action, Verdict};
 use futures_util::future::select_ok;
 use hyper::header::HeaderValue;
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::client::proxy::matcher::Intercept;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::address::{Exposure, Leave, exposure, objection};
+use crate::address::{AddressGrant, Exposure, exposure, objection};
 use crate::link::Link;
-use crate::lock;
 use crate::meter::Metered;
 use crate::refusal::Refusal;
+use crate::sync::lock;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Before the next address is tried as well (RFC 8305).
-const HEAD_START: Duration = Duration::from_millis(250);
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 16;
 const LONGEST_PROXY_ANSWER: usize = 16 << 10;
-
-pub(crate) struct Dialler {
-    resolver: Option<Arc<dyn Resolver>>,
-    proxies: OnceLock<Matcher>,
-}
 
 pub(crate) struct Dialled {
     pub(crate) stream: Metered,
@@ -44,44 +38,29 @@ pub(crate) enum Path {
     Forwarded(Option<HeaderValue>),
 }
 
-impl Dialler {
-    pub(crate) fn new(resolver: Option<Arc<dyn Resolver>>) -> Self {
-        Self { resolver, proxies: OnceLock::new() }
-    }
-
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        match &self.resolver {
-            Some(resolver) => resolver.resolve(name).await,
-            None => Ok(tokio::net::lookup_host((name, 0)).await?.map(|found| found.ip()).collect()),
-        }
-    }
-
-    fn proxy(&self, endpoint: &Endpoint) -> Option<Intercept> {
-        let scheme = if endpoint.port == 80 { "http" } else { "https" };
-        self.proxies
-            .get_or_init(Matcher::from_env)
-            .intercept(&format!("{scheme}://{endpoint}").parse().ok()?)
-    }
-}
-
 impl Link {
     /// `is_plain_http` says that nothing but HTTP requests will be sent.
     pub(crate) async fn dial(&self, is_plain_http: bool) -> Result<Dialled, Refusal> {
         let late = |_| Refusal::upstream(format_args!("{} did not answer in time", self.endpoint));
-        let (socket, path) = timeout(PATIENCE, self.open(is_plain_http)).await.map_err(late)??;
+        let (socket, path) =
+            timeout(DIAL_TIMEOUT, self.open(is_plain_http)).await.map_err(late)??;
         socket.set_nodelay(true).ok();
         Ok(Dialled {
-            stream: Metered { socket, meter: self.shared.meter.clone(), tally: self.tally.clone() },
+            stream: Metered {
+                socket,
+                meter: self.state.meter.clone(),
+                counts: self.counts.clone(),
+            },
             path,
         })
     }
 
     async fn open(&self, is_plain_http: bool) -> Result<(TcpStream, Path), Refusal> {
-        let (endpoint, dialler) = (&self.endpoint, &self.shared.dialler);
+        let (endpoint, dialler) = (&self.endpoint, &self.state.dialler);
         let failed =
             |error: io::Error| Refusal::upstream(format_args!("cannot reach {endpoint}: {error}"));
         let pin = match &endpoint.host {
-            Host::Name(name) => self.shared.traffic.network().pins.get(name).copied(),
+            Host::Name(name) => self.state.traffic.network().pins.get(name).copied(),
             Host::Address(_) => None,
         };
         let found = match (&endpoint.host, pin) {
@@ -120,8 +99,8 @@ impl Link {
 
     /// The rule and the reason against dialling one of the endpoint's addresses.
     fn objection(&self, address: IpAddr, is_pinned: bool) -> Option<(String, String)> {
-        let (shared, mut resolved) = (&self.shared, self.endpoint.clone());
-        let decide = |endpoint| shared.traffic.gate().decide(&Action::Connect(endpoint));
+        let (state, mut resolved) = (&self.state, self.endpoint.clone());
+        let decide = |endpoint| state.traffic.gate().decide(&Action::Connect(endpoint));
         resolved.address = Some(address);
         let decision = decide(resolved);
         if decision.verdict() == Verdict::Deny {
@@ -130,22 +109,22 @@ impl Link {
                 format!("it leads to {address}, which is denied"),
             ));
         }
-        let (host, is_index) = (Host::Address(address), shared.registries.is_index(&self.endpoint));
-        let network = shared.traffic.network();
+        let (host, is_index) = (Host::Address(address), state.registries.is_index(&self.endpoint));
+        let network = state.traffic.network();
         let is_named =
             network.routes_to(&host).any(|route| route.open_ports().contains(&self.endpoint.port));
         let is_dialled_as_such = host == self.endpoint.host;
         let by_address = decide(Endpoint::new(host, self.endpoint.port)).verdict();
         let is_let_through =
             by_address == Verdict::Allow || (by_address == Verdict::Ask && is_dialled_as_such);
-        let leave = Leave {
+        let grant = AddressGrant {
             is_exact_name: is_index
                 || network.routes_to(&self.endpoint.host).any(|route| route.may_be_private),
             is_pinned_or_named: is_pinned
                 || (is_named && is_let_through)
                 || (is_index && is_dialled_as_such),
         };
-        objection(address, leave)
+        objection(address, grant)
             .map(|kind| ("gateway.addresses".into(), format!("it leads to {address}, {kind}")))
     }
 }
@@ -156,13 +135,13 @@ async fn race(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     };
     let first = TcpStream::connect(first);
     tokio::pin!(first);
-    let first_result = match timeout(HEAD_START, &mut first).await {
+    let first_result = match timeout(NEXT_ADDRESS_DELAY, &mut first).await {
         Ok(result) if result.is_ok() || addresses.len() == 1 => return result,
         failed_or_slow => failed_or_slow.ok(),
     };
     let attempt = |(turn, address): (u32, SocketAddr)| {
         Box::pin(async move {
-            sleep(HEAD_START * turn).await;
+            sleep(NEXT_ADDRESS_DELAY * turn).await;
             TcpStream::connect(address).await
         })
     };

@@ -1,77 +1,30 @@
 //! One sandbox's gateway, as its backend sees it.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Spec, Traffic};
-use cofferdam_core::network::{Endpoint, Host};
-use cofferdam_core::{CredentialBroker, Result, SecretString, async_trait};
+use cofferdam_core::backend::Spec;
+use cofferdam_core::{Result, SecretString};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::dial::Dialler;
+use crate::dialler::Dialler;
 use crate::leases::Leases;
 use crate::meter::Meter;
-use crate::names::{self, Names};
+use crate::names::Names;
 use crate::packages::Registries;
+use crate::state::GatewayState;
 use crate::tls::{Authority, Trust};
-use crate::{Duplex, Scrubber, Setup, connection, setup};
+use crate::{Answer, Brokers, Client, Duplex, Scrubber, Setup, connection, lookup, setup};
 
 /// Beyond these, a query goes unanswered, and its client asks again.
 const MOST_QUERIES: usize = 4096;
 
-/// Finds the broker that a source names.
-pub type Brokers = fn(&Spec, &str) -> Result<Arc<dyn CredentialBroker>>;
-
-/// What is known of the other end of a connection, beside its bytes.
-#[async_trait]
-pub trait Client: Send + Sync + 'static {
-    /// Says whether the connection now waits for a person.
-    fn set_waiting(&self, is_waiting: bool);
-
-    /// Returns when the client can no longer be answered.
-    async fn gone(&self);
-
-    /// Ends the connection, once its stream has been dropped, and waits until that is done.
-    async fn close(&self);
-}
-
-/// The answer to a DNS query.
-#[derive(Debug)]
-pub struct Answer {
-    /// The DNS message.
-    pub packet: Vec<u8>,
-    /// The address that it names, and the ports to listen on there before it is delivered.
-    pub listen: Option<(Ipv4Addr, Vec<u16>)>,
-}
-
 /// The gateway of one sandbox. End it with [`shut_down`](Self::shut_down).
 #[derive(Clone)]
-pub struct Gateway(Arc<Shared>);
-
-pub(crate) struct Shared {
-    pub(crate) traffic: Traffic,
-    pub(crate) names: Names,
-    pub(crate) meter: Arc<Meter>,
-    pub(crate) dialler: Dialler,
-    pub(crate) authority: Authority,
-    pub(crate) trust: Trust,
-    pub(crate) leases: Arc<Leases>,
-    pub(crate) registries: Registries,
-    pub(crate) tasks: TaskTracker,
-    pub(crate) stop: CancellationToken,
-    queries: Arc<Semaphore>,
-}
-
-impl Shared {
-    pub(crate) fn endpoint(&self, host: Host, port: u16) -> Endpoint {
-        let mut endpoint = Endpoint::new(host, port);
-        endpoint.registry = self.registries.ecosystem_at(&endpoint);
-        endpoint
-    }
-}
+pub struct Gateway(Arc<GatewayState>);
 
 impl Gateway {
     /// Prepares the gateway that the policy asks for, if any, and what the sandbox needs to use it.
@@ -79,7 +32,7 @@ impl Gateway {
     pub fn prepare(spec: &Spec, brokers: Brokers) -> Result<Option<(Self, Setup)>> {
         let Some(traffic) = spec.traffic() else { return Ok(None) };
         let (network, registries) = (traffic.network(), Registries::locate(&traffic.network())?);
-        let shared = Shared {
+        let state = GatewayState {
             names: Names::default(),
             meter: Arc::new(Meter::new(&network.limits)),
             dialler: Dialler::new(spec.resolver()),
@@ -92,31 +45,33 @@ impl Gateway {
             stop: CancellationToken::new(),
             queries: Arc::new(Semaphore::new(MOST_QUERIES)),
         };
-        let setup = setup::describe(&shared, &network);
-        Ok(Some((Self(Arc::new(shared)), setup)))
+        let mut setup = setup::describe(&network, &state.trust, &state.authority);
+        setup.env.extend(state.leases.placeholders());
+        state.registries.describe(&mut setup);
+        Ok(Some((Self(Arc::new(state)), setup)))
     }
 
     /// Takes a DNS message, and replies if it is a query.
     pub fn query(&self, packet: Vec<u8>, reply: impl FnOnce(Answer) + Send + 'static) {
-        let (shared, Ok(turn)) = (self.0.clone(), self.0.queries.clone().try_acquire_owned())
-        else {
-            return;
-        };
+        let Ok(permit) = self.0.queries.clone().try_acquire_owned() else { return };
+        let state = self.0.clone();
         self.0.tasks.spawn(self.0.stop.clone().run_until_cancelled_owned(async move {
-            names::answer(&shared, &packet).await.map(reply);
-            drop(turn);
+            if let Some(answer) = lookup::answer(&state, &packet).await {
+                reply(answer);
+            }
+            drop(permit);
         }));
     }
 
     /// Takes a connection to this address in the sandbox. If it is dropped unclosed, reset it.
     pub fn connect(&self, to: SocketAddr, stream: impl Duplex, client: impl Client) {
-        if let Some(seat) = self.0.meter.seat() {
+        if let Some(connection_permit) = self.0.meter.admit_connection() {
             self.0.tasks.spawn(connection::serve(
                 self.0.clone(),
                 to,
                 Box::new(stream),
                 Box::new(client),
-                seat,
+                connection_permit,
             ));
         }
     }

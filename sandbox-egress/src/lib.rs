@@ -12,13 +12,19 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod aws;
+mod body;
+mod client;
 mod connection;
 mod dial;
+mod dialler;
 mod dns;
+mod duplex;
 mod gateway;
 mod http;
 mod leases;
 mod link;
+mod lookup;
 mod meter;
 mod names;
 mod packages;
@@ -26,65 +32,17 @@ mod preface;
 mod refusal;
 mod scrub;
 mod setup;
+mod state;
+mod sync;
 mod tls;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use gateway::{Answer, Brokers, Client, Gateway};
+pub use client::Client;
+pub use duplex::Duplex;
+pub use gateway::Gateway;
+pub use leases::Brokers;
+pub use lookup::Answer;
 pub use scrub::Scrubber;
 pub use setup::{Setup, names_addresses};
-use tokio::io::{AsyncRead, AsyncWrite};
-
-/// A byte stream in both directions.
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for T {}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Implements the writing half of a wrapper by one of its fields.
-macro_rules! write_through {
-    ($wrapper:ident . $field:tt) => {
-        impl<S: tokio::io::AsyncWrite + Unpin> tokio::io::AsyncWrite for $wrapper<S> {
-            fn poll_write(
-                mut self: Pin<&mut Self>,
-                context: &mut Context<'_>,
-                data: &[u8],
-            ) -> Poll<io::Result<usize>> {
-                Pin::new(&mut self.$field).poll_write(context, data)
-            }
-
-            fn poll_write_vectored(
-                mut self: Pin<&mut Self>,
-                context: &mut Context<'_>,
-                data: &[io::IoSlice<'_>],
-            ) -> Poll<io::Result<usize>> {
-                Pin::new(&mut self.$field).poll_write_vectored(context, data)
-            }
-
-            fn is_write_vectored(&self) -> bool {
-                self.$field.is_write_vectored()
-            }
-
-            fn poll_flush(
-                mut self: Pin<&mut Self>,
-                context: &mut Context<'_>,
-            ) -> Poll<io::Result<()>> {
-                Pin::new(&mut self.$field).poll_flush(context)
-            }
-
-            fn poll_shutdown(
-                mut self: Pin<&mut Self>,
-                context: &mut Context<'_>,
-            ) -> Poll<io::Result<()>> {
-                Pin::new(&mut self.$field).poll_shutdown(context)
-            }
-        }
-    };
-}
-use write_through;
 
 /// Ways in to the private parsers, for `scripts/fuzz`.
 #[cfg(fuzzing)]

@@ -8,15 +8,16 @@ use cofferdam_core::network::Endpoint;
 use cofferdam_core::{Action, Permit, Verdict};
 use tokio_util::sync::CancellationToken;
 
-use crate::gateway::Shared;
-use crate::meter::Tally;
+use crate::Client;
+use crate::meter::ByteCounts;
 use crate::refusal::Refusal;
-use crate::{Client, lock};
+use crate::state::GatewayState;
+use crate::sync::lock;
 
 pub(crate) struct Link {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) state: Arc<GatewayState>,
     pub(crate) endpoint: Endpoint,
-    pub(crate) tally: Arc<Tally>,
+    pub(crate) counts: Arc<ByteCounts>,
     /// The address that was dialled last.
     pub(crate) address: Mutex<Option<IpAddr>>,
     /// Ends the connection, and every task that serves it.
@@ -30,15 +31,15 @@ pub(crate) struct Wait<'a>(&'a Link);
 
 impl Link {
     pub(crate) fn new(
-        shared: Arc<Shared>,
+        state: Arc<GatewayState>,
         endpoint: Endpoint,
         client: Box<dyn Client>,
     ) -> Arc<Self> {
-        let stop = shared.stop.child_token();
+        let stop = state.stop.child_token();
         Arc::new(Self {
-            shared,
+            state,
             endpoint,
-            tally: Arc::default(),
+            counts: Arc::default(),
             address: Mutex::default(),
             stop,
             client,
@@ -49,7 +50,7 @@ impl Link {
     /// Whether rules must see each request.
     pub(crate) fn is_inspected(&self) -> bool {
         let (Endpoint { host, port, registry, .. }, network) =
-            (&self.endpoint, self.shared.traffic.network());
+            (&self.endpoint, self.state.traffic.network());
         registry.is_some()
             || network
                 .routes
@@ -76,14 +77,14 @@ impl Link {
         action: &Action,
         earlier: Option<&Approved>,
     ) -> Result<(Permit, Option<Approved>), Refusal> {
-        let traffic = &self.shared.traffic;
+        let traffic = &self.state.traffic;
         let _wait = (traffic.gate().decide(action).verdict() == Verdict::Ask).then(|| self.wait());
         Ok(traffic.admit(action, earlier).await?)
     }
 
     /// Refuses the connection itself, whatever the policy has said of it.
     pub(crate) async fn refuse(&self, rule: &str, reason: impl Into<String>) -> Refusal {
-        self.shared
+        self.state
             .traffic
             .refuse(&Action::Connect(self.endpoint.clone()), rule, reason)
             .await
@@ -91,7 +92,7 @@ impl Link {
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
-        self.shared.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
+        self.state.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 }
 

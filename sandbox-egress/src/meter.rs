@@ -14,19 +14,19 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::lock;
+use crate::sync::lock;
 
 pub(crate) const RATE_RULE: &str = "network.rate";
 /// So many connections beyond the limit are told why they are refused. Further ones are reset.
-const STANDING_ROOM: usize = 64;
+const MOST_EXPLAINED_REFUSALS: usize = 64;
 
 /// A limit's key in the policy, and the reason to give.
 pub(crate) type Breach = (&'static str, String);
 
 pub(crate) struct Meter {
     connections: u32,
-    seats: Arc<Semaphore>,
-    standing_room: Arc<Semaphore>,
+    connection_permits: Arc<Semaphore>,
+    refusal_permits: Arc<Semaphore>,
     rate: u32,
     /// How many requests may go now, and since when.
     bucket: Mutex<(f64, Instant)>,
@@ -35,7 +35,7 @@ pub(crate) struct Meter {
 }
 
 /// Held for as long as a connection is open.
-pub(crate) struct Seat {
+pub(crate) struct ConnectionPermit {
     _held: OwnedSemaphorePermit,
     pub(crate) breach: Option<Breach>,
 }
@@ -46,8 +46,8 @@ impl Meter {
             (limits.connections.unwrap_or(1024), limits.rate.unwrap_or(50_000));
         Self {
             connections,
-            seats: Arc::new(Semaphore::new(connections as usize)),
-            standing_room: Arc::new(Semaphore::new(STANDING_ROOM)),
+            connection_permits: Arc::new(Semaphore::new(connections as usize)),
+            refusal_permits: Arc::new(Semaphore::new(MOST_EXPLAINED_REFUSALS)),
             rate,
             bucket: Mutex::new((rate.into(), Instant::now())),
             most_sent: limits.sent.unwrap_or(ByteSize::gib(10)),
@@ -55,15 +55,18 @@ impl Meter {
         }
     }
 
-    pub(crate) fn seat(&self) -> Option<Seat> {
-        if let Ok(held) = self.seats.clone().try_acquire_owned() {
-            return Some(Seat { _held: held, breach: self.charge().err() });
+    pub(crate) fn admit_connection(&self) -> Option<ConnectionPermit> {
+        if let Ok(held) = self.connection_permits.clone().try_acquire_owned() {
+            return Some(ConnectionPermit { _held: held, breach: self.charge().err() });
         }
         let breach = Some((
             "network.connections",
             format!("{} connections are open already", self.connections),
         ));
-        Some(Seat { _held: self.standing_room.clone().try_acquire_owned().ok()?, breach })
+        Some(ConnectionPermit {
+            _held: self.refusal_permits.clone().try_acquire_owned().ok()?,
+            breach,
+        })
     }
 
     /// Counts one request.
@@ -88,7 +91,7 @@ impl Meter {
 
 /// One client connection's traffic with its server.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct ByteCounts {
     pub(crate) sent: AtomicU64,
     pub(crate) received: AtomicU64,
     /// Whether the limit on bytes sent has stopped it.
@@ -99,7 +102,7 @@ pub(crate) struct Tally {
 pub(crate) struct Metered {
     pub(crate) socket: TcpStream,
     pub(crate) meter: Arc<Meter>,
-    pub(crate) tally: Arc<Tally>,
+    pub(crate) counts: Arc<ByteCounts>,
 }
 
 impl AsyncRead for Metered {
@@ -110,7 +113,7 @@ impl AsyncRead for Metered {
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
-        self.tally.received.fetch_add((buffer.filled().len() - before) as u64, Relaxed);
+        self.counts.received.fetch_add((buffer.filled().len() - before) as u64, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
@@ -125,14 +128,14 @@ impl AsyncWrite for Metered {
         let (wanted, most) = (data.len() as u64, self.meter.most_sent.as_u64());
         let reserve = |sent: u64| (sent < most).then(|| most.min(sent + wanted));
         let Ok(before) = self.meter.sent.fetch_update(Relaxed, Relaxed, reserve) else {
-            self.tally.is_cut_off.store(true, Relaxed);
+            self.counts.is_cut_off.store(true, Relaxed);
             return Poll::Ready(Err(io::Error::other(self.meter.spent().1)));
         };
         let reserved = wanted.min(most - before);
         let result = Pin::new(&mut self.socket).poll_write(context, &data[..reserved as usize]);
         let written = if let Poll::Ready(Ok(count)) = result { count as u64 } else { 0 };
         self.meter.sent.fetch_sub(reserved - written, Relaxed);
-        self.tally.sent.fetch_add(written, Relaxed);
+        self.counts.sent.fetch_add(written, Relaxed);
         result
     }
 

@@ -9,9 +9,9 @@ use bytes::{Buf, Bytes};
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-use crate::dial::PATIENCE;
+use crate::dial::DIAL_TIMEOUT;
 
-const LONGEST: usize = 64 << 10;
+const LONGEST_PREFACE: usize = 64 << 10;
 /// A client of another protocol may send a word, and wait for its answer.
 const REST_OF_LINE: Duration = Duration::from_millis(500);
 const HTTP2: &[u8] = b"PRI * HTTP/2";
@@ -99,8 +99,8 @@ pub(crate) async fn sniff(
         }
         let looks_like_http =
             seen.split(|byte| *byte == b' ').nth(1).is_some_and(|target| target.starts_with(b"/"));
-        let deadline = began + if is_tls || looks_like_http { PATIENCE } else { REST_OF_LINE };
-        let has_room = seen.len() < LONGEST;
+        let deadline = began + if is_tls || looks_like_http { DIAL_TIMEOUT } else { REST_OF_LINE };
+        let has_room = seen.len() < LONGEST_PREFACE;
         if !has_room
             || tokio::time::timeout_at(deadline, client.read_buf(seen)).await.unwrap_or(Ok(0))? == 0
         {
@@ -114,12 +114,12 @@ pub(crate) async fn sniff(
 }
 
 /// A stream with bytes that were already read put back in front.
-pub(crate) struct Rewound<S> {
+pub(crate) struct Replayed<S> {
     pub(crate) seen: Bytes,
     pub(crate) rest: S,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Rewound<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for Replayed<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -135,7 +135,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Rewound<S> {
     }
 }
 
-crate::write_through!(Rewound.rest);
+crate::duplex::write_through!(Replayed.rest);
 
 #[cfg(test)]
 mod tests {

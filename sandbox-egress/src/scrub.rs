@@ -7,10 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use memchr::memmem::Finder;
 
-use crate::lock;
+use crate::sync::lock;
 
 /// Replacing a shorter one would mangle ordinary text, and so give the secret away.
-const SHORTEST: usize = 4;
+const SHORTEST_SECRET: usize = 4;
 /// A stream that pauses may be waiting for an answer, so a start of up to this length is let go.
 const HARMLESS: usize = 7;
 
@@ -29,7 +29,7 @@ impl Secrets {
     pub(crate) fn add(&self, lease: u64, secret: &str, replacement: &str) {
         let mut needles = lock(&self.0);
         let needles = Arc::make_mut(&mut needles);
-        if secret.len() >= SHORTEST
+        if secret.len() >= SHORTEST_SECRET
             && !needles
                 .iter()
                 .any(|it| it.lease == lease && it.secret.needle() == secret.as_bytes())

@@ -8,7 +8,7 @@ use cofferdam_core::network::{Host, Network};
 use serde_json::json;
 use url::Url;
 
-use crate::gateway::Shared;
+use crate::tls::{Authority, Trust};
 
 /// Every backend can write here, at the cost of no further mount.
 const DIRECTORY: &str = "/dev/shm/.cofferdam";
@@ -68,11 +68,11 @@ pub fn names_addresses(network: &Network) -> bool {
             .any(|indexes| indexes.is_empty() || indexes.iter().any(is_address))
 }
 
-pub(crate) fn describe(shared: &Shared, network: &Network) -> Setup {
+pub(crate) fn describe(network: &Network, trust: &Trust, authority: &Authority) -> Setup {
     let mut setup = Setup::default();
-    let bundle = setup.file("ca.pem", shared.trust.bundle(shared.authority.certificate()));
+    let bundle = setup.file("ca.pem", trust.bundle(authority.certificate()));
     BUNDLE_VARIABLES.iter().for_each(|name| setup.set(name, &bundle));
-    let store = setup.file("ca.jks", shared.trust.java_store(shared.authority.certificate()));
+    let store = setup.file("ca.jks", trust.java_store(authority.certificate()));
     setup.set(
         "JAVA_TOOL_OPTIONS",
         format!("-Djavax.net.ssl.trustStore={store} -Djavax.net.ssl.trustStoreType=JKS"),
@@ -94,8 +94,6 @@ pub(crate) fn describe(shared: &Shared, network: &Network) -> Setup {
             .addresses
             .extend(route.open_ports().into_iter().filter_map(|port| Some((range.clone()?, port))));
     }
-    setup.env.extend(shared.leases.placeholders());
-    shared.registries.describe(&mut setup);
     setup
 }
 

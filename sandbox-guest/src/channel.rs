@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use cofferdam_wire::pod::Veil;
-use cofferdam_wire::wall::MAX_PLAN;
+use cofferdam_wire::namespaces::MAX_PLAN;
+use cofferdam_wire::pod::OutputCipher;
 use cofferdam_wire::{CONTROL, Event, Failure, Fault, Lane, MAX_DATA, data_header, encode_message};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, write, writev};
@@ -16,10 +16,10 @@ use rustix::io::{Errno, write, writev};
 use crate::error::{Context, Result, failure};
 
 /// From this size, writing a frame by itself costs less than copying it.
-const WORTH_A_CALL: usize = 16 << 10;
+const SMALLEST_UNBUFFERED_FRAME: usize = 16 << 10;
 
 static HAS_OWN_OUTPUT: AtomicBool = AtomicBool::new(false);
-static VEIL: Mutex<Option<Veil>> = Mutex::new(None);
+static OUTPUT_CIPHER: Mutex<Option<OutputCipher>> = Mutex::new(None);
 static IS_OPEN: AtomicBool = AtomicBool::new(true);
 
 /// The channel arrives as standard input, which carries both directions if it is a socket of ours.
@@ -35,10 +35,10 @@ pub(crate) fn write_to_standard_output() {
     HAS_OWN_OUTPUT.store(true, Relaxed);
 }
 
-pub(crate) fn wait_for_input(patience: Duration) -> Result<()> {
+pub(crate) fn wait_for_input(silence_timeout: Duration) -> Result<()> {
     match poll(
         &mut [PollFd::from_borrowed_fd(descriptor(), PollFlags::IN)],
-        patience.try_into().ok().as_ref(),
+        silence_timeout.try_into().ok().as_ref(),
     ) {
         Ok(0) => Err(Errno::TIMEDOUT).cannot("hear from the host"),
         other => other.map(drop).bare(),
@@ -51,10 +51,10 @@ pub(crate) fn set_open(is_open: bool) {
 }
 
 /// Reads a key, and encrypts all output with it.
-pub(crate) fn veil() -> Result<()> {
+pub(crate) fn encrypt_output() -> Result<()> {
     let mut key = [0; 32];
     input()?.read_exact(&mut key).cannot("read the key")?;
-    VEIL.lock().into_iter().for_each(|mut veil| *veil = Some(Veil::new(key)));
+    OUTPUT_CIPHER.lock().into_iter().for_each(|mut cipher| *cipher = Some(OutputCipher::new(key)));
     Ok(())
 }
 
@@ -93,12 +93,13 @@ impl Outbox {
         // Callers read into buffers of at most MAX_DATA bytes.
         let Ok(header) = data_header(stream, lane, data.len()) else { return };
         let parts = [&header[..], data];
-        let is_plain = || VEIL.lock().is_ok_and(|veil| veil.is_none());
+        let is_plain = || OUTPUT_CIPHER.lock().is_ok_and(|cipher| cipher.is_none());
         // A failure shows again when the rest is flushed.
-        let mut written = match data.len() >= WORTH_A_CALL && self.is_empty() && is_plain() {
-            true => writev(output(), &parts.map(IoSlice::new)).unwrap_or(0),
-            false => 0,
-        };
+        let mut written =
+            match data.len() >= SMALLEST_UNBUFFERED_FRAME && self.is_empty() && is_plain() {
+                true => writev(output(), &parts.map(IoSlice::new)).unwrap_or(0),
+                false => 0,
+            };
         for part in parts {
             let (gone, rest) = part.split_at(written.min(part.len()));
             written -= gone.len();
@@ -117,8 +118,8 @@ impl Outbox {
 
     /// Writes as much as the channel takes without blocking.
     pub(crate) fn flush(&mut self) -> Result<()> {
-        if let Ok(Some(veil)) = VEIL.lock().as_deref_mut() {
-            veil.apply(&mut self.bytes[self.veiled..]);
+        if let Ok(Some(cipher)) = OUTPUT_CIPHER.lock().as_deref_mut() {
+            cipher.apply(&mut self.bytes[self.veiled..]);
             self.veiled = self.bytes.len();
         }
         while self.sent < self.bytes.len() {

@@ -38,6 +38,6 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
 }
 
 /// Replaces the fault, so that the host can tell which fix to name.
-pub(crate) fn blame(fault: Fault) -> impl Fn(Failure) -> Failure {
+pub(crate) fn with_fault(fault: Fault) -> impl Fn(Failure) -> Failure {
     move |error| Failure { fault, ..error }
 }

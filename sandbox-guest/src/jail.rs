@@ -17,7 +17,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::child::Child;
 use crate::error::{Context, Result, bad_frame, failure};
-use crate::wall::identity;
+use crate::namespaces::identity;
 use crate::{channel, seccomp, sys};
 
 pub(crate) fn run() -> Result<()> {
@@ -29,7 +29,7 @@ pub(crate) fn run() -> Result<()> {
     if let Some(monitor) = sys::process::fork().bare()? {
         return Child(monitor).wait_for_the_end();
     }
-    shed_privileges(plan.user)?;
+    drop_root(plan.user)?;
     process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
     if process::getppid() != Some(jailer) {
         return Err(failure(Fault::Other, "the sandbox was abandoned"));
@@ -43,8 +43,8 @@ pub(crate) fn run() -> Result<()> {
         other => other
             .map_err(|error| failure(Fault::Other, format!("cannot confine the monitor: {error}"))),
     }?;
-    sys::process::bequeath(stdin(), CHANNEL_DESCRIPTOR)
-        .and(sys::process::bequeath(stdout(), SCRATCH_DESCRIPTOR))
+    sys::process::inherit_as(stdin(), CHANNEL_DESCRIPTOR)
+        .and(sys::process::inherit_as(stdout(), SCRATCH_DESCRIPTOR))
         .and(dup2_stdin(null))
         .and(dup2_stdout(stderr()))
         .bare()?;
@@ -56,7 +56,7 @@ pub(crate) fn run() -> Result<()> {
 }
 
 /// Root's monitor owns nothing. It keeps the right to open what Landlock shows it, such as `/dev/kvm`.
-fn shed_privileges(user: u32) -> Result<()> {
+fn drop_root(user: u32) -> Result<()> {
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).bare()?;
     thread::set_no_new_privs(true).bare()?;
     if !process::geteuid().is_root() {

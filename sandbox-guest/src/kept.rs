@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use cofferdam_wire::wall::{KEEP_SUFFIX, Keep};
+use cofferdam_wire::namespaces::{KEEP_SUFFIX, Keep};
 use rustix::fs::CWD;
 
 use crate::files::remove::remove_tree;

@@ -1,36 +1,36 @@
 //! The program inside every sandbox. It may use only the wire crate.
 //!
-//! This crate is an implementation detail of cofferdam. The host crate builds it as a static
+//! This crate is an implementation detail of cofferdam. The image crate builds it as a static
 //! executable and embeds it; the whole program is:
 //!
 //! ```no_run
 //! std::process::exit(cofferdam_guest::main());
 //! ```
 //!
-//! It starts outside the wall as the *keeper*, which builds the wall around a child and clears
+//! It starts outside the isolation as the *supervisor*, which builds the isolation around a child and clears
 //! everything away when that child or the host is gone. The child is PID 1: one thread, which
 //! never has to fork to answer, so that it lives through a full process table. In a container,
-//! which is a wall already, it is PID 1 from the start. In a virtual machine it is also init, and on
+//! which is isolated already, it is PID 1 from the start. In a virtual machine it is also init, and on
 //! the host it confines that machine's monitor.
-#![cfg(target_os = "linux")]
+#![cfg(all(target_os = "linux", feature = "program"))]
 
 mod channel;
 mod child;
 mod command;
 mod contained;
 mod error;
-mod fence;
 mod files;
 mod jail;
 mod kept;
+mod landlock_tier;
 mod machine;
 mod monitor;
+mod namespaces;
 mod network;
 mod pod;
 mod seccomp;
 mod server;
 mod sys;
-mod wall;
 
 /// Runs the guest, with the channel as standard input, and returns its exit code.
 pub fn main() -> i32 {
@@ -40,8 +40,8 @@ pub fn main() -> i32 {
         Some(cofferdam_wire::pod::ARGUMENT) => pod::run(),
         Some(cofferdam_wire::machine::ARGUMENT) => machine::run(),
         Some(cofferdam_wire::machine::MONITOR_ARGUMENT) => jail::run(),
-        Some(cofferdam_wire::fence::ARGUMENT) => fence::keep(),
-        _ => wall::keep(),
+        Some(cofferdam_wire::landlock_tier::ARGUMENT) => landlock_tier::supervise(),
+        _ => namespaces::supervise(),
     };
     result.map_err(channel::report_fatal).is_err().into()
 }

@@ -15,7 +15,7 @@ use crate::{channel, contained};
 
 const KUBELET_PORT: u16 = 10250;
 /// Far more than a round trip within a cluster.
-const SILENCE: Duration = Duration::from_millis(150);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(150);
 /// Some networks apply their policy only after the pod has started.
 const TIME_TO_APPLY: Duration = Duration::from_secs(5);
 
@@ -54,8 +54,8 @@ fn serve() -> Result<()> {
         probes: probe(),
         ..Findings::default()
     };
-    channel::wait_for_input(contained::FIRST_WORDS)?;
-    channel::veil()?;
+    channel::wait_for_input(contained::GREETING_TIMEOUT)?;
+    channel::encrypt_output()?;
     channel::set_open(true);
     contained::run(known, None)
 }
@@ -70,11 +70,11 @@ fn probe() -> Vec<(SocketAddr, bool)> {
     let kubelet = variable(NODE_ADDRESS).parse().ok().map(|address| (address, KUBELET_PORT));
     let began = Instant::now();
     let answers = |address| loop {
-        let has_answered = TcpStream::connect_timeout(&address, SILENCE).is_ok();
+        let has_answered = TcpStream::connect_timeout(&address, PROBE_TIMEOUT).is_ok();
         if !has_answered || began.elapsed() > TIME_TO_APPLY {
             break (address, has_answered);
         }
-        std::thread::sleep(SILENCE);
+        std::thread::sleep(PROBE_TIMEOUT);
     };
     api.into_iter()
         .chain(kubelet)

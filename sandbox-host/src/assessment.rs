@@ -3,13 +3,34 @@
 use cofferdam_core::Level::{Absent, Kernel, Monitored};
 use cofferdam_core::text::printable;
 use cofferdam_core::{Enforcement, Limits, Restriction, Safeguard};
-use cofferdam_wire::contained::Findings;
+use cofferdam_wire::contained::{Contained, Findings};
 
 const CGROUP_FIX: &str = "use a runtime that shows the container its cgroup and, for a rootless engine, cgroup v2 with delegation";
 const ENGINE_FIX: &str = "check the engine's configuration and its runtime";
 const POLICY_FIX: &str = "apply what \"cofferdam kubernetes manifests\" prints, and use a network plugin that enforces NetworkPolicy";
 
-pub(crate) fn assess(found: &Findings, limits: &Limits) -> Enforcement {
+/// The backend's claims overrule the guest's findings, except where the guest found nothing in place.
+pub(crate) fn combine(
+    found: &Findings,
+    plan: &Contained,
+    limits: &Limits,
+    claimed: &Enforcement,
+) -> Enforcement {
+    let mut safeguards = Vec::new();
+    for seen in assess(found, limits).iter() {
+        let claim = claimed.get(seen.restriction).filter(|_| seen.level != Absent);
+        safeguards.push(claim.unwrap_or(seen).clone());
+    }
+    // A guest that was told to watch programs, and could not, has failed to start.
+    if plan.watch_execs {
+        safeguards.push(Safeguard::new(Restriction::Programs, Kernel, "seccomp notification"));
+    } else {
+        safeguards.extend(claimed.get(Restriction::Programs).cloned());
+    }
+    safeguards.into_iter().collect()
+}
+
+fn assess(found: &Findings, limits: &Limits) -> Enforcement {
     Restriction::all().filter_map(|restriction| safeguard(restriction, found, limits)).collect()
 }
 

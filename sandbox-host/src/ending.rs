@@ -11,7 +11,7 @@ use crate::channel::{Channel, Closed, Incoming, Phase, Purpose};
 use crate::work::Work;
 use crate::write_back::WriteBack;
 
-/// How long the guest gets to send its last figures before the wall comes down regardless.
+/// How long the guest gets to send its last figures before the isolation is removed regardless.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Saving may take long, but a guest that answers nothing for this long is given up.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);

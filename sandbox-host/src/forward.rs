@@ -32,7 +32,7 @@ pub(crate) async fn forward(
                 _ = channel.reaches(|phase| matches!(phase, Phase::Gone(_))) => return,
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept(), if connections.len() < MOST_CONNECTIONS => match accepted {
-                    Ok((client, _)) => _ = connections.spawn(carry(spec.clone(), channel.clone(), client, port)),
+                    Ok((client, _)) => _ = connections.spawn(relay(spec.clone(), channel.clone(), client, port)),
                     Err(_) => tokio::time::sleep(PAUSE_AFTER_AN_ERROR).await,
                 },
             }
@@ -41,7 +41,7 @@ pub(crate) async fn forward(
     Ok(ForwardedPort::new(address, JoinSet::from_iter([serve])))
 }
 
-async fn carry(spec: Spec, channel: Arc<Channel>, mut client: TcpStream, port: u16) -> Result<()> {
+async fn relay(spec: Spec, channel: Arc<Channel>, mut client: TcpStream, port: u16) -> Result<()> {
     let _in_use = spec.in_use()?;
     let stream =
         channel.open(&Request::Dial(port), Purpose("connect to", port.to_string().into()))?;

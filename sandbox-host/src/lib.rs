@@ -1,49 +1,40 @@
-//! A [`Sandbox`](cofferdam_core::Sandbox) over a channel to the guest: commands, files, and the
-//! guest's side of changes. It may use the core, wire, guest and workspace crates and, with the
-//! `egress` feature, the gateway and its brokers.
+//! A [`Sandbox`](cofferdam_core::Sandbox) over a byte stream to the guest: commands, files, and the
+//! guest's side of changes. It may use the core, wire, workspace, image and leftovers crates and, with
+//! the `egress` feature, the gateway and its brokers.
 //!
-//! This crate serves cofferdam's own backends, and changes with them. A backend builds a wall,
-//! starts [`GUEST`] inside it, and hands the byte stream to [`connect`]. Nothing that the guest
-//! sends is trusted.
+//! This crate serves cofferdam's own backends, and changes with them. Others use `cofferdam::kit`. A
+//! backend sets up its isolation, starts the guest inside it, and hands the byte stream to
+//! [`connect`], with a [`Launch`] that describes what it has built. Nothing that the guest sends is trusted.
 //!
 //! ```
-//! assert!(cofferdam_host::GUEST.starts_with(b"\x7fELF"));
+//! use cofferdam_host::Launch;
+//! use cofferdam_workspace::placement::Placement;
+//!
+//! let launch = Launch::new(Placement::default()).with_env([("HOME", "/home/sandbox")]);
+//! assert!(launch.is_for_the_caller());
 //! ```
 #![forbid(unsafe_code)]
 
 mod assessment;
 mod channel;
 mod command;
-pub mod container;
-mod cover;
+mod connect;
+pub mod contained;
 mod ending;
-mod executable;
 mod files;
 mod forward;
+mod isolation;
 mod launch;
-#[cfg(feature = "egress")]
-mod receipts;
 mod sandbox;
-mod store;
 mod supply;
 mod work;
 mod write_back;
 
 pub use channel::egress::names_addresses;
-pub use channel::{Loss, Wall};
 pub use cofferdam_wire as wire;
-pub use cofferdam_workspace::{
-    HostWorkspace, LINKED_GIT, LayerKind, LayerPlan, Recorder, Survey, WorkStore, blocking,
-    clone_beneath, git_config, homes, is_likely_secret, leftovers, without_logins,
-};
-pub use cover::Covers;
-pub use executable::{guest_command, with_length};
-pub use files::upload::Observer;
-pub use launch::{Launch, LaunchError, Role, connect};
-#[cfg(feature = "egress")]
-pub use receipts::revoke_abandoned;
-pub use store::work_store;
-pub use supply::{Load, Supply};
+pub use connect::{LaunchError, connect};
+pub use isolation::{Isolation, Loss};
+pub use launch::Launch;
 
 /// Opens a file that [`Snapshot::save`](cofferdam_core::Snapshot::save) wrote. It is unpacked into a
 /// private temporary directory, which goes with the last use of the snapshot. A damaged one is refused
@@ -54,10 +45,13 @@ pub async fn open_snapshot(
     cofferdam_workspace::open_snapshot(file).await
 }
 
-/// The guest, as a static executable for the target's architecture.
-pub static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
-
-/// The guest's SHA-256, in hexadecimal.
-pub static GUEST_DIGEST: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
-    cofferdam_core::text::hex(&<sha2::Sha256 as sha2::Digest>::digest(GUEST))
-});
+/// Revokes the leases that this user's dead processes left, and never a live one's.
+///
+/// `brokers` are those that the builder was given, by name. Others are set up from the environment,
+/// as for a policy. Each lease gets a description or an error; one that fails stays, for another try.
+#[cfg(feature = "egress")]
+pub async fn revoke_abandoned(
+    brokers: &[(&str, std::sync::Arc<dyn cofferdam_core::CredentialBroker>)],
+) -> Vec<cofferdam_core::Result<String>> {
+    cofferdam_credentials::receipts::revoke_abandoned(brokers).await
+}

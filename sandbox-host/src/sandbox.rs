@@ -6,21 +6,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::{Files, Info, Mount, Spec};
+use cofferdam_core::backend::{Files, Info, Spec};
 use cofferdam_core::{
     ByteSize, Change, Changes, Child, Command, Error, ExposeSecret, ForwardedPort, Report, Result,
     Sandbox, Snapshot, async_trait,
 };
 use cofferdam_wire::Request;
-use cofferdam_workspace::{Isolation, Recorder, Snapshots};
+use cofferdam_workspace::placement::Method;
+use cofferdam_workspace::{Recorder, Snapshots, WriteMode};
 
 use crate::channel::egress::{self, Gateway};
 use crate::channel::{Channel, Phase};
 use crate::ending::Lifecycle;
 use crate::files::GuestFiles;
+use crate::launch::Role;
+use crate::supply::MirroredVolume;
 use crate::work::Work;
 use crate::write_back::WriteBack;
-use crate::{HostWorkspace, Launch, Role, Supply, command, forward};
+use crate::{Launch, command, forward};
 
 pub(crate) struct GuestSandbox {
     spec: Spec,
@@ -42,11 +45,12 @@ impl GuestSandbox {
         launch: Launch,
         gateway: Option<Gateway>,
         work: Work,
-        mirrored: Vec<(Mount, Arc<HostWorkspace>)>,
+        mirrored: Vec<MirroredVolume>,
     ) -> Self {
-        let Launch { env, supply, role, .. } = launch;
+        let Launch { env, placement, role, .. } = launch;
         let files = GuestFiles::new(channel.clone(), spec);
-        let write_back = WriteBack::start(&files, &work, supply == Supply::Mirrored, mirrored);
+        let is_mirrored = role == Role::Sandbox && placement.workspace_method() == Method::Mirror;
+        let write_back = WriteBack::start(&files, &work, is_mirrored, mirrored);
         Self {
             spec: spec.clone(),
             snapshots: Snapshots::new(spec.workspace(), work.collector.clone()),
@@ -64,7 +68,7 @@ impl GuestSandbox {
     async fn saved_work(&self) -> Result<Option<&Arc<Recorder>>> {
         let work = &self.life.work;
         let is_left =
-            work.options.isolation == Isolation::Isolated && self.channel.closed().is_some();
+            work.options.write_mode == WriteMode::Isolated && self.channel.closed().is_some();
         let Some(recorder) = work.recorder.as_ref().filter(|_| is_left) else { return Ok(None) };
         self.channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await;
         recorder.finish().await.map(|()| Some(recorder))

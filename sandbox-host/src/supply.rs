@@ -1,117 +1,119 @@
-//! Sends a new guest what its wall does not show.
+//! Carries out the host's part of a placement: it sends a new guest the directories that are copied.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cofferdam_core::backend::{Mount, Spec};
-use cofferdam_core::{Access, Error, Result, WorkProgress};
+use cofferdam_core::{Access, Result, WorkProgress};
 use cofferdam_wire::{OsBytes, Request};
+use cofferdam_workspace::blocking::run_cancellable;
+use cofferdam_workspace::placement::{Method, Placed, Placement};
 use cofferdam_workspace::{Edits, HostWorkspace};
 
+use crate::Launch;
 use crate::channel::{Channel, Purpose};
 use crate::files::trees::block_on;
-use crate::files::upload::upload;
-use crate::{LINKED_GIT, Launch, Role, blocking};
+use crate::files::upload::{Observer, upload};
 
-/// How a workspace's origin gets inside.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Supply {
-    /// The wall shows all of it.
-    #[default]
-    Shown,
-    /// The wall shows it, but not the git directory that it points to.
-    ShownAlone,
-    /// It is copied.
-    Copied,
-    /// It is copied, and its changes are applied to it after each command.
-    Mirrored,
-}
+/// A volume whose changes must be carried back, with the scan of its host directory.
+pub(crate) type MirroredVolume = (Mount, Arc<HostWorkspace>);
 
-/// A host file or tree to copy in, which does not count towards the disk limit.
-#[derive(Debug, Clone)]
-pub struct Load {
-    /// On the host.
-    pub source: PathBuf,
-    /// Inside.
-    pub target: PathBuf,
-    pub(crate) edits: Edits,
-}
-
-impl Load {
-    pub(crate) fn whole(source: &Path, target: &Path) -> Self {
-        Self { source: source.into(), target: target.into(), edits: Edits::new() }
-    }
-
-    /// To another place, from which the wall will show it.
-    pub fn beneath(&self, directory: impl AsRef<Path>) -> Self {
-        Self {
-            target: directory.as_ref().join(self.target.strip_prefix("/").unwrap_or(&self.target)),
-            ..self.clone()
-        }
-    }
-}
-
-/// Returns the volumes whose changes must be carried back.
 pub(crate) async fn supply(
     spec: &Spec,
     channel: &Arc<Channel>,
     launch: &Launch,
-) -> Result<Vec<(Mount, Arc<HostWorkspace>)>> {
-    let root = launch.origin.as_ref().map(|origin| origin.root());
-    if let Some(volume) = spec
-        .volumes()
-        .iter()
-        .find(|volume| root.is_some_and(|root| volume.directory.starts_with(root)))
-    {
-        let reason =
-            format!("{} is kept inside the workspace; keep its store elsewhere", volume.name);
-        return Err(Error::invalid("volume", reason));
-    }
-    let origin = launch.origin.clone().filter(|_| launch.supply != Supply::Shown);
-    let is_written =
-        |volume: &&Mount| volume.access == Access::Write && launch.role == Role::Sandbox;
-    let volumes = Vec::from_iter(spec.volumes().iter().filter(is_written).cloned());
-    if origin.is_none() && volumes.is_empty() && launch.loads.is_empty() {
+) -> Result<Vec<MirroredVolume>> {
+    let is_sandbox = launch.is_for_the_caller();
+    let is_copied = |placed: &Placed| matches!(placed.method, Method::Copy | Method::Mirror);
+    let has_copies = launch.placement.iter().any(is_copied) || launch.staging.is_some();
+    // Most sandboxes on the process backend have nothing to send, and must not wait for a thread.
+    if !has_copies && spec.volumes().is_empty() {
         return Ok(Vec::new());
     }
-    let (channel, workspace) = (channel.clone(), spec.workspace().path().to_owned());
-    let (supply, observer, loads) = (launch.supply, launch.observer.clone(), launch.loads.clone());
-    let (shows_volumes, must_seal) =
-        (launch.shows_volumes, launch.role == Role::Sandbox && !loads.is_empty());
-    let copy_all = async move {
-        let copy =
-            async |root: &Path, request: fn(OsBytes) -> Request, target: &Path, edits: &Edits| {
-                upload(&channel, root, (request, target), edits, &observer).await
-            };
-        let tell = async |request: Request, path: &PathBuf| {
-            channel.open(&request, Purpose("prepare", path.clone()))?.done().await
-        };
-        if let Some(linked) = origin.as_ref().and_then(|origin| origin.linked_git()) {
-            copy(linked.root(), Request::Unpack, LINKED_GIT.as_ref(), linked.edits()).await?;
-            tell(Request::MarkUnchanged(OsBytes::new(LINKED_GIT)), &LINKED_GIT.into()).await?;
+    let sender = Sender {
+        channel: channel.clone(),
+        observer: launch.observer.clone(),
+        placement: launch.placement.clone(),
+    };
+    let staging = launch.staging.clone();
+    let spec = spec.clone();
+    let send_all = async move {
+        if let Some(staging) = &staging {
+            sender.send_read_only(staging, is_sandbox).await?;
         }
-        if let Some(origin) = origin.filter(|_| supply != Supply::ShownAlone) {
-            copy(origin.root(), Request::Unpack, &workspace, origin.edits()).await?;
-            tell(Request::MarkUnchanged(OsBytes::new(&workspace)), &workspace).await?;
+        if !is_sandbox {
+            return Ok(Vec::new());
         }
-        for Load { source, target, edits } in &loads {
-            copy(source, Request::Load, target, edits).await?;
+        sender.send_workspace().await?;
+        sender.send_writable_volumes(&spec).await
+    };
+    run_cancellable(&WorkProgress::new(), |job| block_on(job, send_all)).await
+}
+
+struct Sender {
+    channel: Arc<Channel>,
+    observer: Observer,
+    placement: Placement,
+}
+
+impl Sender {
+    /// Sends the workspace and its git directory, if they are copied. Both count towards the disk limit.
+    async fn send_workspace(&self) -> Result<()> {
+        for placed in self.placement.iter().filter(|placed| placed.method.starts_empty()) {
+            let Some(scanned) = self.placement.scan_of(placed) else { continue };
+            self.copy(&placed.source, Request::Unpack, &placed.target, scanned.edits()).await?;
+            self.mark_unchanged(&placed.target).await?;
         }
-        if must_seal {
-            tell(Request::Seal, &workspace).await?;
+        Ok(())
+    }
+
+    async fn send_read_only(&self, staging: &Path, must_seal: bool) -> Result<()> {
+        let no_edits = Edits::new();
+        let mut has_sent = false;
+        for placed in self.placement.with_method(Method::ReadOnlyCopy) {
+            let edits = self.placement.scan_of(placed).map_or(&no_edits, HostWorkspace::edits);
+            self.copy(&placed.source, Request::Load, &placed.target_beneath(staging), edits)
+                .await?;
+            has_sent = true;
         }
+        if must_seal && has_sent {
+            self.request(Request::Seal, staging).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_writable_volumes(&self, spec: &Spec) -> Result<Vec<MirroredVolume>> {
         let mut mirrored = Vec::new();
-        for volume in volumes {
-            let path = OsBytes::new(&volume.path);
-            if !shows_volumes {
-                let origin = HostWorkspace::open_whole(&volume.directory)?;
-                copy(origin.root(), Request::Load, &volume.path, origin.edits()).await?;
-                tell(Request::MarkUnchanged(path.clone()), &volume.path).await?;
-                mirrored.push((volume.clone(), Arc::new(origin)));
+        for volume in spec.volumes().iter().filter(|volume| volume.access == Access::Write) {
+            let path = &volume.path;
+            if self.placement.with_method(Method::Mirror).any(|placed| placed.target == *path) {
+                let scanned = HostWorkspace::open_whole(&volume.directory)?;
+                self.copy(scanned.root(), Request::Load, path, scanned.edits()).await?;
+                self.mark_unchanged(path).await?;
+                mirrored.push((volume.clone(), Arc::new(scanned)));
             }
-            tell(Request::LimitVolume(path, volume.size_limit.as_u64()), &volume.path).await?;
+            let limit = Request::LimitVolume(OsBytes::new(path), volume.size_limit.as_u64());
+            self.request(limit, path).await?;
         }
         Ok(mirrored)
-    };
-    blocking::run_cancellable(&WorkProgress::new(), |job| block_on(job, copy_all)).await
+    }
+
+    async fn copy(
+        &self,
+        source: &Path,
+        request: fn(OsBytes) -> Request,
+        target: &Path,
+        edits: &Edits,
+    ) -> Result<()> {
+        upload(&self.channel, source, (request, target), edits, &self.observer).await?;
+        Ok(())
+    }
+
+    async fn mark_unchanged(&self, path: &Path) -> Result<()> {
+        self.request(Request::MarkUnchanged(OsBytes::new(path)), path).await
+    }
+
+    async fn request(&self, request: Request, path: &Path) -> Result<()> {
+        self.channel.open(&request, Purpose("prepare", PathBuf::from(path)))?.done().await
+    }
 }

@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Error, Result, WorkspaceSource};
+use cofferdam_leftovers::temporary_directory;
 use cofferdam_workspace::blocking::run_blocking;
-use cofferdam_workspace::{Collector, CollectorOptions, Isolation, LayerKind, Recorder};
+use cofferdam_workspace::{
+    Collector, CollectorOptions, LayerKind, Recorder, WriteMode, work_store,
+};
 
+use crate::Launch;
 use crate::channel::Channel;
 use crate::files::GuestFiles;
-use crate::{Launch, Role, work_store};
 
 pub(crate) struct Work {
     pub(crate) options: CollectorOptions,
@@ -26,28 +29,28 @@ impl Work {
         channel: &Arc<Channel>,
         launch: &Launch,
     ) -> impl Future<Output = Result<Self>> + use<> {
-        let isolation = match spec.workspace().source() {
-            WorkspaceSource::ReadOnly(_) => Isolation::ReadOnly,
-            WorkspaceSource::ReadWrite(_) => Isolation::Direct,
-            _ => Isolation::Isolated,
+        let write_mode = match spec.workspace().source() {
+            WorkspaceSource::ReadOnly(_) => WriteMode::ReadOnly,
+            WorkspaceSource::ReadWrite(_) => WriteMode::Direct,
+            _ => WriteMode::Isolated,
         };
         let options = CollectorOptions {
             files: Arc::new(GuestFiles::new(channel.clone(), spec)),
             id: spec.identity().sandbox().to_string(),
             path: spec.workspace().path().into(),
-            workspace: launch.origin.clone(),
-            isolation,
+            workspace: launch.placement.workspace().filter(|_| launch.is_for_the_caller()).cloned(),
+            write_mode,
             disk_limit: spec.limits().disk().as_u64(),
-            temporary_directory: launch.spool.clone(),
+            temporary_directory: launch.spool.clone().unwrap_or_else(temporary_directory),
             progress: spec.work_progress().clone(),
         };
-        let is_saved = launch.role == Role::Sandbox && spec.saves_work();
+        let is_saved = launch.is_for_the_caller() && spec.saves_work();
         let has_copied_layer = launch.layers.iter().any(|layer| layer.kind == LayerKind::Copy);
         let layers = launch.layers.clone();
         let spec = spec.clone();
         let make = move || {
             let store = if is_saved { work_store(&spec)? } else { None };
-            let has_work = isolation == Isolation::Isolated || !layers.is_empty();
+            let has_work = write_mode == WriteMode::Isolated || !layers.is_empty();
             let recorder = match store.filter(|_| has_work) {
                 Some(store) => {
                     Some(Arc::new(Recorder::begin(&spec, &store, options.clone(), layers)?))
@@ -98,7 +101,7 @@ impl Work {
     /// For when the sandbox is gone. `is_carried_back` says that a read-write workspace has all of it.
     pub(crate) async fn finish(&self, is_carried_back: bool) -> Result<()> {
         match &self.recorder {
-            Some(recorder) if self.options.isolation == Isolation::Direct && is_carried_back => {
+            Some(recorder) if self.options.write_mode == WriteMode::Direct && is_carried_back => {
                 recorder.discard().await
             }
             Some(recorder) => recorder.finish().await,

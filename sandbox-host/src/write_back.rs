@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use cofferdam_core::backend::{Events, Files, Mount};
 use cofferdam_core::{ApplyOptions, Error, Event, Metadata, Result, Transfer, async_trait};
-use cofferdam_workspace::{Collector, CollectorOptions, HostWorkspace, Isolation, Recorder};
+use cofferdam_workspace::{Collector, CollectorOptions, HostWorkspace, Recorder, WriteMode};
 use tokio::sync::{Mutex, Notify};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -48,11 +48,11 @@ impl WriteBack {
         let mut trees = Vec::new();
         let has_linked_git =
             work.options.workspace.as_ref().is_some_and(|found| found.linked_git().is_some());
-        if mirrors_workspace || (work.options.isolation == Isolation::Direct && has_linked_git) {
-            let isolation =
-                if mirrors_workspace { Isolation::Mirrored } else { Isolation::CommitsOnly };
+        if mirrors_workspace || (work.options.write_mode == WriteMode::Direct && has_linked_git) {
+            let write_mode =
+                if mirrors_workspace { WriteMode::Mirrored } else { WriteMode::CommitsOnly };
             trees.push((
-                Collector::new(CollectorOptions { isolation, ..work.options.clone() }),
+                Collector::new(CollectorOptions { write_mode, ..work.options.clone() }),
                 ApplyOptions::new(),
             ));
         }
@@ -62,7 +62,7 @@ impl WriteBack {
                 files: Arc::new(files.clone().with_room_for(size)),
                 path: volume.path,
                 workspace: Some(directory),
-                isolation: Isolation::Mirrored,
+                write_mode: WriteMode::Mirrored,
                 disk_limit: work.options.disk_limit.max(size),
                 ..work.options.clone()
             };

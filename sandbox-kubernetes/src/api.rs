@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::{Error, PlatformProblem, Result};
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request};
@@ -11,8 +12,8 @@ use serde_json::Value;
 
 use crate::KubernetesBackend;
 
-const TRIES: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const RETRIES: usize = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_CALL: Duration = Duration::from_secs(60);
 const LARGEST_ANSWER: usize = 256 << 20;
@@ -53,7 +54,7 @@ impl Refusal {
     }
 
     /// Pods that are created together race for their quota's counter.
-    fn may_pass(&self) -> bool {
+    fn is_transient(&self) -> bool {
         let is_about_quota = self.message.contains("status unknown for quota")
             || (self.code == 409 && self.message.contains("resourcequotas"));
         is_about_quota || matches!(self.code, 0 | 429 | 500 | 502..=504)
@@ -191,21 +192,21 @@ impl Api {
 pub(crate) async fn retry<T, F: Future<Output = Result<T, Refusal>>>(
     call: impl Fn() -> F,
 ) -> Result<T, Refusal> {
-    let mut tried = 0;
-    loop {
-        let result =
-            tokio::time::timeout(LONGEST_CALL, call()).await.map_err(Refusal::unanswered)?;
-        tried += 1;
-        match result {
-            Err(refusal) if refusal.may_pass() && tried < TRIES => {
-                // Spread out, so that sandboxes that were refused together do not return together.
-                let spread = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
-                let pause = (FIRST_PAUSE * (1 << tried)).mul_f64(0.25 + spread / 4.0);
-                tokio::time::sleep(pause.max(refusal.retry_after).min(LONGEST_PAUSE)).await;
-            }
-            other => return other,
+    // With jitter, sandboxes that were refused together do not return together.
+    let backoff =
+        ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES).with_jitter();
+    let attempt = || async {
+        match tokio::time::timeout(LONGEST_CALL, call()).await {
+            Ok(result) => result.map(Ok),
+            // A call that has hung is not made again.
+            Err(elapsed) => Ok(Err(Refusal::unanswered(elapsed))),
         }
-    }
+    };
+    attempt
+        .retry(backoff)
+        .when(Refusal::is_transient)
+        .adjust(|refusal, pause| Some(pause?.max(refusal.retry_after).min(LONGEST_PAUSE)))
+        .await?
 }
 
 impl std::fmt::Debug for Api {

@@ -1,9 +1,9 @@
 //! A container's attached streams, as a plain byte stream.
 
 use cofferdam_core::{Error, PlatformProblem, Result};
-use cofferdam_host::container::Complaint;
+use cofferdam_host::contained::StderrHead;
 use cofferdam_host::wire::MAX_DATA;
-use cofferdam_host::wire::pod::Veil;
+use cofferdam_host::wire::pod::OutputCipher;
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinSet;
@@ -17,7 +17,7 @@ const OUTPUT: u8 = 1;
 
 /// Dropping it ends the guest's input, and so the guest.
 pub(crate) struct Attachment {
-    pub(crate) complaint: Complaint,
+    pub(crate) stderr: StderrHead,
     _pump: JoinSet<()>,
 }
 
@@ -41,7 +41,7 @@ pub(crate) async fn attach(
     let mut key = [0; 32];
     getrandom::fill(&mut key).map_err(|error| Error::Other(error.to_string().into()))?;
 
-    let ((ours, theirs), complaint) = (tokio::io::duplex(4 * MAX_DATA), Complaint::default());
+    let ((ours, theirs), stderr) = (tokio::io::duplex(4 * MAX_DATA), StderrHead::default());
     let ((mut from_host, mut to_host), (mut sink, mut stream)) =
         (tokio::io::split(theirs), connection.into_stream().split());
     let sending = async move {
@@ -54,13 +54,13 @@ pub(crate) async fn attach(
         }
         sink.close().await.ok()
     };
-    let (noted, mut veil) = (complaint.clone(), Veil::new(key));
+    let (noted, mut cipher) = (stderr.clone(), OutputCipher::new(key));
     let receiving = async move {
         while let Some(Ok(message)) = stream.next().await {
             let Message::Binary(message) = message else { continue };
             match Vec::from(message).split_first_mut() {
                 Some((&mut OUTPUT, data)) => {
-                    veil.apply(data);
+                    cipher.apply(data);
                     to_host.write_all(data).await.ok()?;
                 }
                 Some((_, text)) if !text.ends_with(br#""status":"Success"}"#) => noted.add(text),
@@ -70,5 +70,5 @@ pub(crate) async fn attach(
         to_host.shutdown().await.ok()
     };
     let pump = JoinSet::from_iter([async { _ = tokio::join!(sending, receiving) }]);
-    Ok((ours, Attachment { complaint, _pump: pump }))
+    Ok((ours, Attachment { stderr, _pump: pump }))
 }

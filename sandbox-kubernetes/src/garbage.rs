@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cofferdam_core::{Error, Result};
-use cofferdam_host::blocking;
-use cofferdam_host::leftovers::{is_alive, sweep, temporary_directory};
+use cofferdam_leftovers::{is_alive, temporary_directory};
+use cofferdam_workspace::{blocking, sweep};
 use serde_json::Value;
 
 use crate::api::Api;
@@ -12,7 +12,7 @@ use crate::manifest::{LABEL, OWNER};
 use crate::status::{has_ended, items};
 
 /// No live owner, on whatever machine, waits this long for a pod to start.
-const SURELY_ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) async fn collect(api: &Api) -> Result<Vec<String>> {
     let (mut removed, mut next) =
@@ -51,6 +51,6 @@ fn is_abandoned(pod: &Value) -> bool {
         .as_str()
         .and_then(|time| humantime::parse_rfc3339(time).ok()?.elapsed().ok());
     let is_stale =
-        pod["status"]["phase"] == "Pending" && age.is_some_and(|age| age > SURELY_ABANDONED);
+        pod["status"]["phase"] == "Pending" && age.is_some_and(|age| age > ABANDONED_AFTER);
     is_alive(owner).map_or(has_ended(pod) || is_stale, |is_alive| !is_alive)
 }

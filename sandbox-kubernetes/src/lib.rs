@@ -1,4 +1,4 @@
-//! Sandboxes in Kubernetes pods. It may use the core and host crates.
+//! Sandboxes in Kubernetes pods. It may use the core, host, workspace, image and leftovers crates.
 //!
 //! ```no_run
 //! use cofferdam_core::{Command, SandboxBuilder};

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Access, Error, Result};
-use cofferdam_host::container::{GIT_IGNORE, HOME, Remote};
+use cofferdam_host::contained::empty_directories;
 use cofferdam_host::wire::NAME_SERVER;
 use cofferdam_host::wire::contained::CPU_DIRECTORY;
+use cofferdam_host::wire::namespaces::SANDBOX_ID;
 use cofferdam_host::wire::pod::{ARGUMENT, COPY, DIRECTORY, FILE, NODE_ADDRESS, SERVE};
-use cofferdam_host::wire::wall::SANDBOX_ID;
-use cofferdam_host::{git_config, leftovers};
+use cofferdam_image::etc::{Etc, HOSTNAME, User};
+use cofferdam_image::{ARCHITECTURE, GUEST_PATH};
+use cofferdam_workspace::placement::{Method, Placement, overlaps};
 use serde_json::{Value, json};
 
 use crate::KubernetesBackend;
-use crate::guest_image::GUEST_PATH;
 
 pub(crate) const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "cofferdam");
 pub(crate) const OWNER: &str = "cofferdam/owner";
@@ -26,10 +27,10 @@ pub(crate) const SEALED: &str = "/files/sealed";
 /// The node logs the channel, and counts its logs as the pod's storage.
 const ROOM_FOR_LOGS: u64 = 4 << 30;
 
-pub(crate) struct Plan<'a> {
+pub(crate) struct PodPlan<'a> {
     pub(crate) backend: &'a KubernetesBackend,
     pub(crate) spec: &'a Spec,
-    pub(crate) remote: &'a Remote,
+    pub(crate) placement: &'a Placement,
     pub(crate) size: u64,
     pub(crate) deadline: Duration,
 }
@@ -49,10 +50,10 @@ fn command(words: &[String]) -> Vec<String> {
         .collect()
 }
 
-impl Plan<'_> {
+impl PodPlan<'_> {
     /// Each sandbox has a user of its own, so that the kernel's limit for a user can cap its threads.
-    fn user(&self) -> u64 {
-        1_100_000_000 + self.spec.identity().sandbox().as_u64() % 700_000_000
+    fn user(&self) -> u32 {
+        1_100_000_000 + (self.spec.identity().sandbox().as_u64() % 700_000_000) as u32
     }
 
     pub(crate) fn pod(&self) -> Result<Value> {
@@ -83,7 +84,7 @@ impl Plan<'_> {
         });
         let mut nodes = backend.node_selector.clone();
         nodes.insert("kubernetes.io/os".into(), "linux".into());
-        nodes.insert("kubernetes.io/arch".into(), cofferdam_host::container::ARCHITECTURE.into());
+        nodes.insert("kubernetes.io/arch".into(), ARCHITECTURE.into());
         let identity = spec.identity();
         let low_ports = spec
             .traffic()
@@ -96,7 +97,7 @@ impl Plan<'_> {
                 // A service mesh would add a container with a network of its own.
                 "labels": { LABEL.0: LABEL.1, "sidecar.istio.io/inject": "false" },
                 "annotations": {
-                    OWNER: leftovers::owner(), "cofferdam/agent": identity.agent(), "cofferdam/task": identity.task(), "linkerd.io/inject": "disabled",
+                    OWNER: cofferdam_leftovers::owner(), "cofferdam/agent": identity.agent(), "cofferdam/task": identity.task(), "linkerd.io/inject": "disabled",
                 },
             },
             "spec": {
@@ -108,7 +109,7 @@ impl Plan<'_> {
                 "activeDeadlineSeconds": self.deadline.as_secs(),
                 "automountServiceAccountToken": false,
                 "enableServiceLinks": false,
-                "hostname": "cofferdam",
+                "hostname": HOSTNAME,
                 "dnsPolicy": "None",
                 "dnsConfig": { "nameservers": [NAME_SERVER] },
                 "securityContext": {
@@ -162,42 +163,28 @@ impl Plan<'_> {
         let mut mounts =
             vec![part(&guest, GUEST_PATH, true), json!({ "name": "shm", "mountPath": "/dev/shm" })];
         let mut steps = vec![COPY.into(), guest];
-        let users = format!(
-            "root:x:0:0:root:/root:/bin/false\nsandbox:x:{}:{SANDBOX_ID}:sandbox:{HOME}:/bin/sh\n",
-            self.user()
-        );
-        for (name, content) in [
-            ("passwd", users),
-            ("group", format!("root:x:0:\nsandbox:x:{SANDBOX_ID}:\n")),
-            ("gitconfig", git_config(GIT_IGNORE)),
-        ] {
-            mounts.push(part(&format!("{FILES}/{name}"), &format!("/etc/{name}"), true));
-            steps.extend([FILE.into(), format!("{FILES}/{name}"), content]);
+        let generator = Etc { user: User { uid: self.user(), gid: SANDBOX_ID }, ..Etc::default() };
+        for (path, content) in generator.own_account_files() {
+            let source = path.replace("/etc", FILES);
+            mounts.push(part(&source, path, true));
+            steps.extend([FILE.into(), source, content]);
         }
-        for (number, path) in self
-            .remote
-            .writable
-            .iter()
-            .map(AsRef::as_ref)
-            .chain([Path::new(CPU_DIRECTORY)])
-            .enumerate()
-        {
-            mounts.push(part(&format!("{FILES}/{number}"), text(path)?, false));
-            steps.extend([DIRECTORY.into(), format!("{FILES}/{number}")]);
+        let mut taken = empty_directories(self.placement);
+        for (number, path) in taken.iter().chain([&Path::new(CPU_DIRECTORY)]).enumerate() {
+            let source = format!("{FILES}/{number}");
+            mounts.push(part(&source, text(path)?, false));
+            steps.extend([DIRECTORY.into(), source]);
         }
-        for load in &self.remote.read_only {
-            mounts.push(part(text(&load.beneath(SEALED).target)?, text(&load.target)?, true));
+        let read_only: Vec<_> = self.placement.with_method(Method::ReadOnlyCopy).collect();
+        for placed in &read_only {
+            mounts.push(part(text(&placed.target_beneath(SEALED))?, text(&placed.target)?, true));
+            taken.push(&placed.target);
         }
-        steps.extend((!self.remote.read_only.is_empty()).then(|| SERVE.into()));
+        if !read_only.is_empty() {
+            steps.push(SERVE.into());
+        }
         for (number, (_, path, access)) in self.backend.claims.iter().enumerate() {
-            let taken = self
-                .remote
-                .writable
-                .iter()
-                .chain(self.remote.read_only.iter().map(|load| &load.target));
-            if !path.has_root()
-                || taken.into_iter().any(|other| other.starts_with(path) || path.starts_with(other))
-            {
+            if !path.has_root() || taken.iter().any(|other| overlaps(other, path)) {
                 return Err(Error::invalid(
                     "claim's path",
                     format!("{} is not absolute, or overlaps another", path.display()),

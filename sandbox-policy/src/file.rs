@@ -1,9 +1,9 @@
-//! The shape of a policy file. The comments here become its JSON Schema.
+//! The shape of a policy file. The comments here become its JSON Schema, which is stored in `schema.json`
+//! so that applications need not compile a schema generator. A test keeps the two in step.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use schemars::JsonSchema;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
@@ -12,14 +12,15 @@ type Texts = Vec<Spanned<String>>;
 pub(crate) type Entries = Vec<Spanned<Entry>>;
 
 /// A cofferdam policy. Every table is optional.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct PolicyFile {
     /// The version of the format: 1.
-    #[schemars(with = "Option<u32>")]
+    #[cfg_attr(test, schemars(with = "Option<u32>"))]
     pub(crate) version: Option<Spanned<Value>>,
     /// Presets, or paths relative to this file, whose rules are added.
-    #[schemars(with = "Vec<String>")]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) extends: Texts,
     pub(crate) limits: LimitsTable,
     pub(crate) filesystem: Filesystem,
@@ -33,128 +34,137 @@ pub(crate) struct PolicyFile {
     pub(crate) apply: RuleTable,
     pub(crate) network: NetworkTable,
     /// Package downloads, by ecosystem: pypi, npm, crates, go or debian.
-    #[schemars(with = "BTreeMap<String, PackagesTable>")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, PackagesTable>"))]
     pub(crate) packages: BTreeMap<Spanned<String>, PackagesTable>,
     /// The credentials that the sandbox may use, by name.
-    #[schemars(with = "BTreeMap<String, CredentialTable>")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, CredentialTable>"))]
     pub(crate) credentials: BTreeMap<Spanned<String>, CredentialTable>,
 }
 
 /// The most that a sandbox may use.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct LimitsTable {
     /// Processor time, in CPUs.
-    #[schemars(with = "Option<f64>")]
+    #[cfg_attr(test, schemars(with = "Option<f64>"))]
     pub(crate) cpus: Option<Spanned<Value>>,
     /// Memory, such as "4GiB".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) memory: Option<Spanned<Value>>,
     /// How much may be written, such as "10GiB".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) disk: Option<Spanned<Value>>,
     /// Live processes.
-    #[schemars(with = "Option<u32>")]
+    #[cfg_attr(test, schemars(with = "Option<u32>"))]
     pub(crate) processes: Option<Spanned<Value>>,
     /// How long the sandbox lives, such as "15m".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) timeout: Option<Spanned<Value>>,
     /// The time-out of a command that sets none.
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) command_timeout: Option<Spanned<Value>>,
     /// How long the sandbox may be unused.
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) idle_timeout: Option<Spanned<Value>>,
 }
 
 /// What the sandbox sees.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Filesystem {
     /// More host paths, read-only.
-    #[schemars(with = "Vec<String>")]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) read: Texts,
     /// What to hide in the workspace, in the syntax of .gitignore.
-    #[schemars(with = "Vec<String>")]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) hide: Texts,
 }
 
 /// Deny always wins. Between allow and ask the more specific rule wins, and a tie asks.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RuleTable {
     /// The verdict where no rule matches: "allow", "ask" or "deny".
-    #[schemars(with = "Option<String>", regex(pattern = "^([Aa]llow|[Aa]sk|[Dd]eny)$"))]
+    #[cfg_attr(
+        test,
+        schemars(with = "Option<String>", regex(pattern = "^([Aa]llow|[Aa]sk|[Dd]eny)$"))
+    )]
     pub(crate) default: Option<Spanned<String>>,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) allow: Entries,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) ask: Entries,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) deny: Entries,
 }
 
 /// What may be reached. A rule is "[METHOD ]host[:port][/path]"; all else is denied.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct NetworkTable {
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) allow: Entries,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) ask: Entries,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) deny: Entries,
     /// The addresses that rules name in braces, such as "kubernetes".
-    #[schemars(with = "BTreeMap<String, String>")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, String>"))]
     pub(crate) services: BTreeMap<String, Spanned<String>>,
     /// Pins a name to an IP address.
-    #[schemars(with = "BTreeMap<String, String>")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, String>"))]
     pub(crate) hosts: BTreeMap<String, Spanned<String>>,
     /// PEM files with more roots for upstream TLS.
-    #[schemars(with = "Vec<String>")]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) ca: Texts,
     /// The most connections open at once.
-    #[schemars(with = "Option<u32>")]
+    #[cfg_attr(test, schemars(with = "Option<u32>"))]
     pub(crate) connections: Option<Spanned<Value>>,
     /// The most requests in a second. A connection counts as its first.
-    #[schemars(with = "Option<u32>")]
+    #[cfg_attr(test, schemars(with = "Option<u32>"))]
     pub(crate) rate: Option<Spanned<Value>>,
     /// The most that may be sent in all, such as "100MiB".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) sent: Option<Spanned<Value>>,
 }
 
 /// Downloads from one kind of index, and rules on the names of packages.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct PackagesTable {
     /// The URL of the index, or a list of them. Unless it is set, the host's own client is asked.
-    #[schemars(with = "Option<serde_json::Value>")]
+    #[cfg_attr(test, schemars(with = "Option<serde_json::Value>"))]
     pub(crate) index: Option<Spanned<Value>>,
     /// The verdict where no rule matches: "allow", "ask" or "deny".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) default: Option<Spanned<String>>,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) allow: Entries,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) ask: Entries,
-    #[schemars(with = "Vec<RuleSchema>")]
+    #[cfg_attr(test, schemars(with = "Vec<RuleSchema>"))]
     pub(crate) deny: Entries,
 }
 
 /// A secret that the gateway uses on the sandbox's behalf.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct CredentialTable {
     /// "env:NAME", "file:PATH", "command:LINE", or another broker and what to ask it for.
-    #[schemars(with = "String")]
+    #[cfg_attr(test, schemars(with = "String"))]
     pub(crate) source: Spanned<String>,
     /// The only places where the real value goes.
     #[serde(default)]
-    #[schemars(with = "Vec<String>")]
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub(crate) hosts: Texts,
     /// "auto", "bearer", "basic", "header:NAME", "query:NAME", "sigv4" or "expose".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) attach: Option<Spanned<String>>,
     /// The variable that holds the placeholder, or the value if it is exposed.
     pub(crate) env: Option<String>,
@@ -163,7 +173,7 @@ pub(crate) struct CredentialTable {
     /// The variable that holds the user's name, if it is exposed.
     pub(crate) user_env: Option<String>,
     /// How long one lease lasts, such as "10m".
-    #[schemars(with = "Option<String>")]
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) ttl: Option<Spanned<Value>>,
     /// Whether its first use needs approval.
     #[serde(default)]
@@ -177,7 +187,8 @@ pub(crate) struct CredentialTable {
 }
 
 /// A rule, alone or with a reason.
-#[derive(JsonSchema)]
+#[cfg(test)]
+#[derive(schemars::JsonSchema)]
 #[serde(untagged, rename = "Rule")]
 #[expect(dead_code, reason = "it only describes `Entry`, whose own errors are clearer")]
 enum RuleSchema {
@@ -185,7 +196,8 @@ enum RuleSchema {
     Explained(Explained),
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Explained {
     pub(crate) rule: String,
@@ -216,5 +228,15 @@ impl<'de> Visitor<'de> for EntryVisitor {
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Entry, A::Error> {
         Explained::deserialize(de::value::MapAccessDeserializer::new(map)).map(Entry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_stored_schema_describes_these_types() {
+        let stored: serde_json::Value = serde_json::from_str(&crate::Rules::json_schema()).unwrap();
+        let generated = schemars::schema_for!(super::PolicyFile).to_value();
+        assert!(stored == generated, "replace schema.json with:\n{generated:#}");
     }
 }

@@ -2,11 +2,11 @@
 
 use cofferdam_core::Decision;
 
-use crate::rule::{Ruling, Written, winner, word_matches};
+use crate::rule::{RuleOutcome, Written, winner, word_matches};
 
 #[derive(Debug)]
 pub(crate) struct NameRules {
-    rules: Vec<(String, Ruling)>,
+    rules: Vec<(String, RuleOutcome)>,
     default: Decision,
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use cofferdam_core::{Access, Decision};
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 
-use crate::rule::{Ruling, Table, Written, winner};
+use crate::rule::{RuleOutcome, Table, Written, winner};
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct PathRules {
@@ -19,7 +19,7 @@ pub(crate) struct PathRule {
     globs: [Glob; 2],
     access: Option<Access>,
     is_absolute: bool,
-    ruling: Ruling,
+    ruling: RuleOutcome,
 }
 
 impl PathRule {

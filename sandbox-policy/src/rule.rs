@@ -42,8 +42,8 @@ impl Written {
         Decision::new(self.verdict, self.text.as_str()).because(reason)
     }
 
-    pub(crate) fn ruling(&self, specificity: usize) -> Ruling {
-        Ruling { decision: self.decision(), specificity }
+    pub(crate) fn ruling(&self, specificity: usize) -> RuleOutcome {
+        RuleOutcome { decision: self.decision(), specificity }
     }
 }
 
@@ -54,14 +54,14 @@ pub(crate) fn default_decision(table: Table, verdict: Verdict) -> Decision {
 
 /// What a rule says when it matches.
 #[derive(Debug, Clone)]
-pub(crate) struct Ruling {
+pub(crate) struct RuleOutcome {
     decision: Decision,
     specificity: usize,
 }
 
 /// Deny always wins. Otherwise the more specific rule does, and a tie asks.
-pub(crate) fn winner<'a>(matching: impl Iterator<Item = &'a Ruling>) -> Option<&'a Decision> {
-    let rank = |ruling: &&Ruling| {
+pub(crate) fn winner<'a>(matching: impl Iterator<Item = &'a RuleOutcome>) -> Option<&'a Decision> {
+    let rank = |ruling: &&RuleOutcome| {
         (ruling.decision.verdict() == Verdict::Deny, ruling.specificity, ruling.decision.verdict())
     };
     matching.max_by_key(rank).map(|ruling| &ruling.decision)

@@ -13,7 +13,7 @@ use crate::names::NameRules;
 use crate::network::{NetworkRule, NetworkRules};
 use crate::paths::{PathRule, PathRules};
 use crate::rule::{Table, Written, default_decision, strictest};
-use crate::{RulesBuilder, file, load};
+use crate::{RulesBuilder, load};
 
 /// A [`Policy`] made of rules, from a file, a preset or a [`RulesBuilder`]. It is cheap to clone.
 #[derive(Debug, Clone)]
@@ -95,7 +95,7 @@ impl Rules {
 
     /// The JSON Schema of the policy file, for editors.
     pub fn json_schema() -> String {
-        format!("{:#}", schemars::schema_for!(file::PolicyFile).as_value())
+        include_str!("schema.json").trim_end().into()
     }
 
     pub(crate) fn source(&self) -> &RulesBuilder {

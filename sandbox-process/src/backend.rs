@@ -6,14 +6,15 @@ use std::sync::Arc;
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Backend, Error, Result, Sandbox, async_trait};
 use cofferdam_host::wire::{self, Fault};
-use cofferdam_host::{LaunchError, clone_beneath, connect, work_store};
-use tempfile::TempDir;
+use cofferdam_host::{LaunchError, connect};
+use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_workspace::{clone_beneath, work_store};
 use tokio::task::{JoinError, spawn_blocking};
 
-use crate::keeper::Keeper;
-use crate::plan::{Draft, Foundation};
-use crate::survey::Survey;
-use crate::{fence, kernel, scratch};
+use crate::plan::{CreateRequest, ResourcePlan};
+use crate::supervisor::Supervisor;
+use crate::survey::HostSurvey;
+use crate::{kernel, landlock_tier, scratch};
 
 /// Sandboxes made of Linux namespaces, seccomp, Landlock and cgroups. It needs Linux 5.14.
 ///
@@ -27,7 +28,7 @@ pub struct ProcessBackend {
     tier: Tier,
 }
 
-/// What the process backend builds its wall of.
+/// What the process backend builds its isolation of.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tier {
@@ -73,34 +74,46 @@ impl ProcessBackend {
         Self { always_copy: always, ..self }
     }
 
-    /// What to build the wall of.
+    /// What to build the isolation of.
     #[must_use]
     pub fn tier(self, tier: Tier) -> Self {
         Self { tier, ..self }
     }
 
-    /// The host is surveyed while the keeper starts on what it can already do.
-    async fn launch(&self, draft: Draft) -> Result<Box<dyn Sandbox>, LaunchError> {
-        let draft = Arc::new(draft);
-        let (for_survey, for_start) = (draft.clone(), draft.clone());
-        let surveying = spawn_blocking(move || Survey::take(&for_survey));
+    /// Clones the workspace onto the scratch disk, if it is a git URL.
+    pub(crate) async fn clone_workspace(&self, spec: &Spec) -> Result<Option<OwnedDirectory>> {
+        clone_beneath(spec, || Ok(scratch::choose(self.scratch_dir.as_deref(), None)?.path)).await
+    }
+
+    /// The host is surveyed while the supervisor starts on what it can already do.
+    async fn launch(
+        &self,
+        request: CreateRequest,
+        clone: Option<OwnedDirectory>,
+    ) -> Result<Box<dyn Sandbox>, LaunchError> {
+        let request = Arc::new(request);
+        let (for_survey, for_start) = (request.clone(), request.clone());
+        let surveying = spawn_blocking(move || HostSurvey::take(&for_survey));
         let starting = spawn_blocking(move || -> Result<_> {
-            let mut keeper = Keeper::start(None)?;
-            let foundation = Foundation::plan(&for_start, keeper.pid());
-            foundation.iter().for_each(|foundation| keeper.send_plan(&foundation.plan));
-            Ok((keeper, foundation))
+            let mut supervisor = Supervisor::start(None)?;
+            let resources = ResourcePlan::plan(&for_start, supervisor.pid());
+            resources.iter().for_each(|resources| supervisor.send_plan(&resources.plan));
+            Ok((supervisor, resources))
         });
-        let (keeper, foundation) = joined(starting.await).map_err(LaunchError::Other)?;
+        let (supervisor, resources) = joined(starting.await).map_err(LaunchError::Other)?;
         let planned =
-            joined(surveying.await).and_then(|survey| survey.complete(&draft, foundation?));
+            joined(surveying.await).and_then(|survey| survey.complete(&request, resources?));
         match planned {
             Ok((items, launch)) => {
-                let (channel, wall) =
-                    keeper.send_last(wire::encode(&items)).await.map_err(LaunchError::Other)?;
-                connect(&draft.spec, launch, channel.into_split(), wall).await
+                let (channel, isolation) = supervisor
+                    .send_last(wire::encode_plan(&items))
+                    .await
+                    .map_err(LaunchError::Other)?;
+                connect(&request.spec, launch.with_clone(clone), channel.into_split(), isolation)
+                    .await
             }
             Err(error) => {
-                keeper.abandon().await;
+                supervisor.abandon().await;
                 Err(LaunchError::Other(error))
             }
         }
@@ -126,41 +139,32 @@ impl Backend for ProcessBackend {
         kernel::check_version()?;
         let store = work_store(spec)?;
         if self.tier == Tier::Landlock {
-            return fence::create(self, spec, store, None).await;
+            return landlock_tier::create(self, spec, store, None).await;
         }
         let mut refusal = None;
         loop {
-            let clone =
-                clone_beneath(
-                    spec,
-                    || Ok(scratch::choose(self.scratch_dir.as_deref(), None)?.path),
-                )
-                .await?;
-            let draft = Draft {
+            let clone = self.clone_workspace(spec).await?;
+            let request = CreateRequest {
                 backend: self.clone(),
                 spec: spec.clone(),
                 clone: clone.as_ref().map(|clone| clone.path().into()),
                 refusal: refusal.clone(),
                 store: store.clone(),
             };
-            match self.launch(draft).await {
-                Ok(sandbox) => {
-                    // The keeper, or the saving of the work, removes it from here on.
-                    drop(clone.map(TempDir::keep));
-                    return Ok(sandbox);
-                }
-                Err(LaunchError::Wall(failure))
+            match self.launch(request, clone).await {
+                Ok(sandbox) => return Ok(sandbox),
+                Err(LaunchError::Isolation(failure))
                     if failure.fault == Fault::Layering && refusal.is_none() =>
                 {
                     tracing::debug!(failure.message, "trying again with no overlay");
                     refusal = Some(failure.message);
                 }
-                Err(LaunchError::Wall(failure))
+                Err(LaunchError::Isolation(failure))
                     if failure.fault == Fault::Namespaces && self.tier == Tier::BestAvailable =>
                 {
-                    return fence::create(self, spec, store, Some(failure)).await;
+                    return landlock_tier::create(self, spec, store, Some(failure)).await;
                 }
-                Err(LaunchError::Wall(failure)) => return Err(kernel::explain(failure)),
+                Err(LaunchError::Isolation(failure)) => return Err(kernel::explain(failure)),
                 Err(LaunchError::Other(error)) => return Err(error),
             }
         }

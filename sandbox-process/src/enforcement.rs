@@ -9,7 +9,9 @@ const CGROUP_FIX: &str = "run in a login session with a systemd user manager (\"
                           or as a service with Delegate=yes";
 const CPU_FIX: &str = "ask for a whole number of CPUs, or have systemd delegate the cpu controller (Delegate=cpu memory pids)";
 
-pub(crate) struct Means<'a> {
+pub(crate) const WATCHING: &str = "seccomp notification, if there is a policy or an audit trail";
+
+pub(crate) struct Mechanisms<'a> {
     pub(crate) limits: &'a Limits,
     pub(crate) cgroups: &'a Cgroups,
     pub(crate) landlock: Option<i64>,
@@ -18,7 +20,7 @@ pub(crate) struct Means<'a> {
     pub(crate) pinned: usize,
 }
 
-impl Means<'_> {
+impl Mechanisms<'_> {
     pub(crate) fn enforcement(&self) -> Enforcement {
         Restriction::all().filter_map(|restriction| self.safeguard(restriction)).collect()
     }
@@ -66,6 +68,7 @@ impl Means<'_> {
             Restriction::Time => {
                 by(Monitored, "timers in the guest, and on the host for the lifetime")
             }
+            Restriction::Programs => by(Kernel, WATCHING),
             _ => return None,
         })
     }

@@ -3,12 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use cofferdam_host::wire::NAME_SERVER;
-use cofferdam_host::wire::wall::SANDBOX_ID;
+use cofferdam_image::etc::{Etc, name_files};
 
-use crate::layout::{HOME, Layout, USER};
+use crate::layout::Layout;
 
-pub(crate) const HOSTNAME: &str = "cofferdam";
 pub(crate) const GIT_IGNORE: &str = "/etc/gitignore";
 
 const SHARED: [&str; 27] = [
@@ -45,26 +43,12 @@ const SHARED: [&str; 27] = [
 const SHARED_PREFIXES: [&str; 3] = ["java-", "ld-musl-", "python3."];
 
 pub(crate) fn add(layout: &mut Layout, has_gateway: bool) {
-    let nobody = 65534;
-    let users = format!(
-        "{USER}:x:{SANDBOX_ID}:{SANDBOX_ID}:{USER}:{HOME}:/bin/sh\nnobody:x:{nobody}:{nobody}::/:/bin/false\n"
-    );
-    layout.file("/etc/passwd", format!("root:x:0:0:root:/root:/bin/false\n{users}"));
-    layout.file("/etc/group", format!("root:x:0:\n{USER}:x:{SANDBOX_ID}:\nnogroup:x:{nobody}:\n"));
-    layout.file("/etc/hostname", format!("{HOSTNAME}\n"));
-    layout.file(
-        "/etc/hosts",
-        format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 ip6-localhost\n"),
-    );
-    let hosts = if has_gateway { "files dns" } else { "files" };
-    layout.file("/etc/nsswitch.conf", format!("passwd: files\ngroup: files\nhosts: {hosts}\n"));
-    if has_gateway {
-        layout.file("/etc/resolv.conf", format!("nameserver {NAME_SERVER}\n"));
+    let generator = Etc { git_ignore: GIT_IGNORE, ..Etc::default() };
+    for (path, content) in generator.own_account_files().into_iter().chain(name_files(has_gateway))
+    {
+        layout.file(path, content);
     }
-    layout.file("/etc/gitconfig", cofferdam_host::git_config(GIT_IGNORE));
     layout.link("/etc/mtab", "/proc/self/mounts");
-    // A git built from source looks elsewhere.
-    layout.set("GIT_CONFIG_SYSTEM", "/etc/gitconfig");
 
     let etc = Path::new("/etc");
     for entry in fs::read_dir(etc).into_iter().flatten().flatten() {

@@ -4,34 +4,41 @@ use std::path::Path;
 
 use cofferdam_core::backend::Spec;
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::wire::wall::{Item, Keep, Node};
-use cofferdam_host::{LINKED_GIT, LayerKind, LayerPlan, Recorder};
+use cofferdam_host::wire::namespaces::{Item, Keep, NamespacePlan, Node};
+use cofferdam_workspace::placement::{Method, Placement, Purpose};
+use cofferdam_workspace::{LayerKind, LayerPlan, Recorder};
 
 /// Tells the guest to keep the directories behind the workspace and its linked git directory, and
 /// returns where those are. The guest names each after the position of its item.
 pub(crate) fn keep_layers(
     items: &mut Vec<Item>,
     spec: &Spec,
+    placement: &Placement,
     store: &Path,
-    scratch: &Path,
-    is_copied: bool,
+    plan: &NamespacePlan,
 ) -> Vec<LayerPlan> {
     let mut layers = Vec::new();
-    for (inside, is_linked_git) in [(spec.workspace().path(), false), (Path::new(LINKED_GIT), true)]
-    {
-        let Some(position) = items.iter().position(|item| item.path.as_path() == inside) else {
+    for purpose in [Purpose::Workspace, Purpose::LinkedGit] {
+        let Some(placed) = placement.iter().find(|placed| placed.purpose == purpose) else {
             continue;
         };
-        let kind = match &items[position].node {
-            Node::Scratch if is_copied => LayerKind::Copy,
+        let kind = match placed.method {
+            Method::Copy => LayerKind::Copy,
             // A workspace that starts empty is an upper layer over nothing.
-            Node::Scratch => LayerKind::Upper,
-            Node::Tree(tree) if tree.writable && tree.layer.is_some() => LayerKind::Upper,
+            Method::Empty | Method::Overlay => LayerKind::Upper,
             _ => continue,
         };
-        let layer = LayerPlan { source: scratch.join(position.to_string()), kind, is_linked_git };
-        items
-            .push(Item { path: OsBytes::new(inside), node: Node::Keep(keep(spec, store, &layer)) });
+        let Some(position) = items.iter().position(|item| item.path.as_path() == placed.target)
+        else {
+            continue;
+        };
+        let layer = LayerPlan {
+            source: plan.scratch.as_path().join(position.to_string()),
+            kind,
+            is_linked_git: purpose == Purpose::LinkedGit,
+        };
+        let node = Node::Keep(keep(spec, store, &layer));
+        items.push(Item { path: OsBytes::new(&placed.target), node });
         layers.push(layer);
     }
     layers

@@ -37,13 +37,13 @@ pub(crate) fn landlock_version() -> Option<i64> {
 }
 
 /// The host user of a sandbox that root starts: its own, unless a container leaves us too few.
-pub(crate) fn host_id(keeper: u32) -> Result<Option<u32>> {
+pub(crate) fn host_id(supervisor: u32) -> Result<Option<u32>> {
     if !rustix::process::geteuid().is_root() {
         return Ok(None);
     }
     let maps = ["uid_map", "gid_map"]
         .map(|file| fs::read_to_string(format!("/proc/self/{file}")).unwrap_or_default());
-    let usable = [FIRST_HOST_ID + keeper, NOBODY]
+    let usable = [FIRST_HOST_ID + supervisor, NOBODY]
         .into_iter()
         .find(|&id| maps.iter().all(|map| is_mapped(map, id)));
     usable.map(Some).ok_or_else(|| Error::Unavailable {

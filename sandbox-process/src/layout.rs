@@ -7,10 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::wire::wall::{Item, Node, Tree};
-
-pub(crate) const USER: &str = "sandbox";
-pub(crate) const HOME: &str = "/home/sandbox";
+use cofferdam_host::wire::namespaces::{Item, Node, Tree};
+use cofferdam_image::etc::{HOME, USER_VARIABLES};
 
 const SYSTEM: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
@@ -33,15 +31,10 @@ impl Layout {
         layout.add("/tmp", Node::Scratch);
         layout.add(HOME, Node::Scratch);
         layout.add("/run", Node::Directory);
-        for (name, value) in [
-            ("HOME", HOME),
-            ("USER", USER),
-            ("LOGNAME", USER),
-            ("SHELL", "/bin/sh"),
-            ("LANG", "C.UTF-8"),
-        ] {
+        for (name, value) in USER_VARIABLES {
             layout.set(name, value);
         }
+        layout.set("LANG", "C.UTF-8");
         layout
     }
 

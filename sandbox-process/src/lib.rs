@@ -1,5 +1,5 @@
-//! The wall that needs only a Linux kernel: no root, no daemon and no helper program. It may use
-//! the core and host crates.
+//! The backend that needs only a Linux kernel: no root, no daemon and no helper program. It may use
+//! the core, host, workspace, image and leftovers crates.
 //!
 //! This crate looks at the host and draws up a plan; the guest builds it, in a process of its own.
 //!
@@ -20,17 +20,16 @@ mod backend;
 mod cgroup;
 mod enforcement;
 mod etc;
-mod fence;
-mod keeper;
 mod kept;
 mod kernel;
+mod landlock_tier;
 mod layout;
+mod mounts;
 mod plan;
 mod scratch;
 mod stragglers;
+mod supervisor;
 mod survey;
 mod toolchains;
-mod volumes;
-mod workspace;
 
 pub use backend::{ProcessBackend, Tier};

@@ -1,20 +1,22 @@
-//! Plans all of a wall but its file system. It reads the host, so it runs where it may block.
+//! Plans all of the isolation but its file system. It reads the host, so it runs where it may block.
 
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::backend::Spec;
-use cofferdam_core::{Enforcement, Error, Result, WorkspaceSource};
+use cofferdam_core::{Enforcement, Result};
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::wire::wall::Plan;
+use cofferdam_host::wire::namespaces::NamespacePlan;
+use cofferdam_image::etc::HOSTNAME;
+use cofferdam_workspace::host_directory;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::cgroup::{self, Cgroups};
-use crate::enforcement::Means;
-use crate::scratch::{self, Place};
-use crate::{ProcessBackend, etc, kernel};
+use crate::enforcement::Mechanisms;
+use crate::scratch::{self, ScratchDisk};
+use crate::{ProcessBackend, kernel};
 
 /// What is known before the host has been looked at.
-pub(crate) struct Draft {
+pub(crate) struct CreateRequest {
     pub(crate) backend: ProcessBackend,
     pub(crate) spec: Spec,
     /// The fresh clone of a git workspace.
@@ -25,7 +27,7 @@ pub(crate) struct Draft {
     pub(crate) store: Option<PathBuf>,
 }
 
-impl Draft {
+impl CreateRequest {
     /// The store, if this sandbox's work is saved in it.
     pub(crate) fn saves_in(&self) -> Option<&Path> {
         self.store.as_deref().filter(|_| self.spec.saves_work())
@@ -33,52 +35,45 @@ impl Draft {
 
     /// The host directory behind the workspace.
     pub(crate) fn directory(&self) -> Result<Option<&Path>> {
-        match self.spec.workspace().source() {
-            WorkspaceSource::Empty => Ok(None),
-            WorkspaceSource::Git(_) => Ok(self.clone.as_deref()),
-            WorkspaceSource::CopyOnWrite(path)
-            | WorkspaceSource::ReadOnly(path)
-            | WorkspaceSource::ReadWrite(path) => Ok(Some(path)),
-            _ => Err(Error::invalid("workspace", "the process backend does not know this kind")),
-        }
+        host_directory(&self.spec, self.clone.as_deref())
     }
 }
 
-pub(crate) struct Foundation {
-    pub(crate) plan: Plan,
+pub(crate) struct ResourcePlan {
+    pub(crate) plan: NamespacePlan,
     pub(crate) enforcement: Enforcement,
-    pub(crate) scratch: Place,
+    pub(crate) scratch: ScratchDisk,
 }
 
-impl Foundation {
-    pub(crate) fn plan(draft: &Draft, keeper: u32) -> Result<Self> {
-        let (Draft { backend, spec, .. }, limits) = (draft, draft.spec.limits());
-        let root = draft.directory()?.and_then(|directory| directory.canonicalize().ok());
+impl ResourcePlan {
+    pub(crate) fn plan(request: &CreateRequest, supervisor: u32) -> Result<Self> {
+        let (CreateRequest { backend, spec, .. }, limits) = (request, request.spec.limits());
+        let root = request.directory()?.and_then(|directory| directory.canonicalize().ok());
         let mut scratch = scratch::choose(backend.scratch_dir.as_deref(), root.as_deref())?;
-        if let Some(store) = draft.saves_in().filter(|_| backend.scratch_dir.is_none()) {
+        if let Some(store) = request.saves_in().filter(|_| backend.scratch_dir.is_none()) {
             scratch = scratch::prefer_beside_store(scratch, store);
         }
-        let name = cofferdam_host::leftovers::name(spec.identity().sandbox());
+        let name = cofferdam_leftovers::name(spec.identity().sandbox());
         let (host_id, landlock, cpus) =
-            (kernel::host_id(keeper)?, kernel::landlock_version(), choose_cpus(spec));
+            (kernel::host_id(supervisor)?, kernel::landlock_version(), choose_cpus(spec));
         let cgroups = if backend.no_cgroups {
             Cgroups::none("they are turned off")
         } else {
-            cgroup::plan(&name, limits, keeper)
+            cgroup::plan(&name, limits, supervisor)
         };
         let enforcement =
-            Means { limits, cgroups: &cgroups, landlock, host_id, pinned: cpus.len() }
+            Mechanisms { limits, cgroups: &cgroups, landlock, host_id, pinned: cpus.len() }
                 .enforcement();
         spec.accepts(&enforcement)?;
-        let plan = Plan {
+        let plan = NamespacePlan {
             host_id,
-            hostname: etc::HOSTNAME.into(),
+            hostname: HOSTNAME.into(),
             scratch: OsBytes::new(scratch.path.join(name)),
-            // Saved work still needs the clone as its base, and removes it itself.
-            temporary: draft
+            // The supervisor removes the clone if the application dies, unless saved work needs it.
+            temporary: request
                 .clone
                 .iter()
-                .filter(|_| draft.saves_in().is_none())
+                .filter(|_| request.saves_in().is_none())
                 .map(OsBytes::new)
                 .collect(),
             watch_cpus: !cgroups.limits("cpu"),

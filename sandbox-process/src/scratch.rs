@@ -6,10 +6,11 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use cofferdam_core::text::printable;
 use cofferdam_core::{Error, Result};
-use cofferdam_host::WorkStore;
-use cofferdam_host::leftovers::{self, abandoned_in, holds_kept_work, remove_tree};
+use cofferdam_leftovers::{abandoned_in, remove_tree};
+use cofferdam_workspace::{WorkStore, holds_kept_work};
 use rustix::fs::{Access, StatVfsMountFlags, access, statfs};
 
 use crate::stragglers;
@@ -24,7 +25,7 @@ pub(crate) enum Medium {
     Memory,
 }
 
-pub(crate) struct Place {
+pub(crate) struct ScratchDisk {
     pub(crate) path: PathBuf,
     pub(crate) medium: Medium,
 }
@@ -35,12 +36,12 @@ pub(crate) fn candidates() -> impl Iterator<Item = PathBuf> + Send {
     [named("TMPDIR"), Some("/var/tmp".into()), cache, Some("/tmp".into())].into_iter().flatten()
 }
 
-pub(crate) fn choose(configured: Option<&Path>, workspace: Option<&Path>) -> Result<Place> {
+pub(crate) fn choose(configured: Option<&Path>, workspace: Option<&Path>) -> Result<ScratchDisk> {
     if let Some(path) = configured {
         return assess(path, workspace)
             .map_err(|error| Error::io("keep a sandbox's files in", path, error));
     }
-    let mut best: Option<Place> = None;
+    let mut best: Option<ScratchDisk> = None;
     for path in candidates() {
         match assess(&path, workspace) {
             Ok(place) if place.medium == Medium::Disk => return Ok(place),
@@ -57,7 +58,7 @@ pub(crate) fn choose(configured: Option<&Path>, workspace: Option<&Path>) -> Res
 }
 
 /// Saving is a rename only within one file system. A place that the user has named is kept to.
-pub(crate) fn prefer_beside_store(usual: Place, store: &Path) -> Place {
+pub(crate) fn prefer_beside_store(usual: ScratchDisk, store: &Path) -> ScratchDisk {
     let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
     if std::env::var_os("TMPDIR").is_some() || device(&usual.path) == device(store) {
         return usual;
@@ -70,7 +71,7 @@ pub(crate) fn prefer_beside_store(usual: Place, store: &Path) -> Place {
     }
 }
 
-fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<Place> {
+fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<ScratchDisk> {
     let path = path.canonicalize()?;
     access(path.join("."), Access::WRITE_OK | Access::EXEC_OK)?;
     let file_system = statfs(&path)?;
@@ -87,28 +88,32 @@ fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<Place> {
         }
         _ => Medium::Disk,
     };
-    Ok(Place { path, medium })
+    Ok(ScratchDisk { path, medium })
 }
 
-/// For when the keeper was killed before it could do this itself.
+/// For when the supervisor was killed before it could do this itself.
 pub(crate) fn clear_leftovers(directories: &[PathBuf], cgroups: &[PathBuf]) -> Result<()> {
-    directories.iter().for_each(|directory| _ = stragglers::end(directory));
+    for directory in directories {
+        stragglers::end(directory);
+    }
+    for cgroup in cgroups {
+        remove_when_unused(cgroup, |path| fs::remove_dir(path))?;
+    }
     // Saving the work removes the directory that still holds it.
-    let directories = directories.iter().filter(|directory| !holds_kept_work(directory));
-    let steps =
-        cgroups.iter().map(|path| (path, true)).chain(directories.map(|path| (path, false)));
-    for (path, is_cgroup) in steps {
-        let remove = || if is_cgroup { fs::remove_dir(path) } else { remove_tree(path) };
-        // The sandbox's processes are dying, but nobody is left to wait for them.
-        for attempt in (0..200).rev() {
-            match remove() {
-                Err(error) if error.kind() == ErrorKind::NotFound => break,
-                Err(_) if attempt > 0 => std::thread::sleep(Duration::from_millis(10)),
-                other => other.map_err(|error| Error::io("remove", path, error))?,
-            }
-        }
+    for directory in directories.iter().filter(|directory| !holds_kept_work(directory)) {
+        remove_when_unused(directory, remove_tree)?;
     }
     Ok(())
+}
+
+/// The sandbox's processes are dying, and nobody is left to wait for them, so this tries for a while.
+fn remove_when_unused(path: &Path, remove: fn(&Path) -> io::Result<()>) -> Result<()> {
+    let attempt = || match remove(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    };
+    let backoff = ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(200);
+    attempt.retry(backoff).call().map_err(|error| Error::io("remove", path, error))
 }
 
 /// Removes what dead owners left here and in any cgroup, and describes each.
@@ -116,7 +121,7 @@ pub(crate) fn sweep(places: &[PathBuf]) -> Result<Vec<String>> {
     let abandoned = places.iter().flat_map(|place| abandoned_in(place));
     let ended = abandoned.filter(|directory| stragglers::end(directory));
     let ended = Vec::from_iter(ended.map(|it| format!("processes of {}", printable(it))));
-    Ok([ended, sweep_cgroups(), leftovers::sweep(places.to_vec())?].concat())
+    Ok([ended, sweep_cgroups(), cofferdam_workspace::sweep(places.to_vec())?].concat())
 }
 
 fn sweep_cgroups() -> Vec<String> {

@@ -1,17 +1,17 @@
-//! Ends the commands of a Landlock sandbox whose keeper was killed. No namespace ends them with it.
+//! Ends the commands of a Landlock sandbox whose supervisor was killed. No namespace ends them with it.
 
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use cofferdam_host::wire::fence::tags;
+use cofferdam_host::wire::landlock_tier::tags;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 /// One listing can miss a process that is forking.
 const MOST_ROUNDS: usize = 200;
-const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// Kills what has the tags and the owner of this scratch directory. Returns whether there was any.
 pub(crate) fn end(scratch: &Path) -> bool {
@@ -31,7 +31,7 @@ pub(crate) fn end(scratch: &Path) -> bool {
             !has_ended(process, &Timespec::default())
                 && pidfd_send_signal(process, Signal::KILL).is_ok()
         }));
-        killed.iter().for_each(|process| _ = has_ended(process, &PATIENCE));
+        killed.iter().for_each(|process| _ = has_ended(process, &EXIT_TIMEOUT));
         !killed.is_empty()
     };
     (0..MOST_ROUNDS).take_while(|_| kill_all()).count() > 0

@@ -1,153 +1,136 @@
 //! Plans the sandbox's file system, from what the host has.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cofferdam_core::{Error, Result};
-use cofferdam_host::wire::wall::{Item, Node, Plan};
-use cofferdam_host::{HostWorkspace, Launch, Supply, homes};
+use cofferdam_host::Launch;
+use cofferdam_host::wire::namespaces::{Item, NamespacePlan, Node};
+use cofferdam_workspace::placement::{Abilities, Ability, Method, Placement};
+use cofferdam_workspace::{HostWorkspace, homes};
 
 use crate::layout::Layout;
-use crate::plan::{Draft, Foundation};
-use crate::scratch::Medium;
-use crate::toolchains::{self, Finder};
-use crate::{etc, kept, volumes, workspace};
+use crate::plan::{CreateRequest, ResourcePlan};
+use crate::scratch::{Medium, ScratchDisk};
+use crate::toolchains::{self, ToolchainFinder};
+use crate::{etc, kept, mounts};
 
-pub(crate) struct Survey {
+/// The system directories and toolchains that the sandbox will see, and its scanned workspace.
+pub(crate) struct HostSurvey {
     pub(crate) layout: Layout,
-    pub(crate) origin: Option<HostWorkspace>,
+    pub(crate) workspace: Option<Arc<HostWorkspace>>,
 }
 
-impl Survey {
-    /// The slow part, which blocks.
-    pub(crate) fn take(draft: &Draft) -> Result<Self> {
-        let (workspace, homes) = (draft.spec.workspace(), homes());
-        let open = |directory| {
-            HostWorkspace::open_with_store(directory, workspace, draft.store.as_deref())
+impl HostSurvey {
+    /// Reads the host. This is the slow part of a start, and it blocks.
+    pub(crate) fn take(request: &CreateRequest) -> Result<Self> {
+        let spec = &request.spec;
+        let scan = |directory| {
+            HostWorkspace::open_with_store(directory, spec.workspace(), request.store.as_deref())
         };
-        let origin = draft.directory()?.map(open).transpose()?;
-        let (root, inside) = (origin.as_ref().map(HostWorkspace::root), workspace.path());
+        let workspace = request.directory()?.map(scan).transpose()?.map(Arc::new);
+        let inside = spec.workspace().path();
 
-        let mut layout =
-            Layout::new(rustix::process::geteuid().is_root() && draft.refusal.is_none());
-        let network = draft.spec.traffic().map(|traffic| traffic.network());
+        let maps_owners = rustix::process::geteuid().is_root() && request.refusal.is_none();
+        let mut layout = Layout::new(maps_owners);
+        let network = spec.traffic().map(|traffic| traffic.network());
         etc::add(&mut layout, network.is_some());
         if let Some(other) = layout.obstacle(inside) {
-            return Err(Error::invalid(
-                "workspace path",
-                format!("{} would overlap {}", inside.display(), other.display()),
-            ));
+            let reason = format!("{} would overlap {}", inside.display(), other.display());
+            return Err(Error::invalid("workspace path", reason));
         }
-        let path = match draft.backend.no_toolchains {
-            true => toolchains::system_path(),
-            false => Finder {
+
+        let homes = homes();
+        let path = if request.backend.no_toolchains {
+            toolchains::system_path()
+        } else {
+            ToolchainFinder {
                 layout: &mut layout,
                 homes: &homes,
-                workspace: (root, inside),
+                workspace: (workspace.as_deref().map(HostWorkspace::root), inside),
                 network: network.as_deref(),
             }
-            .follow_path(),
+            .follow_path()
         };
         layout.set("PATH", path);
-        // On some systems these are beneath /usr. A service's home can be /usr/sbin itself.
-        homes.iter().filter(|home| home.iter().count() > 3).for_each(|home| layout.mask(home));
-        draft
-            .spec
-            .readable()
-            .iter()
-            .try_for_each(|path| show_readable(&mut layout, path, &homes, inside))?;
-        // The original has the secrets that the workspace hides.
-        root.into_iter().for_each(|root| layout.mask(root));
-        // A toolchain's directory may hold the store, as `~/.local` does.
-        if let Some(store) = &draft.store {
-            layout.mask(store);
+        // On some systems, homes are beneath /usr. A service's home can be /usr/sbin itself, which stays.
+        for home in homes.iter().filter(|home| home.iter().count() > 3) {
+            layout.mask(home);
         }
-        Ok(Self { layout, origin })
+        Ok(Self { layout, workspace })
     }
 
-    pub(crate) fn complete(
-        self,
-        draft: &Draft,
-        foundation: Foundation,
-    ) -> Result<(Vec<Item>, Launch)> {
-        let (Self { mut layout, origin }, Foundation { plan, enforcement, scratch }) =
-            (self, foundation);
-        // It has other sandboxes' files.
-        layout.mask(&scratch.path);
-        describe_machine(&mut layout, &plan);
-        let obstacle = (draft.refusal.clone())
-            .or_else(|| {
-                (scratch.medium == Medium::Plain)
-                    .then(|| format!("{} cannot hold an overlay", scratch.path.display()))
-            })
-            .or_else(|| origin.as_ref().and_then(workspace::overlay_obstacle));
-        let must_copy =
-            obstacle.as_deref().or(draft.backend.always_copy.then_some("the caller chose a copy"));
+    /// Plans the placement, shows its readable paths, and masks what those must not expose.
+    pub(crate) fn place(
+        &mut self,
+        request: &CreateRequest,
+        abilities: &Abilities,
+        scratch: &ScratchDisk,
+    ) -> Result<Placement> {
+        let placement = Placement::plan(&request.spec, self.workspace.clone(), abilities)?;
+        mounts::add_readable(&mut self.layout, &placement)?;
+        // The original directory has the secrets that the workspace hides.
+        if let Some(workspace) = &self.workspace {
+            self.layout.mask(workspace.root());
+        }
+        // A toolchain's directory may hold the store, as `~/.local` does.
+        if let Some(store) = &request.store {
+            self.layout.mask(store);
+        }
+        // The scratch disk has the files of other sandboxes.
+        self.layout.mask(&scratch.path);
+        Ok(placement)
+    }
 
-        let mut launch = Launch::default();
-        let is_copied =
-            workspace::add(&mut layout, draft.spec.workspace(), origin.as_ref(), must_copy)?;
-        launch.shows_volumes = volumes::add(&mut layout, draft.spec.volumes())?;
-        launch.notes.extend(origin.iter().flat_map(|origin| origin.survey().notes.clone()));
-        launch.notes.extend(
-            obstacle
-                .filter(|_| is_copied)
-                .map(|reason| format!("the workspace is copied, because {reason}")),
-        );
-        if scratch.medium == Medium::Memory {
-            launch.notes.push(format!(
-                "what the sandbox writes counts as memory, because {} is in memory",
-                scratch.path.display()
-            ));
+    /// Completes the file system for a sandbox in namespaces.
+    pub(crate) fn complete(
+        mut self,
+        request: &CreateRequest,
+        resources: ResourcePlan,
+    ) -> Result<(Vec<Item>, Launch)> {
+        let ResourcePlan { plan, enforcement, scratch } = resources;
+        let refusal = request.refusal.as_deref();
+        let abilities = mounts::abilities(self.overlay_ability(request, &scratch), refusal);
+        let placement = self.place(request, &abilities, &scratch)?;
+        if placement.workspace_method() == Method::Mirror {
+            return Err(mounts::cannot_bind(refusal.unwrap_or_default()));
         }
-        launch.supply = if is_copied { Supply::Copied } else { Supply::Shown };
-        let mut items = layout.items();
-        if let Some(store) = draft.saves_in() {
-            launch.layers = kept::keep_layers(
-                &mut items,
-                &draft.spec,
-                store,
-                plan.scratch.as_path(),
-                is_copied,
-            );
+        describe_machine(&mut self.layout, &plan);
+        mounts::add_directories(&mut self.layout, &placement)?;
+
+        let mut items = self.layout.items();
+        let mut layers = Vec::new();
+        if let Some(store) = request.saves_in() {
+            layers = kept::keep_layers(&mut items, &request.spec, &placement, store, &plan);
         }
-        (launch.env, launch.origin) = (layout.env, origin.map(Arc::new));
-        (launch.enforcement, launch.spool) = (enforcement, scratch.path);
+        let memory_note = (scratch.medium == Medium::Memory).then(|| {
+            let path = scratch.path.display();
+            format!("what the sandbox writes counts as memory, because {path} is in memory")
+        });
+        let launch = Launch::new(placement)
+            .with_enforcement(enforcement)
+            .with_notes(memory_note)
+            .with_env(self.layout.env)
+            .with_layers(layers)
+            .with_spool(scratch.path);
         Ok((items, launch))
     }
-}
 
-fn show_readable(
-    layout: &mut Layout,
-    named: &Path,
-    homes: &[PathBuf],
-    workspace: &Path,
-) -> Result<()> {
-    let failed = |error| Error::io("show", named, error);
-    let refuse =
-        |cause: &str| Err(Error::invalid("readable path", format!("{} {cause}", named.display())));
-    let path = named.canonicalize().map_err(failed)?;
-    let metadata = path.metadata().map_err(failed)?;
-    // More of the host's /etc may be added to ours.
-    let is_ours = |other: &&Path| {
-        !layout.shows(other) && (other.starts_with(&path) || *other != Path::new("/etc"))
-    };
-    let overlap =
-        (path.starts_with(workspace) || workspace.starts_with(&path)).then_some(workspace);
-    if homes.iter().any(|home| home.starts_with(&path)) {
-        return refuse("is or holds your home directory");
-    } else if !metadata.is_dir() && !metadata.is_file() {
-        return refuse("is neither a file nor a directory");
-    } else if let Some(other) = overlap.or(layout.obstacle(&path).filter(is_ours)) {
-        return refuse(&format!("would overlap the sandbox's own {}", other.display()));
+    fn overlay_ability(&self, request: &CreateRequest, scratch: &ScratchDisk) -> Ability {
+        if let Some(reason) = &request.refusal {
+            return Ability::Blocked(reason.clone());
+        }
+        if scratch.medium == Medium::Plain {
+            return Ability::Blocked(format!("{} cannot hold an overlay", scratch.path.display()));
+        }
+        if let Some(reason) = self.workspace.as_deref().and_then(mounts::overlay_obstacle) {
+            return Ability::Blocked(reason);
+        }
+        if request.backend.always_copy { Ability::No } else { Ability::Yes }
     }
-    layout.show(&path, &metadata);
-    layout.alias(&std::path::absolute(named).map_err(failed)?, &path);
-    Ok(())
 }
 
 /// The little of `/sys` that runtimes read to size themselves.
-fn describe_machine(layout: &mut Layout, plan: &Plan) {
+fn describe_machine(layout: &mut Layout, plan: &NamespacePlan) {
     let mut online = plan.cpus.clone();
     online.sort_unstable();
     layout.file(

@@ -10,13 +10,13 @@ use cofferdam_core::{AuditRecord, Error, Outcome, Result, Sandbox};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::shelf::{Shelf, VERSION};
+use crate::named_store::{NamedStore, VERSION};
 
 const CONTENT: &str = "files";
 
 /// A host directory that holds named sets of artifacts. A set is never changed or replaced.
 #[derive(Debug, Clone)]
-pub struct ArtifactStore(Shelf);
+pub struct ArtifactStore(NamedStore);
 
 /// Who made a set of artifacts, and what is in it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub struct Artifact {
 impl ArtifactStore {
     /// Opens the directory, and makes it if need be.
     pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
-        Shelf::open(directory.as_ref(), "manifest.json").map(Self)
+        NamedStore::open(directory.as_ref(), "manifest.json").map(Self)
     }
 
     /// Keeps the workspace's files that match a glob, as a set of this name: all of them, or none.

@@ -14,7 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod artifacts;
-mod shelf;
+mod named_store;
 mod volumes;
 
 pub use artifacts::{Artifact, ArtifactStore, Manifest};

@@ -8,13 +8,13 @@ use cofferdam_core::backend::{Claim, VolumeSource};
 use cofferdam_core::{Access, ByteSize, Error, Identity, Limits, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::shelf::{Shelf, VERSION};
+use crate::named_store::{NamedStore, VERSION};
 
 const CONTENT: &str = "data";
 
 /// A host directory that holds named volumes. Many processes can share it. Its methods block briefly.
 #[derive(Debug, Clone)]
-pub struct VolumeStore(Shelf);
+pub struct VolumeStore(NamedStore);
 
 /// A directory that outlives sandboxes. Give it to [`SandboxBuilder::volume`](cofferdam_core::SandboxBuilder::volume).
 ///
@@ -22,7 +22,7 @@ pub struct VolumeStore(Shelf);
 /// can write it, and any number can read.
 #[derive(Debug, Clone)]
 pub struct Volume {
-    shelf: Shelf,
+    store: NamedStore,
     name: String,
     place: PathBuf,
 }
@@ -46,7 +46,7 @@ enum Grant {
 impl VolumeStore {
     /// Opens the directory, and makes it if need be.
     pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
-        Shelf::open(directory.as_ref(), "volume.json").map(Self)
+        NamedStore::open(directory.as_ref(), "volume.json").map(Self)
     }
 
     /// Makes an empty volume for the agent of this name, with a limit from 1 MiB to 1 PiB.
@@ -68,7 +68,7 @@ impl VolumeStore {
     /// The volume of this name. If there is none, the error's `io_kind` is `NotFound`.
     pub fn get(&self, name: &str) -> Result<Volume> {
         let volume =
-            Volume { shelf: self.0.clone(), name: name.into(), place: self.0.place(name)? };
+            Volume { store: self.0.clone(), name: name.into(), place: self.0.place(name)? };
         volume.describe().map(|_| volume)
     }
 
@@ -129,14 +129,14 @@ impl Volume {
     }
 
     fn describe(&self) -> Result<Description> {
-        Ok(self.shelf.read(&self.name)?.0)
+        Ok(self.store.read(&self.name)?.0)
     }
 
     fn edit(&self, change: impl FnOnce(&mut BTreeMap<String, Grant>)) -> Result<()> {
         let _turn = self.lock("grants", |file| file.lock().map_err(TryLockError::Error))?;
         let mut description = self.describe()?;
         change(&mut description.grants);
-        self.shelf.write(&self.place, &description)
+        self.store.write(&self.place, &description)
     }
 
     fn lock(&self, role: &str, take: fn(&File) -> Result<(), TryLockError>) -> Result<Lock> {

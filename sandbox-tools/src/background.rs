@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::excerpt::Excerpt;
 use crate::reply::{Answer, Failure, fail, with_exit, with_status};
-use crate::session::Turn;
+use crate::session::ShellRun;
 use crate::tool::Tool;
 use crate::toolbox::Context;
 
@@ -84,7 +84,7 @@ impl Drop for Process {
     }
 }
 
-async fn collect_output(turn: Turn, unread: watch::Sender<Unread>) {
+async fn collect_output(turn: ShellRun, unread: watch::Sender<Unread>) {
     let ending = turn.finish(|data| unread.send_modify(|unread| unread.output.push(data))).await;
     let ending = ending.map(|(exit, _)| exit).map_err(|error| error.to_string());
     unread.send_modify(|unread| {

@@ -16,12 +16,12 @@ pub(crate) struct RunCommand {
     /// A shell script.
     command: String,
     /// When to stop it. The sandbox may have a lower limit.
-    #[serde(default = "two_minutes")]
+    #[serde(default = "default_timeout")]
     #[schemars(range(min = 1))]
     timeout_seconds: u32,
 }
 
-fn two_minutes() -> u32 {
+fn default_timeout() -> u32 {
     120
 }
 

@@ -44,13 +44,13 @@ pub(crate) struct Session {
 }
 
 /// A running shell, and the files that it reads and writes.
-pub(crate) struct Turn {
+pub(crate) struct ShellRun {
     pub(crate) child: Child,
     written: StateFile,
     _read: Option<StateFile>,
 }
 
-impl Turn {
+impl ShellRun {
     /// Passes on the output until the shell ends. Also returns its state, if it saved one.
     pub(crate) async fn finish(
         mut self,
@@ -81,7 +81,7 @@ impl Session {
         sandbox: &dyn Sandbox,
         script: &str,
         adjust: impl Fn(Command) -> Command,
-    ) -> Result<Turn> {
+    ) -> Result<ShellRun> {
         let read = self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let written = self.free_file();
         let spawn = |shell: &Shell| {
@@ -100,7 +100,7 @@ impl Session {
                 other => other?,
             },
         };
-        Ok(Turn { child, written, _read: read })
+        Ok(ShellRun { child, written, _read: read })
     }
 
     /// Makes this the state that later scripts start from.

@@ -18,7 +18,7 @@ pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     fn run(self, context: Context<'_>) -> impl Future<Output = Answer> + Send;
 }
 
-type Running<'a> = Pin<Box<dyn Future<Output = Answer> + Send + 'a>>;
+type ToolFuture<'a> = Pin<Box<dyn Future<Output = Answer> + Send + 'a>>;
 
 /// A tool, as a model is offered it.
 #[derive(Debug, Clone)]
@@ -28,7 +28,7 @@ pub struct Definition {
     schema: Value,
     is_read_only: bool,
     /// Checks the arguments. Nothing happens until the result is awaited.
-    pub(crate) prepare: for<'a> fn(Value, Context<'a>) -> Result<Running<'a>, Failure>,
+    pub(crate) prepare: for<'a> fn(Value, Context<'a>) -> Result<ToolFuture<'a>, Failure>,
 }
 
 impl Definition {

@@ -39,11 +39,11 @@ static ALL: LazyLock<[Definition; 11]> = LazyLock::new(|| {
 /// which are killed when the last is dropped.
 #[derive(Clone)]
 pub struct Toolbox {
-    shared: Arc<Shared>,
+    shared: Arc<ToolboxState>,
     budget: usize,
 }
 
-struct Shared {
+struct ToolboxState {
     sandbox: Arc<dyn Sandbox>,
     session: Session,
     processes: Processes,
@@ -66,7 +66,7 @@ impl Toolbox {
     pub fn new(sandbox: impl Into<Arc<dyn Sandbox>>) -> Self {
         let (session, processes, editing) =
             (Session::new(), Default::default(), Default::default());
-        let shared = Shared { sandbox: sandbox.into(), session, processes, editing };
+        let shared = ToolboxState { sandbox: sandbox.into(), session, processes, editing };
         Self { shared: Arc::new(shared), budget: 32 << 10 }
     }
 
@@ -104,7 +104,7 @@ impl Toolbox {
             let names = Vec::from_iter(offered.iter().map(Definition::name)).join(", ");
             return fail(format!("There is no tool \"{}\". There are: {names}", printable(name)));
         };
-        let Shared { sandbox, session, processes, editing } = &*self.shared;
+        let ToolboxState { sandbox, session, processes, editing } = &*self.shared;
         let context =
             Context { sandbox: &**sandbox, session, processes, editing, budget: self.budget };
         let work = (tool.prepare)(arguments, context)?;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Backend, Result, Sandbox, async_trait};
-use cofferdam_host::blocking;
-use cofferdam_host::leftovers::{sweep, temporary_directory};
+use cofferdam_image::cache;
+use cofferdam_leftovers::temporary_directory;
+use cofferdam_workspace::{blocking, sweep};
 use tokio::sync::OnceCell;
 
-use crate::cache;
-use crate::create::{self, Parts};
+use crate::create::{self, MachineParts};
 
 /// Sandboxes in QEMU's microvm machine, on x86-64, with no network device and a read-only root.
 ///
@@ -24,7 +24,7 @@ pub struct VmBackend {
     pub(crate) qemu: Option<PathBuf>,
     pub(crate) cache: Option<PathBuf>,
     pub(crate) accelerator: Accelerator,
-    parts: Arc<OnceCell<Parts>>,
+    parts: Arc<OnceCell<MachineParts>>,
 }
 
 /// What runs the machine's processors.
@@ -34,7 +34,7 @@ pub enum Accelerator {
     /// KVM. Without it, creation fails.
     #[default]
     Kvm,
-    /// QEMU's emulation, which is many times slower, and which QEMU does not hold to be a wall.
+    /// QEMU's emulation, which is many times slower, and which QEMU does not hold to be a security boundary.
     Emulation,
 }
 
@@ -79,9 +79,11 @@ impl VmBackend {
         Self { accelerator, ..self }
     }
 
-    pub(crate) async fn parts(&self) -> Result<&Parts> {
+    pub(crate) async fn parts(&self) -> Result<&MachineParts> {
         let backend = self.clone();
-        self.parts.get_or_try_init(|| blocking::run_blocking(move || Parts::gather(&backend))).await
+        self.parts
+            .get_or_try_init(|| blocking::run_blocking(move || MachineParts::gather(&backend)))
+            .await
     }
 }
 
@@ -98,7 +100,7 @@ impl Backend for VmBackend {
     /// A machine ends with its owner, and its scratch disk has no name. Only half-made disks can be left.
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         let places = Vec::from_iter(
-            cache::place(self.cache.as_deref()).into_iter().chain([temporary_directory()]),
+            cache::location(self.cache.as_deref()).into_iter().chain([temporary_directory()]),
         );
         blocking::run_blocking(|| sweep(places)).await
     }

@@ -1,25 +1,27 @@
 //! The order of the steps that make a sandbox.
 
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Enforcement, Error, Level, Restriction, Result, Safeguard, Sandbox};
-use cofferdam_host::container::{self, GIT_IGNORE, HOME, Remote, check_paths, open_origin};
+use cofferdam_host::contained::{check_paths, empty_directories, sandbox_plan};
 use cofferdam_host::wire::machine::{ARGUMENT, Confinement, Machine, STAGING};
-use cofferdam_host::wire::wall::SANDBOX_ID;
-use cofferdam_host::wire::{self, NAME_SERVER, OsBytes};
-use cofferdam_host::{LaunchError, blocking, connect, git_config, with_length};
+use cofferdam_host::wire::{self, OsBytes};
+use cofferdam_host::{Launch, LaunchError, connect};
+use cofferdam_image::cache::Cache;
+use cofferdam_image::etc::{self, Etc, USER_VARIABLES};
+use cofferdam_workspace::WorkspaceFiles;
+use cofferdam_workspace::blocking::run_blocking;
+use cofferdam_workspace::placement::{Abilities, Method, Placement};
 use tokio::io::AsyncWriteExt;
 
-use crate::cache::Cache;
 use crate::ext4::Ext4;
 use crate::kernel::Kernel;
+use crate::machine::RunningMachine;
 use crate::monitor::{Hardware, Monitor};
 use crate::qemu::Qemu;
 use crate::root::Root;
-use crate::running::Running;
 use crate::{Accelerator, VmBackend};
 
 const KVM: &str = "/dev/kvm";
@@ -40,14 +42,14 @@ const KERNEL_FIX: &str = "use a kernel of 5.14 or later with virtio, ext4, overl
 
 /// What all machines of a backend share.
 #[derive(Debug)]
-pub(crate) struct Parts {
+pub(crate) struct MachineParts {
     monitor: Box<dyn Monitor>,
     ext4: Ext4,
     kernel: Kernel,
     root: Root,
 }
 
-impl Parts {
+impl MachineParts {
     /// It blocks, for minutes if a large image is new.
     pub(crate) fn gather(backend: &VmBackend) -> Result<Self> {
         let (monitor, ext4) = (Box::new(Qemu::find(backend.qemu.as_deref())?), Ext4::find()?);
@@ -59,22 +61,35 @@ impl Parts {
 }
 
 pub(crate) async fn create(backend: &VmBackend, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-    check_paths(spec).and(check_host(backend.accelerator))?;
-    let (parts, (origin, clone)) = tokio::try_join!(backend.parts(), open_origin(spec))?;
-    let mut launch = container::launch(parts.root.env.clone(), origin);
-    let remote = Arc::new(Remote::plan(spec, &mut launch)?);
-    launch.loads = remote.read_only.iter().map(|load| load.beneath(STAGING)).collect();
-    launch.enforcement = enforcement(&*parts.monitor, backend.accelerator);
+    check_paths(spec)?;
+    check_host(backend.accelerator)?;
+    let (parts, files) = tokio::try_join!(backend.parts(), WorkspaceFiles::open(spec))?;
+    // A machine can mount nothing of the host's.
+    let placement = Placement::plan(spec, files.scanned, &Abilities::default())?;
 
-    let owned = (parts.ext4.clone(), remote.clone(), spec.clone());
-    let scratch = blocking::run_blocking(move || owned.0.scratch(owned.1.size(&owned.2))).await?;
-    let (mut channel, mut running) =
-        Running::boot(&confinement(parts, spec, backend.accelerator), scratch, KERNEL_FIX).await?;
-    running.clone = clone;
-    channel.write_all(&with_length(wire::encode(&machine(spec, &remote)))).await.ok();
+    let make_scratch_disk = {
+        let ext4 = parts.ext4.clone();
+        let placement = placement.clone();
+        let spec = spec.clone();
+        move || ext4.scratch(placement.space_needed(&spec))
+    };
+    let scratch = run_blocking(make_scratch_disk).await?;
+    let confinement = confinement(parts, spec, backend.accelerator);
+    let (mut channel, running) = RunningMachine::boot(&confinement, scratch, KERNEL_FIX).await?;
+    // If this fails, the machine has stopped, and `connect` says why.
+    channel.write_all(&wire::encode_plan(&machine(spec, &placement))).await.ok();
+
+    let plan = sandbox_plan(spec, &placement);
+    let launch = Launch::new(placement)
+        .contained(plan)
+        .with_staging(STAGING)
+        .with_enforcement(enforcement(&*parts.monitor, backend.accelerator))
+        .with_env(USER_VARIABLES)
+        .with_image_env(parts.root.env.clone())
+        .with_clone(files.clone);
     connect(spec, launch, channel.into_split(), running).await.map_err(|error| match error {
         LaunchError::Other(error) => error,
-        LaunchError::Wall(failure) => {
+        LaunchError::Isolation(failure) => {
             Error::Unavailable { reason: failure.message, fix: KERNEL_FIX.into() }
         }
     })
@@ -91,12 +106,12 @@ fn check_host(accelerator: Accelerator) -> Result<()> {
         .then(|| std::fs::File::options().read(true).write(true).open(KVM));
     opened.transpose().map(drop).map_err(|error| Error::Unavailable {
         reason: format!("cannot use {KVM} ({error})"),
-        fix: "turn on virtualization and join the kvm group, or choose emulation, which is slow and a weaker wall".into(),
+        fix: "turn on virtualization and join the kvm group, or choose emulation, which is slow and weaker isolation".into(),
     })
 }
 
-fn confinement(parts: &Parts, spec: &Spec, accelerator: Accelerator) -> Confinement {
-    let (Parts { monitor, kernel, root, .. }, limits) = (parts, spec.limits());
+fn confinement(parts: &MachineParts, spec: &Spec, accelerator: Accelerator) -> Confinement {
+    let (MachineParts { monitor, kernel, root, .. }, limits) = (parts, spec.limits());
     let processors = match accelerator {
         Accelerator::Kvm => {
             std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
@@ -142,15 +157,16 @@ fn clock(accelerator: Accelerator) -> String {
         .unwrap_or_default()
 }
 
-fn machine(spec: &Spec, remote: &Remote) -> Machine {
+fn machine(spec: &Spec, placement: &Placement) -> Machine {
     let limits = spec.limits();
-    let files = [
-        ("passwd", format!("sandbox:x:{SANDBOX_ID}:{SANDBOX_ID}:sandbox:{HOME}:/bin/sh\n"), true),
-        ("group", format!("sandbox:x:{SANDBOX_ID}:\n"), true),
-        ("gitconfig", git_config(GIT_IGNORE), true),
-        ("hosts", "127.0.0.1 localhost\n127.0.1.1 cofferdam\n::1 ip6-localhost\n".into(), false),
-        ("resolv.conf", format!("nameserver {NAME_SERVER}\n"), false),
-    ];
+    let mut files = Vec::new();
+    // Init appends what the image has in each of the account files.
+    for (path, content) in Etc::default().account_files(["", "", ""]) {
+        files.push((OsBytes::new(path), content, true));
+    }
+    for (path, content) in [etc::hosts(), etc::resolv_conf()] {
+        files.push((OsBytes::new(path), content, false));
+    }
     let cgroup = [
         ("memory.max", limits.memory().as_u64().to_string()),
         ("pids.max", limits.threads().to_string()),
@@ -158,17 +174,12 @@ fn machine(spec: &Spec, remote: &Remote) -> Machine {
     ];
     Machine {
         now: std::time::UNIX_EPOCH.elapsed().unwrap_or_default(),
-        scratch: remote.writable.iter().map(OsBytes::new).collect(),
-        sealed: remote
-            .read_only
-            .iter()
-            .map(|load| (OsBytes::new(&load.target), load.source.is_dir()))
+        scratch: empty_directories(placement).into_iter().map(OsBytes::new).collect(),
+        sealed: placement
+            .with_method(Method::ReadOnlyCopy)
+            .map(|placed| (OsBytes::new(&placed.target), placed.source.is_dir()))
             .collect(),
-        files: files
-            .map(|(name, start, is_kept)| {
-                (OsBytes::new(Path::new("/etc").join(name)), start, is_kept)
-            })
-            .into(),
+        files,
         limits: cgroup.map(|(file, value)| (file.into(), value)).into(),
         shared_memory: limits.memory().as_u64() / 2,
     }

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use cofferdam_core::{Error, Result};
-use cofferdam_host::container::size_of_tree;
-use cofferdam_host::leftovers::temporary_directory;
+use cofferdam_leftovers::temporary_directory;
+use cofferdam_workspace::placement::size_of_tree;
 
 use crate::programs;
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::machine::MODULES;
-use cofferdam_host::{GUEST, GUEST_DIGEST};
+use cofferdam_image::cache::Cache;
+use cofferdam_image::{GUEST, GUEST_DIGEST};
 
 use crate::VmBackend;
-use crate::cache::Cache;
 
 /// In the order that spares most kernels a second try. One that is not there is taken to be built in.
 const DRIVERS: [&str; 10] = [

@@ -1,4 +1,5 @@
-//! Sandboxes in microVMs, each with a kernel of its own. It may use the core and host crates.
+//! Sandboxes in microVMs, each with a kernel of its own. It may use the core, host, workspace,
+//! image and leftovers crates.
 //!
 //! ```no_run
 //! use cofferdam_core::{Command, SandboxBuilder};
@@ -13,15 +14,13 @@
 #![forbid(unsafe_code)]
 
 mod backend;
-mod cache;
 mod create;
 mod ext4;
-mod image;
 mod kernel;
+mod machine;
 mod monitor;
 mod programs;
 mod qemu;
 mod root;
-mod running;
 
 pub use backend::{Accelerator, VmBackend};

@@ -6,12 +6,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Result};
-use cofferdam_host::homes;
-use cofferdam_host::leftovers::OwnedDirectory;
+use cofferdam_image::cache::Cache;
+use cofferdam_image::oci::{self, Unpacked};
+use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_workspace::homes;
 
-use crate::cache::Cache;
 use crate::ext4::Ext4;
-use crate::image;
 
 #[derive(Debug)]
 pub(crate) struct Root {
@@ -33,14 +33,15 @@ impl Root {
             ));
         }
         let fill = |entry: &Path| {
-            let (work, mut env) = (OwnedDirectory::new(entry, "image")?, Vec::new());
-            let mut tree = source.clone();
-            if source.is_file() || source.join("oci-layout").is_file() {
-                (tree, env) = image::unpack(&source, work.path()).map_err(|error| {
-                    Error::invalid("image", format!("{}: {error}", named.display()))
-                })?;
-            }
-            ext4.pack(&tree, &entry.join("disk"))?;
+            let work = OwnedDirectory::new(entry, "image")?;
+            let invalid = |error| Error::invalid("image", format!("{}: {error}", named.display()));
+            let Unpacked { root, env } = if source.is_file() || source.join("oci-layout").is_file()
+            {
+                oci::unpack(&source, work.path()).map_err(invalid)?
+            } else {
+                Unpacked { root: source.clone(), env: Vec::new() }
+            };
+            ext4.pack(&root, &entry.join("disk"))?;
             fs::write(entry.join("env"), env.join("\0"))
                 .map_err(|error| Error::io("write to", entry, error))
         };

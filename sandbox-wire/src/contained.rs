@@ -1,4 +1,4 @@
-//! For a guest whose wall was built by somebody else, such as a container engine.
+//! For a guest whose isolation was built by somebody else, such as a container engine.
 //!
 //! Started with the argument [`ARGUMENT`], the guest is PID 1 at once, reads from its standard input
 //! and writes to its standard output.
@@ -16,7 +16,7 @@ pub const ARGUMENT: &str = "contained";
 /// Where the guest says how many processors there are, if that is writable.
 pub const CPU_DIRECTORY: &str = "/sys/devices/system/cpu";
 
-/// What the guest adds to the wall.
+/// What the guest adds to the isolation.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contained {
     /// How many processors to run on, and a number that spreads sandboxes over them.
@@ -36,7 +36,7 @@ pub struct Contained {
     /// Whether no other process has the guest's user, so that a limit for that user can cap threads.
     pub has_own_user: bool,
     /// How long the host may be silent before it is taken for dead.
-    pub patience: Option<Duration>,
+    pub silence_timeout: Option<Duration>,
 }
 
 /// What the guest finds around itself, before any command has run.

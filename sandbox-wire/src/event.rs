@@ -13,7 +13,7 @@ use crate::contained::Findings;
 pub enum Event {
     /// The first message. It keeps this place and form in every version.
     Hello(u32),
-    /// The wall stands, and commands may start.
+    /// The sandbox is isolated, and commands may start.
     Ready,
     /// The lifetime is over, and every process has been killed. Files can still be read.
     Expired(Usage),

@@ -184,6 +184,15 @@ impl Decoder {
     }
 }
 
+/// Encodes a plan as it precedes the frames: its length as a little-endian `u32`, and then its bytes.
+/// A plan that cannot be encoded is sent as too long, which the guest refuses.
+pub fn encode_plan(plan: &impl Serialize) -> Vec<u8> {
+    let too_long = || u32::MAX.to_le_bytes().to_vec();
+    let Ok(bytes) = encode(plan) else { return too_long() };
+    let Ok(length) = u32::try_from(bytes.len()) else { return too_long() };
+    [&length.to_le_bytes()[..], &bytes].concat()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::collection::vec;

@@ -26,20 +26,20 @@
 pub mod contained;
 mod entry;
 mod event;
-pub mod fence;
 mod frame;
+pub mod landlock_tier;
 pub mod machine;
+pub mod namespaces;
 mod os_bytes;
 pub mod pod;
 mod request;
-pub mod wall;
 mod window;
 
 pub use entry::{Entry, EntryKind, MAX_DEPTH, MAX_PATH, PARTIAL_PREFIX};
 pub use event::{Event, Exec, Exit, Failure, Fault, Limit, Status, Usage};
 pub use frame::{
     Decoder, Frame, Lane, MAX_DATA, MAX_MESSAGE, Payload, WireError, data_header, decode, encode,
-    encode_data, encode_message,
+    encode_data, encode_message, encode_plan,
 };
 pub use os_bytes::OsBytes;
 pub use request::{Config, Request, Spawn, TerminalSize, Walk};

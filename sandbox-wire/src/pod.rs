@@ -14,7 +14,7 @@ pub const DIRECTORY: &str = "directory";
 pub const FILE: &str = "file";
 /// Copies the guest.
 pub const COPY: &str = "copy";
-/// Goes on as a [contained](crate::contained) guest, after reading a [`Veil`]'s key.
+/// Goes on as a [contained](crate::contained) guest, after reading a [`OutputCipher`]'s key.
 pub const SERVE: &str = "serve";
 
 /// The variable that has the node's address.
@@ -22,9 +22,9 @@ pub const NODE_ADDRESS: &str = "COFFERDAM_NODE";
 
 /// Encrypts all that the guest writes, so that the node's logs hold no file or output. Input is not
 /// logged, so the key travels there. Each key is for one guest.
-pub struct Veil(ChaCha20Legacy);
+pub struct OutputCipher(ChaCha20Legacy);
 
-impl Veil {
+impl OutputCipher {
     /// At the start of the stream.
     pub fn new(key: [u8; 32]) -> Self {
         Self(ChaCha20Legacy::new(&key.into(), &Default::default()))
@@ -36,8 +36,8 @@ impl Veil {
     }
 }
 
-impl std::fmt::Debug for Veil {
+impl std::fmt::Debug for OutputCipher {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Veil").finish_non_exhaustive()
+        formatter.debug_struct("OutputCipher").finish_non_exhaustive()
     }
 }

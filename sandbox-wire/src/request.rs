@@ -120,7 +120,7 @@ pub struct Config {
     pub lifetime: Duration,
     /// Set if the sandbox has a gateway: the addresses and ports that rules name.
     pub gateway: Option<Vec<(RangeInclusive<IpAddr>, u16)>>,
-    /// Set if the guest did not build its own wall.
+    /// Set if the guest did not build its own isolation.
     pub contained: Option<Contained>,
 }
 

@@ -38,7 +38,7 @@ impl Job {
     }
 
     /// A job that nothing cancels.
-    pub(crate) fn to_the_end(progress: &WorkProgress) -> Self {
+    pub(crate) fn uncancellable(progress: &WorkProgress) -> Self {
         Self { progress: progress.clone(), caller: None, can_be_cancelled: false }
     }
 

@@ -1,5 +1,5 @@
 //! The user's directory behind a sandbox: its scan, secrets and repositories, the changes to it,
-//! applying them, saved work and snapshots. It may use only the core crate.
+//! applying them, saved work and snapshots. It may use the core and leftovers crates.
 //!
 //! It reaches a sandbox only through [`SandboxFiles`], and trusts nothing that comes from there.
 //! Applications use [`WorkStore`] and [`SavedWork`] through the `cofferdam` crate. The rest serves
@@ -25,20 +25,22 @@ mod entry;
 mod format;
 mod git;
 mod host_dir;
-pub mod leftovers;
 mod patch;
+pub mod placement;
 mod sandbox_files;
 mod saved;
 mod scan;
 mod snapshot;
+mod source;
+mod sweep;
 mod sys;
 #[cfg(test)]
 mod tests;
 
-pub use changes::{Collector, CollectorOptions, Isolation};
+pub use changes::{Collector, CollectorOptions, WriteMode};
 pub use entry::{Entry, EntryKind, Timestamp};
 pub use git::clone::clone_beneath;
-pub use git::config::{system_config as git_config, without_logins};
+pub use git::config::without_logins;
 pub use git::control::is_control_file;
 pub use git::link::LINKED_GIT;
 pub use host_dir::{HostDir, Status};
@@ -46,3 +48,5 @@ pub use sandbox_files::{EntrySink, Outgoing, SandboxFiles};
 pub use saved::{LayerKind, LayerPlan, Recorder, SavedWork, WorkState, WorkStore};
 pub use scan::{Edits, HostWorkspace, Survey, homes, is_likely_secret};
 pub use snapshot::{Snapshots, open_snapshot};
+pub use source::{WorkspaceFiles, host_directory, work_store};
+pub use sweep::{holds_kept_work, sweep};

@@ -100,12 +100,6 @@ pub(crate) fn file_clock() -> Timestamp {
     Timestamp { seconds: now.tv_sec, nanos: now.tv_nsec as u32 }
 }
 
-/// Whether the directory's files are kept in memory.
-pub(crate) fn is_in_memory(directory: &Path) -> bool {
-    const TMPFS: u32 = 0x0102_1994;
-    fs::statfs(directory).is_ok_and(|found| found.f_type as u32 == TMPFS)
-}
-
 /// Calls `visit` with the name, type and inode of each entry, and allocates nothing.
 pub(crate) fn read_directory(
     directory: impl AsFd,

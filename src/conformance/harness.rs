@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::{Backend, Child, Command, Event, Limits, Output, Sandbox, SandboxBuilder, Workspace};
 
 /// Only there to turn a hang into a failure, even under emulation.
-pub(super) const PATIENCE: Duration = Duration::from_secs(280);
+pub(super) const CASE_TIMEOUT: Duration = Duration::from_secs(280);
 
 pub(super) struct Harness {
     backend: Arc<dyn Backend>,

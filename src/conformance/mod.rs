@@ -225,6 +225,7 @@ pub fn __run(backend: impl Backend + 'static, case: &'static str) {
     let harness = Harness::new(Arc::new(backend), case);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    let bounded = async { tokio::time::timeout(harness::PATIENCE, dispatch(&harness, case)).await };
+    let bounded =
+        async { tokio::time::timeout(harness::CASE_TIMEOUT, dispatch(&harness, case)).await };
     runtime.unwrap().block_on(bounded).expect("the case hangs");
 }

@@ -1,4 +1,4 @@
-//! One pass through all that a wall must carry, with nothing but BusyBox inside.
+//! One pass through all that a backend must carry, with nothing but BusyBox inside.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::support::{assert_has, builder, fail, on_host, run, shell};
 macro_rules! on_request {
     ($backend:expr; $($subject:ident: $($case:ident),+;)+) => {$($(
         #[test]
-        #[ignore = "slow: run scripts/test-backends"]
+        #[ignore = "run by scripts/test-backends or scripts/test-unprivileged"]
         fn $case() {
             cofferdam::conformance::__run($backend, stringify!($case));
         }

@@ -9,7 +9,7 @@ use cofferdam::{
     async_trait,
 };
 use cofferdam_host::wire::{self, CONTROL, Entry, EntryKind, Event, Lane, OsBytes};
-use cofferdam_host::{Launch, LaunchError, Wall, connect};
+use cofferdam_host::{Isolation, Launch, LaunchError, connect};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::{eventually, on_host};
@@ -30,7 +30,7 @@ fn liar(answer: Vec<u8>) -> Liar {
 }
 
 #[async_trait]
-impl Wall for Liar {
+impl Isolation for Liar {
     async fn tear_down(&mut self) -> Result<()> {
         self.is_torn_down.store(true, SeqCst);
         Ok(())
@@ -58,14 +58,14 @@ impl Backend for Liar {
             }
             std::io::Result::Ok(())
         });
-        let mut launch = Launch::default();
-        launch.enforcement = Restriction::all()
+        let enforcement = Restriction::all()
             .map(|restriction| Safeguard::new(restriction, self.level, "a claim"))
             .collect();
+        let launch = Launch::default().with_enforcement(enforcement);
         connect(spec, launch, tokio::io::split(ours), self.clone()).await.map_err(|error| {
             match error {
                 LaunchError::Other(error) => error,
-                LaunchError::Wall(failure) => panic!("{failure:?}"),
+                LaunchError::Isolation(failure) => panic!("{failure:?}"),
             }
         })
     }

@@ -22,7 +22,7 @@ async fn the_users_files_sockets_and_processes_are_out_of_reach() {
         .await
         .unwrap();
 
-    // The same user as the sandbox's, so that only the wall is in the way.
+    // The same user as the sandbox's, so that only the isolation is in the way.
     let user = run(&*sandbox, "id -u").await.trim().to_owned();
     let as_user = if rustix::process::geteuid().is_root() {
         format!("setpriv --reuid {user} --regid {user} --clear-groups")

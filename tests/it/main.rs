@@ -3,11 +3,13 @@
 
 mod approvers;
 mod audit;
+mod bubblewrap;
 mod capacity;
 mod docker;
 mod end_to_end;
 mod gate;
 mod hostile_guest;
+mod kit;
 mod kubernetes;
 mod landlock;
 mod load;

@@ -1,4 +1,4 @@
-//! What only the process backend has: its wall, its fallbacks and its clean-up.
+//! What only the process backend has: its isolation, its fallbacks and its clean-up.
 
 use std::fs;
 use std::os::unix::net::UnixListener;
@@ -148,7 +148,7 @@ async fn a_hosts_socket_in_the_workspace_cannot_be_reached() {
 
 #[tokio::test]
 async fn nothing_is_left_however_the_sandbox_ends() {
-    for ending in ["destroy", "drop", "guest killed", "keeper killed"] {
+    for ending in ["destroy", "drop", "guest killed", "supervisor killed"] {
         let scratch = tempdir().unwrap();
         let sandbox = SandboxBuilder::new(ProcessBackend::new().scratch_dir(&scratch))
             .create()

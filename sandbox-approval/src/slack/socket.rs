@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::BoxError;
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
@@ -17,8 +18,9 @@ use super::api::Api;
 use crate::http;
 
 /// Slack pings far more often, so this much silence means a dead connection.
-const SILENCE: Duration = Duration::from_secs(120);
-const RECONNECTS: u32 = 5;
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+const RECONNECT_RETRIES: usize = 5;
 
 type Socket = WebSocketStream<reqwest::Upgraded>;
 
@@ -111,21 +113,20 @@ async fn connect(api: &Api) -> Result<Socket, BoxError> {
 async fn relay(api: Api, mut socket: Socket, clicks: broadcast::Sender<Click>) {
     loop {
         read(&mut socket, &clicks).await;
-        let mut attempt = 0;
-        socket = loop {
-            tokio::time::sleep(Duration::from_millis(100 << attempt)).await;
-            match connect(&api).await {
-                Ok(socket) => break socket,
-                Err(_) if attempt < RECONNECTS => attempt += 1,
-                Err(_) => return,
-            }
-        };
+        // Without this pause, a server that drops each connection at once would be called in a tight loop.
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(2 * RECONNECT_PAUSE)
+            .with_max_times(RECONNECT_RETRIES);
+        let Ok(reconnected) = (|| connect(&api)).retry(backoff).await else { return };
+        socket = reconnected;
     }
 }
 
 async fn read(socket: &mut Socket, clicks: &broadcast::Sender<Click>) -> Option<()> {
     loop {
-        let Message::Text(text) = tokio::time::timeout(SILENCE, socket.next()).await.ok()??.ok()?
+        let Message::Text(text) =
+            tokio::time::timeout(SILENCE_TIMEOUT, socket.next()).await.ok()??.ok()?
         else {
             continue;
         };

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use cofferdam::DockerBackend;
 use cofferdam::docker::{Progress, Pull};
 
-use crate::say;
+use crate::output::say;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum PullChoice {

@@ -27,7 +27,7 @@ impl KubernetesCommand {
             Self::Manifests { namespace } => manifests(namespace)?,
             Self::Image { file } => write_guest_image(file).map(|()| guest_image_name() + "\n")?,
         };
-        crate::print(text).map(|()| 0)
+        crate::output::print(text).map(|()| 0)
     }
 }
 

@@ -45,7 +45,7 @@ pub(crate) struct Backends {
     /// The image of the container, pod or machine
     #[arg(long, value_name = "REF")]
     pub(crate) image: Option<String>,
-    /// What the process backend builds its wall of [default: namespaces, or else landlock]
+    /// What the process backend builds its isolation of [default: namespaces, or else landlock]
     #[arg(long, ignore_case = true)]
     tier: Option<TierChoice>,
     #[command(flatten)]
@@ -111,38 +111,13 @@ impl Backends {
         self.kubernetes.backend("")
     }
 
-    /// `cofferdam gc`. An engine that cannot be reached has nothing of ours. A cluster is only
-    /// reached if it is asked for.
-    pub(crate) async fn collect_garbage(&self) -> Result<u8> {
-        let here = AutoBackend::new(ProcessBackend::new())
-            .or(DockerBackend::new(""))
-            .or(self.vm.backend(""));
-        let is_cluster = self.kind()? == Kind::Kubernetes;
-        let backend: Box<dyn Backend> =
-            if is_cluster { Box::new(self.cluster()?) } else { Box::new(here) };
-        // First, because a live credential is the worst that can be left.
-        let mut outcomes = cofferdam::credentials::revoke_abandoned(&[]).await;
-        // Next, because a scratch directory is not removed while it holds work.
-        match crate::work::open_store() {
-            Ok(store) => {
-                outcomes.extend(store.collect_garbage().await);
-                match crate::work::prune(&store).await {
-                    Ok(removed) => outcomes.extend(removed.into_iter().map(Ok)),
-                    Err(error) => outcomes.push(Err(error)),
-                }
-            }
-            Err(error) => outcomes.push(Err(error)),
+    /// The backends to clear up after. A cluster is reached only if it is asked for, and an engine that
+    /// cannot be reached has nothing of ours.
+    pub(crate) fn for_garbage(&self) -> Result<Box<dyn Backend>> {
+        if self.kind()? == Kind::Kubernetes {
+            return Ok(Box::new(self.cluster()?));
         }
-        match backend.collect_garbage().await {
-            Ok(removed) => outcomes.extend(removed.into_iter().map(Ok)),
-            Err(error) => outcomes.push(Err(error)),
-        }
-        for outcome in &outcomes {
-            match outcome {
-                Ok(what) => crate::print(format_args!("removed {what}\n"))?,
-                Err(error) => crate::say(error),
-            }
-        }
-        Ok(if outcomes.iter().all(Result::is_ok) { 0 } else { crate::status::FAILED })
+        let local = AutoBackend::new(ProcessBackend::new()).or(DockerBackend::new(""));
+        Ok(Box::new(local.or(self.vm.backend(""))))
     }
 }

@@ -18,7 +18,7 @@ pub(super) struct VmOptions {
     /// The QEMU to run [default: qemu-system-x86_64]
     #[arg(long, value_name = "PROGRAM")]
     qemu: Option<PathBuf>,
-    /// Do without KVM, which is slow and a weaker wall
+    /// Do without KVM, which is slow and weaker isolation
     #[arg(long)]
     emulate: bool,
 }

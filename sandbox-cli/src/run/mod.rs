@@ -16,14 +16,12 @@ use cofferdam::{
 pub(crate) use review::{PatchFile, Review};
 
 use crate::options::RunOptions;
+use crate::output::say;
 use crate::signals::Signals;
+use crate::status;
 use crate::terminal::{self, RawMode};
 use crate::work::watch::Watcher;
-use crate::work::{self, summary};
-use crate::{say, status};
-
-/// The label under which saved work has the command that did it.
-pub(crate) const COMMAND_LABEL: &str = "command";
+use crate::work::{self, COMMAND_LABEL, summary};
 
 const MOST_HIDDEN_SHOWN: usize = 8;
 const MOST_DENIALS_SHOWN: usize = 10;
@@ -39,7 +37,7 @@ pub(crate) async fn run(options: &RunOptions, argv: &[OsString]) -> Result<u8> {
     let (builder, store) = save_work(builder, options, &command_line(argv))?;
     // Until signals are caught, one ends us outright, and the sandbox clears itself away.
     let sandbox = builder.create().await?;
-    introduce(&*sandbox, options.quiet);
+    print_notes(&*sandbox, options.quiet);
     let mut watcher = Watcher::new(progress, options.quiet)?;
 
     let exit = execute(&*sandbox, options, argv, &mut watcher.signals).await;
@@ -85,8 +83,8 @@ pub(crate) fn save_work(
     Ok((builder.save_work_in(&store).work_label(COMMAND_LABEL, command), Some(store)))
 }
 
-/// A weaker wall than was hoped for is a warning, which is given even to one who wants quiet.
-pub(crate) fn introduce(sandbox: &dyn Sandbox, is_quiet: bool) {
+/// Weaker isolation than was hoped for is a warning, which is given even to one who wants quiet.
+pub(crate) fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
     if is_quiet && sandbox.enforcement().level(Restriction::Isolation) == Level::Kernel {
         return;
     }

@@ -9,8 +9,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, write};
 use rustix::stdio::{stderr, stdout};
 
+use crate::output::say;
 use crate::signals::{self, Caught, Signals};
-use crate::{say, terminal};
+use crate::terminal;
 
 const BROKEN_PIPE: i32 = 13;
 /// A program can ignore a signal, but the user must be able to stop it.
@@ -58,7 +59,7 @@ pub(super) async fn relay(
     tokio::select! {
         exit = output => exit,
         exit = forward(signals, &handle, &pending, timeout) => {
-            crate::stop_waiting_for_readers();
+            crate::output::stop_waiting_for_readers();
             say("the rest of the output is dropped, because its reader has stopped reading");
             Ok(exit)
         }

@@ -10,10 +10,11 @@ use rustix::termios::isatty;
 
 use super::prompt::{self, Choice};
 use crate::options::{Mode, RunOptions};
+use crate::output::say;
+use crate::terminal;
 use crate::work::summary::{self, count};
 use crate::work::watch::Watcher;
 use crate::work::{self, apply_command, report_applied, short_id};
-use crate::{say, terminal};
 
 /// Undoes colours and character sets that the command may have left on, to disguise our list.
 const RESET: &str = "\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[?7h";

@@ -8,11 +8,11 @@ use cofferdam::text::printable;
 use cofferdam::{Applied, Change, Error, Result, WorkProgress};
 
 use super::lookup::{Selection, directory_around_us};
+use super::store::{open_store, short_id};
 use super::summary::{self, count};
 use super::watch::Watcher;
-use super::{open_store, short_id};
 use crate::governance::govern_saved;
-use crate::say;
+use crate::output::say;
 
 const MOST_NAMED: usize = 10;
 

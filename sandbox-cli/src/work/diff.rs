@@ -6,10 +6,12 @@ use clap::Args;
 use cofferdam::{ApplyOptions, Change, Changes, Result, WorkProgress};
 
 use super::lookup::Selection;
+use super::show;
+use super::store::open_store;
 use super::summary::{self, count};
 use super::watch::Watcher;
-use super::{open_store, show};
-use crate::{print, say, status};
+use crate::output::{print, say};
+use crate::status;
 
 #[derive(Args)]
 pub(crate) struct DiffCommand {

@@ -7,11 +7,10 @@ use cofferdam::text::printable;
 use cofferdam::{Result, WorkProgress};
 use serde_json::{Value, json};
 
+use super::store::{COMMAND_LABEL, open_store, short_id};
 use super::summary::count;
 use super::watch::Watcher;
-use super::{open_store, short_id};
-use crate::run::COMMAND_LABEL;
-use crate::{print, say};
+use crate::output::{print, say};
 
 const LONGEST_COMMAND: usize = 40;
 

@@ -7,7 +7,7 @@ use cofferdam::storage::{SavedWork, WorkState, WorkStore};
 use cofferdam::text::printable;
 use cofferdam::{ApplyOptions, Changes, Error, Result};
 
-use crate::say;
+use crate::output::say;
 
 /// What `diff` and `apply` have in common.
 #[derive(Args)]

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use cofferdam::{Error, Result, Signal, WorkProgress, WorkStage};
 
 use super::summary::count;
+use crate::output::say;
 use crate::signals::Signals;
-use crate::{say, status};
+use crate::status;
 
 /// A step that is over sooner shows nothing.
 const QUIET_TIME: Duration = Duration::from_secs(1);

@@ -24,7 +24,7 @@ pub(crate) fn children(pid: u32) -> Vec<u32> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Wall {
+enum Isolation {
     Namespaces,
     Landlock,
     Docker,
@@ -32,7 +32,7 @@ enum Wall {
 
 struct Trial {
     place: Place,
-    wall: Wall,
+    isolation: Isolation,
     /// Lends each sandbox a credential.
     vault: Option<Vault>,
     /// How the workspace looks before the work, and after.
@@ -47,11 +47,11 @@ struct Tally {
 }
 
 impl Trial {
-    fn new(place: Place, wall: Wall) -> (Self, Duration) {
-        let vault = if wall == Wall::Landlock { None } else { Vault::start() };
+    fn new(place: Place, isolation: Isolation) -> (Self, Duration) {
+        let vault = if isolation == Isolation::Landlock { None } else { Vault::start() };
         let policy = if vault.is_some() { vault::POLICY } else { "" };
         std::fs::write(place.path("home/policy.toml"), policy).unwrap();
-        let mut trial = Self { place, wall, vault, states: Default::default() };
+        let mut trial = Self { place, isolation, vault, states: Default::default() };
         // The first run warms caches, and the second is timed.
         let [_, took] = [(); 2].map(|()| {
             trial.states[0] = trial.place.sh(&format!("{TREE}; {LOOK}")).stdout;
@@ -69,26 +69,26 @@ impl Trial {
 
     /// Tells this trial's stragglers from those of another.
     fn marker(&self) -> String {
-        format!("4711{}", self.wall as u8)
+        format!("4711{}", self.isolation as u8)
     }
 
     fn start(&self, before: &str) -> Child {
-        let wall = match self.wall {
-            Wall::Namespaces => "--tier namespaces".into(),
-            Wall::Landlock => "--tier landlock".into(),
-            Wall::Docker => format!("--image {IMAGE}"),
+        let isolation = match self.isolation {
+            Isolation::Namespaces => "--tier namespaces".into(),
+            Isolation::Landlock => "--tier landlock".into(),
+            Isolation::Docker => format!("--image {IMAGE}"),
         };
         let (settings, work) = (self.settings(), WORK.replace("4711", &self.marker()));
         let run = "cofferdam run -q --apply --policy ../policy.toml --audit ../log";
         let script =
-            format!("exec > ../ran; {settings}{before}\nexec {run} {wall} -- sh -c '{work}'");
+            format!("exec > ../ran; {settings}{before}\nexec {run} {isolation} -- sh -c '{work}'");
         self.place.shell(&script).stderr(Stdio::null()).spawn().unwrap()
     }
 
-    /// The host, the keeper, the guest and the command, as far as they exist. A container has no keeper.
+    /// The host, the supervisor, the guest and the command, as far as they exist. A container has no supervisor.
     fn lineage(&self, host: u32) -> Vec<u32> {
         let from = |top| std::iter::successors(top, |pid| children(*pid).first().copied());
-        if self.wall != Wall::Docker {
+        if self.isolation != Isolation::Docker {
             return from(Some(host)).take(4).collect();
         }
         let own = of_owner("docker ps", "ID", host);
@@ -108,7 +108,7 @@ impl Trial {
         if self.vault.is_some() {
             left += &format!("; {gc} ls -A $XDG_RUNTIME_DIR");
         }
-        if self.wall == Wall::Docker {
+        if self.isolation == Isolation::Docker {
             let [containers, volumes] = [("docker ps -a", "ID"), ("docker volume ls", "Name")]
                 .map(|(list, key)| of_owner(list, key, host));
             left += &format!("; {containers}; {volumes}");
@@ -160,10 +160,10 @@ fn of_owner(list: &str, key: &str, host: u32) -> String {
     )
 }
 
-fn withstands_faults(place: Place, wall: Wall, usual_rounds: u32) {
+fn withstands_faults(place: Place, isolation: Isolation, usual_rounds: u32) {
     let rounds =
         std::env::var("COFFERDAM_ROUNDS").map_or(usual_rounds, |rounds| rounds.parse().unwrap());
-    let ((trial, whole), mut dice) = (Trial::new(place, wall), Dice(8));
+    let ((trial, whole), mut dice) = (Trial::new(place, isolation), Dice(8));
     let (mut tally, mut hosts) = (Tally::default(), Vec::new());
     for round in 0..rounds {
         trial.place.sh(TREE).expect(0);
@@ -173,7 +173,7 @@ fn withstands_faults(place: Place, wall: Wall, usual_rounds: u32) {
             if fault == 6 { format!("ulimit -n {}", 8 + dice.below(30)) } else { String::new() };
         let mut host = trial.start(&limit);
         std::thread::sleep(moment);
-        // One of them, or the host with its keeper, or the host as soon as it applies.
+        // One of them, or the host with its supervisor, or the host as soon as it applies.
         while fault == 5
             && host.try_wait().unwrap().is_none()
             && trial.place.path("home/work/d1/b").exists()
@@ -196,7 +196,7 @@ fn withstands_faults(place: Place, wall: Wall, usual_rounds: u32) {
         hosts.push(host.id());
     }
     // An engine can finish a request after its sender has died.
-    for host in hosts.into_iter().filter(|_| wall == Wall::Docker) {
+    for host in hosts.into_iter().filter(|_| isolation == Isolation::Docker) {
         trial.collect_garbage(host, "at the end");
     }
     println!("{rounds} rounds: {tally:?}");
@@ -208,17 +208,17 @@ fn withstands_faults(place: Place, wall: Wall, usual_rounds: u32) {
 
 #[test]
 fn no_kill_or_lack_of_descriptors_leaves_anything_half_done_or_unrecorded() {
-    withstands_faults(Place::new(""), Wall::Namespaces, 30);
+    withstands_faults(Place::new(""), Isolation::Namespaces, 30);
 }
 
 #[test]
 fn nor_on_the_landlock_tier() {
-    withstands_faults(Place::new(""), Wall::Landlock, 20);
+    withstands_faults(Place::new(""), Isolation::Landlock, 20);
 }
 
 #[test]
 fn nor_in_docker() {
-    with_docker("").into_iter().for_each(|place| withstands_faults(place, Wall::Docker, 10));
+    with_docker("").into_iter().for_each(|place| withstands_faults(place, Isolation::Docker, 10));
 }
 
 #[test]

@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]
-pub(super) struct Activity(Arc<watch::Sender<State>>);
+pub(super) struct Activity(Arc<watch::Sender<ActivityState>>);
 
 #[derive(Debug, Default)]
-struct State {
+struct ActivityState {
     uses: usize,
     /// The time-out, once it has passed.
     ended: Option<Duration>,
@@ -19,7 +19,7 @@ struct State {
 
 /// One use of a sandbox. While it is held, the idle time-out does not run.
 #[derive(Debug)]
-pub struct InUse(Arc<watch::Sender<State>>);
+pub struct InUse(Arc<watch::Sender<ActivityState>>);
 
 impl Activity {
     pub(super) fn begin(&self) -> Result<InUse> {
@@ -36,7 +36,7 @@ impl Activity {
         let mut changes = self.0.subscribe();
         loop {
             changes.wait_for(|state| state.uses == 0).await.ok();
-            let end = |state: &mut State| {
+            let end = |state: &mut ActivityState| {
                 state.ended = (state.uses == 0).then_some(timeout);
                 state.ended.is_some()
             };

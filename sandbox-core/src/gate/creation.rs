@@ -19,7 +19,7 @@ pub(crate) async fn create(
         record.with(json!({ "forked_from": parent.map(|parent| parent.to_string()) }))
     });
     let life = Permit::open(journal, record).await?;
-    let inner = match create_furnished(backend, spec).await {
+    let inner = match create_and_restore(backend, spec).await {
         Ok(inner) => inner,
         Err(error) => {
             let failed = life.conclude(Err(error), |_| Value::Null).await;
@@ -35,7 +35,7 @@ pub(crate) async fn create(
     Ok((inner, life))
 }
 
-async fn create_furnished(backend: &dyn Backend, spec: &Spec) -> Result<Box<dyn Sandbox>> {
+async fn create_and_restore(backend: &dyn Backend, spec: &Spec) -> Result<Box<dyn Sandbox>> {
     let Some(snapshot) = &spec.workspace.snapshot else {
         return create_checked(backend, spec).await;
     };

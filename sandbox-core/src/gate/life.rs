@@ -17,10 +17,10 @@ use crate::{Ending, Error, Outcome, Report, Result, Sandbox, WorkspaceSource};
 pub(super) struct Life {
     pub(super) sandbox: Box<dyn Sandbox>,
     pub(super) changes: ChangeLog,
-    unsettled: Mutex<Unsettled>,
+    unsettled: Mutex<PendingCleanup>,
 }
 
-struct Unsettled {
+struct PendingCleanup {
     /// The second half of the sandbox's own record.
     permit: Option<Permit>,
     /// The sandbox's share of a capacity, and its claims on volumes.
@@ -35,7 +35,7 @@ impl Life {
         permit: Permit,
         held: Vec<Box<dyn Any + Send + Sync>>,
     ) -> Self {
-        let unsettled = Unsettled { permit: Some(permit), held, unreported: None };
+        let unsettled = PendingCleanup { permit: Some(permit), held, unreported: None };
         Self { sandbox, changes: ChangeLog::default(), unsettled: Mutex::new(unsettled) }
     }
 
@@ -76,7 +76,7 @@ impl Life {
 
     async fn settle_stopped(
         &self,
-        unsettled: &mut Unsettled,
+        unsettled: &mut PendingCleanup,
         ending: Ending,
         report: Result<Report>,
     ) -> Result<Report> {
@@ -85,7 +85,7 @@ impl Life {
         recorded.and(report)
     }
 
-    async fn destroy_for(&self, unsettled: &mut Unsettled, ending: Ending) -> Result<Report> {
+    async fn destroy_for(&self, unsettled: &mut PendingCleanup, ending: Ending) -> Result<Report> {
         let span = tracing::info_span!("destroy", sandbox = %self.sandbox.id());
         // Saved work outlives the sandbox, so it is secured before the trail reads it.
         let spec = &self.sandbox.info().spec;
@@ -106,7 +106,7 @@ impl Life {
         recorded.and(report)
     }
 
-    async fn record_changes(&self, unsettled: &Unsettled) -> Result<()> {
+    async fn record_changes(&self, unsettled: &PendingCleanup) -> Result<()> {
         if unsettled.permit.is_none() || !self.sandbox.gate().0.journal.is_kept() {
             return Ok(());
         }
@@ -116,11 +116,11 @@ impl Life {
     /// Gives back what the sandbox held, and writes its last record.
     async fn settle(
         &self,
-        unsettled: &mut Unsettled,
+        unsettled: &mut PendingCleanup,
         ending: Ending,
         report: Result<Report>,
     ) -> Result<Report> {
-        // A sandbox that has only been stopped, or has expired, still has its files and its wall.
+        // A sandbox that has only been stopped, or has expired, still has its files and its isolation.
         if !matches!(ending, Ending::Lifetime | Ending::Stopped) {
             unsettled.held.clear();
         }

@@ -29,17 +29,17 @@ impl Process {
 
 /// For backends: the gate, for the programs that one command starts at any depth.
 #[derive(Clone)]
-pub struct Lineage(Arc<Inner>);
+pub struct Lineage(Arc<LineageInner>);
 
-struct Inner {
+struct LineageInner {
     gate: Gate,
     /// The command's record.
     step: u64,
-    state: Mutex<State>,
+    state: Mutex<LineageState>,
 }
 
 #[derive(Default)]
-struct State {
+struct LineageState {
     /// What each process has approval for, and from whom. The first process has no id here.
     approved: HashMap<Option<u32>, (Invocation, String)>,
     denials: Vec<Denial>,
@@ -47,16 +47,16 @@ struct State {
 
 impl Lineage {
     pub(super) fn new(gate: Gate, step: u64, approved: Option<(Invocation, String)>) -> Self {
-        let state = State {
+        let state = LineageState {
             approved: approved.map(|approved| (None, approved)).into_iter().collect(),
             denials: Vec::new(),
         };
-        let lineage = Self(Arc::new(Inner { gate, step, state: Mutex::new(state) }));
+        let lineage = Self(Arc::new(LineageInner { gate, step, state: Mutex::new(state) }));
         lineage.0.gate.0.running.list().push(Arc::downgrade(&lineage.0));
         lineage
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, LineageState> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -114,10 +114,10 @@ impl Lineage {
 
 /// The commands that may still have a result to list a denial in.
 #[derive(Default)]
-pub(super) struct Running(Mutex<Vec<Weak<Inner>>>);
+pub(super) struct RunningCommands(Mutex<Vec<Weak<LineageInner>>>);
 
-impl Running {
-    fn list(&self) -> MutexGuard<'_, Vec<Weak<Inner>>> {
+impl RunningCommands {
+    fn list(&self) -> MutexGuard<'_, Vec<Weak<LineageInner>>> {
         let mut list = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         list.retain(|command| command.strong_count() > 0);
         list

@@ -79,28 +79,28 @@ impl Default for Governance {
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Gate(Arc<Inner>);
+pub struct Gate(Arc<GateInner>);
 
-struct Inner {
-    in_force: RwLock<InForce>,
+struct GateInner {
+    in_force: RwLock<ActivePolicy>,
     /// The last replacement, as it was given.
     replacement: RwLock<Option<Arc<dyn Policy>>>,
     ceiling: Option<Arc<dyn Policy>>,
     workspace: RwLock<PathBuf>,
     approvals: Approvals,
     journal: Arc<Journal>,
-    running: lineage::Running,
+    running: lineage::RunningCommands,
     activity: Activity,
 }
 
 /// The policy, already beneath the ceiling.
 #[derive(Clone)]
-struct InForce {
+struct ActivePolicy {
     policy: Option<Arc<dyn Policy>>,
     network: Option<Arc<Network>>,
 }
 
-impl InForce {
+impl ActivePolicy {
     fn new(policy: Option<Arc<dyn Policy>>) -> Self {
         Self { network: policy.as_ref().and_then(|policy| policy.network()).map(Arc::new), policy }
     }
@@ -125,10 +125,10 @@ impl Gate {
         let journal = Arc::new(Journal::new(identity, sink, best_effort));
         secrets.iter().for_each(|secret| journal.redaction.add(secret));
         let policy = policy.map(|policy| beneath(ceiling.as_ref(), policy)).or(ceiling.clone());
-        Self(Arc::new(Inner {
-            in_force: RwLock::new(InForce::new(policy)),
+        Self(Arc::new(GateInner {
+            in_force: RwLock::new(ActivePolicy::new(policy)),
             replacement: RwLock::default(),
-            running: lineage::Running::default(),
+            running: lineage::RunningCommands::default(),
             activity: Activity::default(),
             ceiling,
             workspace: RwLock::new(workspace),
@@ -137,7 +137,7 @@ impl Gate {
         }))
     }
 
-    fn in_force(&self) -> InForce {
+    fn in_force(&self) -> ActivePolicy {
         self.0.in_force.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
@@ -191,7 +191,7 @@ impl Gate {
         }
         let given: Arc<dyn Policy> = Arc::new(policy);
         let (policy, journal) = (beneath(self.0.ceiling.as_ref(), given.clone()), &self.0.journal);
-        let mut next = InForce::new(Some(policy.clone()));
+        let mut next = ActivePolicy::new(Some(policy.clone()));
         if self.has_network() {
             next.network.get_or_insert_default();
         } else if next.network.is_some() {
@@ -252,10 +252,10 @@ impl Gate {
         action: &Action,
         admission: Admission,
     ) -> Result<(Option<AuditRecord>, Option<String>)> {
-        self.pass_as(action, self.decide(action), admission).await
+        self.admit_as(action, self.decide(action), admission).await
     }
 
-    async fn pass_as(
+    async fn admit_as(
         &self,
         action: &Action,
         decision: Decision,

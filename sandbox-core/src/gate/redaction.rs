@@ -9,7 +9,7 @@ use crate::AuditRecord;
 use crate::text::printable;
 
 /// Replacing a shorter secret would mangle ordinary text, and so give the secret away.
-const SHORTEST: usize = 4;
+const SHORTEST_SECRET: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Redaction(RwLock<Vec<SecretString>>);
@@ -21,7 +21,7 @@ impl Redaction {
         let escaped = printable(plain.replace('\\', r"\\").replace('\'', r"\'"));
         let forms = [plain.to_owned(), printable(plain), plain.replace('\'', r"'\''"), escaped];
         let mut known = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        for form in forms.into_iter().filter(|_| plain.len() >= SHORTEST) {
+        for form in forms.into_iter().filter(|_| plain.len() >= SHORTEST_SECRET) {
             if !known.iter().any(|known| known.expose_secret() == form) {
                 known.push(form.into());
             }

@@ -46,7 +46,7 @@ impl Traffic {
         let rule = decision.rule().to_owned();
         let approved_by = earlier.filter(|earlier| earlier.rule == rule).map(|it| it.by.clone());
         let admission = Admission { approved_by, ..Admission::default() };
-        let passed = self.0.pass_as(action, decision, admission).await;
+        let passed = self.0.admit_as(action, decision, admission).await;
         let (record, by) = passed.inspect_err(|error| self.tell(error))?;
         Ok((Permit::open(&self.0.0.journal, record).await?, by.map(|by| Approved { rule, by })))
     }
@@ -55,7 +55,7 @@ impl Traffic {
     pub async fn refuse(&self, action: &Action, rule: &str, reason: impl Into<String>) -> Error {
         let (rule, reason) = (rule.to_owned(), reason.into());
         let decision = Decision::deny(&*rule).because(&*reason);
-        let refused = self.0.pass_as(action, decision, Admission::default()).await.err();
+        let refused = self.0.admit_as(action, decision, Admission::default()).await.err();
         let denial = || Error::Denied(Box::new(Denial { action: action.clone(), rule, reason }));
         let error = refused.unwrap_or_else(denial);
         self.tell(&error);

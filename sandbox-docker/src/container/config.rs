@@ -1,53 +1,54 @@
 //! All that the engine is asked for. Nothing from the caller reaches it but through these fields.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Error, Result};
-use cofferdam_host::Role;
 use cofferdam_host::wire::NAME_SERVER;
 use cofferdam_host::wire::contained::{ARGUMENT, CPU_DIRECTORY};
+use cofferdam_image::GUEST_PATH;
+use cofferdam_image::etc::HOSTNAME;
+use cofferdam_workspace::placement::Bind;
+use encoding_rs::UTF_8;
 use serde_json::{Value, json};
 
-use crate::DockerBackend;
 use crate::engine::Engine;
-use crate::image::{GUEST_PATH, Image};
+use crate::options::Options;
 
-const HOSTNAME: &str = "cofferdam";
 /// What a package manager needs, to own files and to run its scripts.
 const SET_UP_CAPABILITIES: [&str; 7] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"];
 
 pub(crate) enum Mount {
-    /// One of the container's own, which starts as the image's directory.
-    Volume,
-    Bind {
-        source: PathBuf,
-        is_writable: bool,
-    },
+    /// A volume of the container's own at this path, which starts as the image's directory.
+    Volume(PathBuf),
+    Bind(Bind),
 }
 
-pub(crate) struct Plan<'a> {
-    pub(crate) image: &'a Image,
-    pub(crate) mounts: Vec<(PathBuf, Mount)>,
+impl Mount {
+    pub(crate) fn target(&self) -> &Path {
+        match self {
+            Self::Volume(target) | Self::Bind(Bind { target, .. }) => target,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ContainerPlan {
+    pub(crate) image_id: String,
+    pub(crate) user: String,
+    pub(crate) mounts: Vec<Mount>,
     /// A container whose volumes appear too, read-only.
     pub(crate) loader: Option<String>,
+    /// Whether the container runs the set-up script, as root and with a writable root file system.
+    pub(crate) is_set_up: bool,
 }
 
-impl<'a> Plan<'a> {
-    pub(crate) fn new(image: &'a Image) -> Self {
-        Self { image, mounts: Vec::new(), loader: None }
-    }
-
-    pub(super) fn config(
-        &self,
-        backend: &DockerBackend,
-        engine: &Engine,
-        spec: &Spec,
-        role: Role,
-    ) -> Result<Value> {
-        let (limits, is_set_up) = (spec.limits(), role == Role::SetUp);
-        let user = if is_set_up { "0:0" } else { &self.image.user };
+impl ContainerPlan {
+    pub(super) fn config(&self, options: &Options, engine: &Engine, spec: &Spec) -> Result<Value> {
+        let limits = spec.limits();
+        let is_set_up = self.is_set_up;
+        let user = if is_set_up { "0:0" } else { &self.user };
         let processors = engine.info.ncpu.unwrap_or(i64::MAX) as f64;
         let owned = if engine.is_podman {
             "notmpcopyup,U".into()
@@ -55,7 +56,7 @@ impl<'a> Plan<'a> {
             format!("uid={}", user.split(':').next().unwrap_or(user))
         };
         let mut config = json!({
-            "Image": self.image.id,
+            "Image": self.image_id,
             "Entrypoint": [GUEST_PATH, ARGUMENT],
             "Cmd": [],
             "User": user,
@@ -71,15 +72,15 @@ impl<'a> Plan<'a> {
             "Init": false,
             // A log driver would copy the whole channel to the engine's disk.
             "LogConfig": { "Type": "none" },
-            "Runtime": backend.runtime,
+            "Runtime": options.runtime,
             "ReadonlyRootfs": !is_set_up,
             "CapDrop": ["ALL"],
             "CapAdd": is_set_up.then_some(SET_UP_CAPABILITIES),
-            "SecurityOpt": security_options(backend, engine)?,
+            "SecurityOpt": security_options(options, engine)?,
             "NetworkMode": "none",
             "IpcMode": "private",
             "CgroupnsMode": "private",
-            "CgroupParent": backend.cgroup_parent,
+            "CgroupParent": options.cgroup_parent,
             "Sysctls": spec.traffic().map(|_| json!({ "net.ipv4.ip_unprivileged_port_start": "0" })),
             "ExtraHosts": [format!("{HOSTNAME}:127.0.1.1")],
             "Dns": (!engine.is_podman).then_some([NAME_SERVER]),
@@ -97,8 +98,8 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn describe((target, mount): &(PathBuf, Mount)) -> Result<Value> {
-    let text = |path: &'_ PathBuf| {
+fn describe(mount: &Mount) -> Result<Value> {
+    let text = |path: &Path| {
         path.to_str().map(String::from).ok_or_else(|| {
             Error::invalid(
                 "path",
@@ -107,21 +108,20 @@ fn describe((target, mount): &(PathBuf, Mount)) -> Result<Value> {
         })
     };
     Ok(match mount {
-        Mount::Volume => json!({ "Type": "volume", "Target": text(target)? }),
+        Mount::Volume(target) => json!({ "Type": "volume", "Target": text(target)? }),
         // What is mounted beneath the source would be writable, and was never looked at.
-        Mount::Bind { source, is_writable } => json!({
+        Mount::Bind(Bind { source, target, is_writable }) => json!({
             "Type": "bind", "Source": text(source)?, "Target": text(target)?, "ReadOnly": !is_writable, "BindOptions": { "NonRecursive": true },
         }),
     })
 }
 
 /// An engine ignores a profile for a mechanism that it does not have.
-fn security_options(backend: &DockerBackend, engine: &Engine) -> Result<Vec<String>> {
-    let seccomp = backend.seccomp_profile.as_ref().map(|file| {
-        let text = std::fs::read_to_string(file)
+fn security_options(options: &Options, engine: &Engine) -> Result<Vec<String>> {
+    let seccomp = options.seccomp_profile.as_ref().map(|file| {
+        let bytes = std::fs::read(file)
             .map_err(|error| Error::io("read the seccomp profile", file, error))?;
-        let profile =
-            serde_json::from_str::<serde_json::Map<_, _>>(text.trim_start_matches('\u{feff}'));
+        let profile = serde_json::from_str::<serde_json::Map<_, _>>(&UTF_8.decode(&bytes).0);
         let profile = profile.map_err(|error| {
             Error::invalid("seccomp profile", format!("{}: {error}", file.display()))
         })?;
@@ -132,11 +132,11 @@ fn security_options(backend: &DockerBackend, engine: &Engine) -> Result<Vec<Stri
             Value::Object(profile).to_string()
         })
     });
-    let mut options = vec!["no-new-privileges".to_owned()];
+    let mut chosen = vec!["no-new-privileges".to_owned()];
     for (mechanism, key, value) in [
         ("seccomp", "seccomp=", seccomp.transpose()?),
-        ("apparmor", "apparmor=", backend.apparmor_profile.clone()),
-        ("selinux", "label=type:", backend.selinux_type.clone()),
+        ("apparmor", "apparmor=", options.apparmor_profile.clone()),
+        ("selinux", "label=type:", options.selinux_type.clone()),
     ] {
         match value {
             Some(value) if value.starts_with("unconfined") || value == "spc_t" => {
@@ -152,8 +152,8 @@ fn security_options(backend: &DockerBackend, engine: &Engine) -> Result<Vec<Stri
                 );
                 return Err(Error::Unavailable { reason, fix });
             }
-            value => options.extend(value.map(|value| format!("{key}{value}"))),
+            value => chosen.extend(value.map(|value| format!("{key}{value}"))),
         }
     }
-    Ok(options)
+    Ok(chosen)
 }

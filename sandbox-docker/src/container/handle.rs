@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use bollard::query_parameters::{
     CreateContainerOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder,
     RemoveVolumeOptions, WaitContainerOptionsBuilder,
@@ -14,11 +15,11 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use super::{OWNER_LABEL, from_json};
-use crate::engine::{Engine, status};
+use crate::engine::{Engine, from_json, status};
 
+pub(crate) const OWNER_LABEL: &str = "cofferdam.owner";
 const SANDBOX_LABEL: &str = "cofferdam.sandbox";
-const REMOVAL: Duration = Duration::from_secs(120);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) struct Container {
     engine: Engine,
@@ -36,8 +37,7 @@ impl Container {
     /// It and its volumes are labelled with this process and the sandbox.
     pub(crate) async fn create(engine: &Engine, spec: &Spec, mut config: Value) -> Result<Self> {
         let sandbox = spec.identity().sandbox().to_string();
-        let labels =
-            json!({ OWNER_LABEL: cofferdam_host::leftovers::owner(), SANDBOX_LABEL: sandbox });
+        let labels = json!({ OWNER_LABEL: cofferdam_leftovers::owner(), SANDBOX_LABEL: sandbox });
         let mounts = config["HostConfig"]["Mounts"].as_array_mut().into_iter().flatten();
         mounts
             .filter(|mount| mount["Type"] == "volume")
@@ -118,37 +118,31 @@ fn unavailable(error: Error) -> Error {
 
 /// Returns when it and its volumes are gone. The engine may be removing it already.
 pub(crate) async fn remove(engine: &Engine, id: &str) -> Result<()> {
-    let removing = async {
-        let mut result = Ok(());
-        for attempt in 0..8 {
-            result = engine
-                .api
-                .remove_container(
-                    id,
-                    Some(RemoveContainerOptionsBuilder::new().force(true).v(true).build()),
-                )
-                .await;
-            match result.as_ref().map_err(status) {
-                Ok(()) | Err(Some(404)) => return Ok(()),
-                Err(Some(409)) if !engine.is_podman => {
-                    let waiting = engine.api.wait_container(
-                        id,
-                        Some(WaitContainerOptionsBuilder::new().condition("removed").build()),
-                    );
-                    tokio::time::timeout(REMOVAL / 8, waiting.count()).await.ok();
-                }
-                Err(Some(_)) => {
-                    tokio::time::sleep(Duration::from_millis(20) * (1 << attempt)).await
-                }
-                Err(None) => break,
-            }
-        }
-        result
-    };
-    let removed = tokio::time::timeout(REMOVAL, removing)
+    let backoff =
+        ExponentialBuilder::new().with_min_delay(Duration::from_millis(20)).with_max_times(7);
+    // Only an engine that answered can do better on the next attempt.
+    let removing =
+        (|| try_to_remove(engine, id)).retry(backoff).when(|error| status(error).is_some());
+    let removed = tokio::time::timeout(REMOVAL_TIMEOUT, removing)
         .await
         .unwrap_or(Err(bollard::errors::Error::RequestTimeoutError));
     removed.map_err(engine.failed("remove the container"))
+}
+
+async fn try_to_remove(engine: &Engine, id: &str) -> Result<(), bollard::errors::Error> {
+    let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+    let Err(error) = engine.api.remove_container(id, Some(options)).await else { return Ok(()) };
+    match status(&error) {
+        Some(404) => return Ok(()),
+        Some(409) if !engine.is_podman => {
+            let options = WaitContainerOptionsBuilder::new().condition("removed").build();
+            let waiting = engine.api.wait_container(id, Some(options));
+            // Whether or not the wait ends in time, the next attempt shows if the container is gone.
+            tokio::time::timeout(REMOVAL_TIMEOUT / 8, waiting.count()).await.ok();
+        }
+        _ => {}
+    }
+    Err(error)
 }
 
 /// Removes the volumes that have this label, are not in use and are chosen by their owner. Names each.

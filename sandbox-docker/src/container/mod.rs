@@ -6,63 +6,53 @@ mod handle;
 use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::query_parameters::AttachContainerOptionsBuilder;
 use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result, Sandbox, async_trait};
-use cofferdam_host::container::{Complaint, explain};
-use cofferdam_host::{Launch, Loss, Wall, connect};
-pub(crate) use config::{Mount, Plan};
+use cofferdam_core::{Result, Sandbox, async_trait};
+use cofferdam_host::contained::{StderrHead, explain};
+use cofferdam_host::{Isolation, Launch, Loss, connect};
+pub(crate) use config::{ContainerPlan, Mount};
 use futures_util::StreamExt;
-pub(crate) use handle::{Container, remove, remove_volumes};
-use serde_json::Value;
-use tempfile::TempDir;
+pub(crate) use handle::{Container, OWNER_LABEL, remove, remove_volumes};
 use tokio_util::io::StreamReader;
 
-use crate::DockerBackend;
 use crate::engine::Engine;
+use crate::options::Options;
 
-pub(crate) const OWNER_LABEL: &str = "cofferdam.owner";
-
-pub(crate) fn from_json<T: serde::de::DeserializeOwned>(value: Value) -> Result<T> {
-    serde_json::from_value(value).map_err(|error| Error::Other(error.into()))
-}
-
-struct Running {
+struct RunningContainer {
     container: Container,
     /// What the guest or its runtime has written to its standard error.
-    complaint: Complaint,
-    /// The clone of a git workspace.
-    clone: Option<TempDir>,
+    stderr: StderrHead,
 }
 
 #[async_trait]
-impl Wall for Running {
+impl Isolation for RunningContainer {
     async fn tear_down(&mut self) -> Result<()> {
-        let (removed, clone) = (self.container.remove().await, self.clone.take());
-        if clone.is_some() {
-            tokio::task::spawn_blocking(|| drop(clone)).await.ok();
-        }
-        removed
+        self.container.remove().await
     }
 
     async fn explain_loss(&mut self) -> Option<Loss> {
-        Some(match self.complaint.text().as_str() {
+        Some(match self.stderr.text().as_str() {
             "" => "its container was killed or removed from outside, or the engine has stopped; create a new one".into(),
             said => format!("its container has stopped, saying: {said}").into(),
         })
     }
 }
 
-/// Starts a container, and greets its guest. Also returns the container's id.
+pub(crate) struct Launched {
+    pub(crate) sandbox: Box<dyn Sandbox>,
+    pub(crate) container_id: String,
+}
+
+/// Starts a container, and greets its guest.
 pub(crate) async fn launch(
-    backend: &DockerBackend,
+    options: &Options,
     engine: &Engine,
     spec: &Spec,
-    plan: Plan<'_>,
+    plan: ContainerPlan,
     launch: Launch,
-    clone: Option<TempDir>,
-) -> Result<(Box<dyn Sandbox>, String)> {
+) -> Result<Launched> {
     let mut container =
-        Container::create(engine, spec, plan.config(backend, engine, spec, launch.role)?).await?;
-    let (id, complaint) = (container.id().to_owned(), Complaint::default());
+        Container::create(engine, spec, plan.config(options, engine, spec)?).await?;
+    let (id, stderr) = (container.id().to_owned(), StderrHead::default());
     let started = async {
         let options = AttachContainerOptionsBuilder::new()
             .stream(true)
@@ -81,17 +71,17 @@ pub(crate) async fn launch(
         Ok(attached) => attached,
         Err(error) => return container.remove().await.and(Err(error)),
     };
-    let noted = complaint.clone();
+    let stderr_writer = stderr.clone();
     let output = output.map(move |piece| match piece.map_err(std::io::Error::other)? {
         LogOutput::StdErr { message } => {
-            noted.add(&message);
+            stderr_writer.add(&message);
             Ok(bytes::Bytes::new())
         }
         other => std::io::Result::Ok(other.into_bytes()),
     });
-    let wall = Running { container, complaint, clone };
-    connect(spec, launch, (StreamReader::new(output), input), wall)
+    let isolation = RunningContainer { container, stderr };
+    connect(spec, launch, (StreamReader::new(output), input), isolation)
         .await
-        .map(|sandbox| (sandbox, id))
+        .map(|sandbox| Launched { sandbox, container_id: id })
         .map_err(explain)
 }

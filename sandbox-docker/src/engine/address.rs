@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_core::text::hex;
 use cofferdam_core::{Error, Result};
+use encoding_rs::UTF_8;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -28,9 +29,9 @@ pub(crate) fn config_directory() -> PathBuf {
 
 /// Null if there is no such file.
 fn read_json(file: &Path) -> Result<Value> {
-    match std::fs::read_to_string(file) {
+    match std::fs::read(file).map(|bytes| UTF_8.decode(&bytes).0.into_owned()) {
         Ok(text) if text.trim().is_empty() => Ok(Value::Null),
-        Ok(text) => serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        Ok(text) => serde_json::from_str(&text).map_err(|error| {
             Error::invalid("Docker configuration", format!("{}: {error}", file.display()))
         }),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Value::Null),

@@ -18,8 +18,8 @@ use transport::Transport;
 
 const OLDEST_API: (usize, usize) = (1, 41);
 /// For the start of an answer. Committing a large image is the slowest.
-const PATIENCE: Duration = Duration::from_secs(600);
-const FIRST_WORDS: Duration = Duration::from_secs(20);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(600);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub(crate) struct Engine {
@@ -39,7 +39,7 @@ impl Engine {
             let api = Docker::connect_with_custom_transport(
                 send,
                 Some("http://docker"),
-                FIRST_WORDS.as_secs(),
+                CONNECT_TIMEOUT.as_secs(),
                 API_DEFAULT_VERSION,
             )?;
             let api = api.negotiate_version().await?;
@@ -47,7 +47,7 @@ impl Engine {
             let (version, info) = tokio::try_join!(api.version(), api.info())?;
             let is_podman =
                 version.components.iter().flatten().any(|part| part.name.contains("Podman"));
-            Ok((api.with_timeout(PATIENCE), info, is_podman))
+            Ok((api.with_timeout(RESPONSE_TIMEOUT), info, is_podman))
         };
         let (api, info, is_podman) =
             greet.await.map_err(|error| match explain(&address, "greet the engine", error) {
@@ -66,7 +66,7 @@ impl Engine {
         } else if engine.info.os_type.as_deref() != Some("linux") {
             ("does not run Linux containers".into(), "switch it to Linux containers".into())
         } else if engine.info.architecture.as_deref().is_some_and(|name| {
-            ![std::env::consts::ARCH, crate::image::ARCHITECTURE].contains(&name)
+            ![std::env::consts::ARCH, cofferdam_image::ARCHITECTURE].contains(&name)
         }) {
             (
                 format!("runs on {}", engine.info.architecture.as_deref().unwrap_or_default()),
@@ -159,4 +159,8 @@ impl fmt::Display for Engine {
             runtimes.join(", "),
         )))
     }
+}
+
+pub(crate) fn from_json<T: serde::de::DeserializeOwned>(value: serde_json::Value) -> Result<T> {
+    serde_json::from_value(value).map_err(|error| Error::Other(error.into()))
 }

@@ -1,34 +1,20 @@
 //! What is added to an image: the guest, and a user with a name, a home and a workspace.
 
-use std::fmt;
 use std::io::{self, Read};
 
 use bollard::query_parameters::{
     DownloadFromContainerOptionsBuilder, UploadToContainerOptionsBuilder,
 };
 use cofferdam_core::{Error, Result};
-use cofferdam_host::container::{GIT_IGNORE, HOME};
-use cofferdam_host::wire::NAME_SERVER;
-use cofferdam_host::wire::wall::SANDBOX_ID;
-use cofferdam_host::{GUEST, LINKED_GIT, git_config};
+use cofferdam_image::etc::{self, ACCOUNT_FILES, Etc, HOME, User};
+use cofferdam_image::{GUEST, GUEST_PATH};
+use cofferdam_workspace::LINKED_GIT;
 use futures_util::StreamExt;
 use tar::{EntryType, Header};
 
 use crate::engine::{Engine, status};
 
-pub(crate) const GUEST_PATH: &str = "/.cofferdam-guest";
 const LARGEST_FILE: usize = 4 << 20;
-const ROOT: User = User(0, 0);
-
-/// A user id and a group id.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct User(pub(crate) u32, pub(crate) u32);
-
-impl fmt::Display for User {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}:{}", self.0, self.1)
-    }
-}
 
 #[derive(Debug)]
 pub(super) enum Layer {
@@ -59,7 +45,8 @@ impl Layer {
                 .entries()
                 .is_ok_and(|mut entries| entries.nth(1).is_some())
             {
-                is_changed = archive.add(path, mode, ROOT, Some(b"")).map(|()| true)?;
+                archive.add(path, mode, User::ROOT, Some(b""))?;
+                is_changed = true;
             }
         }
         if is_changed { archive.upload(engine, container).await.map(|()| true) } else { Ok(false) }
@@ -73,31 +60,19 @@ impl Layer {
         named_user: &str,
     ) -> Result<Option<User>> {
         let mut archive = Archive(tar::Builder::new(Vec::new()));
-        archive.add(GUEST_PATH, 0o755, ROOT, Some(GUEST))?;
+        archive.add(GUEST_PATH, 0o755, User::ROOT, Some(GUEST))?;
         // Docker mounts its own over it. Podman does not, where there is no network.
-        archive.add(
-            "/etc/resolv.conf",
-            0o644,
-            ROOT,
-            Some(format!("nameserver {NAME_SERVER}\n").as_bytes()),
-        )?;
+        let (path, content) = etc::resolv_conf();
+        archive.add(path, 0o644, User::ROOT, Some(content.as_bytes()))?;
         let mut chosen = None;
         if let Self::Whole { user, .. } = self {
-            let read = |path| read_file(engine, container, path);
-            let (users, groups, git) =
-                tokio::try_join!(read("/etc/passwd"), read("/etc/group"), read("/etc/gitconfig"))?;
-            let user =
-                *chosen.insert(user.unwrap_or_else(|| unprivileged(named_user, &users, &groups)));
-            // First, so that it is what the id means, whoever else has that id.
-            let users = format!("sandbox:x:{user}:sandbox:{HOME}:/bin/sh\n{users}");
-            let (groups, git) = (
-                format!("{groups}\nsandbox:x:{}:\n", user.1).replace("\n\n", "\n"),
-                format!("{}{git}", git_config(GIT_IGNORE)),
-            );
-            for (path, content) in
-                [("/etc/passwd", users), ("/etc/group", groups), ("/etc/gitconfig", git)]
-            {
-                archive.add(path, 0o644, ROOT, Some(content.trim_start().as_bytes()))?;
+            let [users, groups, git] = ACCOUNT_FILES.map(|path| read_file(engine, container, path));
+            let (users, groups, git) = tokio::try_join!(users, groups, git)?;
+            let user = user.unwrap_or_else(|| unprivileged(named_user, &users, &groups));
+            chosen = Some(user);
+            let generator = Etc { user, ..Etc::default() };
+            for (path, content) in generator.account_files([&users, &groups, &git]) {
+                archive.add(path, 0o644, User::ROOT, Some(content.as_bytes()))?;
             }
             for (path, mode) in self.directories() {
                 archive.add(path, mode, user, None)?;
@@ -119,10 +94,10 @@ fn unprivileged(named: &str, users: &str, groups: &str) -> User {
             .ok()
     };
     let Some(uid) = user.parse().ok().or(field(users, user, 2)).filter(|uid| *uid != 0) else {
-        return User(SANDBOX_ID, SANDBOX_ID);
+        return User::SANDBOX;
     };
     let gid = group.parse().ok().or(field(groups, group, 2)).or(field(users, user, 3));
-    User(uid, gid.filter(|gid| *gid != 0).unwrap_or(uid))
+    User { uid, gid: gid.filter(|gid| *gid != 0).unwrap_or(uid) }
 }
 
 /// The archive of a path, or more than `enough` of its start. Empty if there is no such path.
@@ -181,8 +156,8 @@ impl Archive {
         });
         header.set_size(content.unwrap_or_default().len() as u64);
         header.set_mode(mode);
-        header.set_uid(owner.0.into());
-        header.set_gid(owner.1.into());
+        header.set_uid(owner.uid.into());
+        header.set_gid(owner.gid.into());
         header.set_mtime(1);
         self.0
             .append_data(&mut header, path.trim_start_matches('/'), content.unwrap_or_default())

@@ -6,12 +6,14 @@ use std::time::Duration;
 use bollard::auth::DockerCredentials;
 use bollard::query_parameters::CreateImageOptionsBuilder;
 use cofferdam_core::{ByteSize, Error, Result};
+use cofferdam_image::ARCHITECTURE;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
+use encoding_rs::UTF_8;
 use futures_util::StreamExt;
 
-use super::ARCHITECTURE;
+use crate::Progress;
 use crate::engine::{Engine, config_directory};
-use crate::{DockerBackend, Progress};
+use crate::options::Options;
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 
@@ -29,15 +31,13 @@ fn parts(name: &str) -> (Option<&str>, &str, &str) {
 
 /// It may run a credential helper, so it blocks.
 fn login(server: String) -> Result<Option<DockerCredentials>> {
-    let Ok(config) = std::fs::read_to_string(config_directory().join("config.json")) else {
+    let Ok(config) = std::fs::read(config_directory().join("config.json")) else {
         return Ok(None);
     };
     let known =
         DockerCredentials { serveraddress: Some(server.clone()), ..DockerCredentials::default() };
-    match docker_credential::get_credential_from_reader(
-        config.trim_start_matches('\u{feff}').as_bytes(),
-        &server,
-    ) {
+    match docker_credential::get_credential_from_reader(UTF_8.decode(&config).0.as_bytes(), &server)
+    {
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             Ok(Some(DockerCredentials { username: Some(user), password: Some(password), ..known }))
         }
@@ -53,7 +53,7 @@ fn login(server: String) -> Result<Option<DockerCredentials>> {
     }
 }
 
-pub(super) async fn pull(backend: &DockerBackend, engine: &Engine, name: &str) -> Result<()> {
+pub(super) async fn pull(options: &Options, engine: &Engine, name: &str) -> Result<()> {
     let (registry, repository, tag) = parts(name);
     // The default registry's login is filed under the address that the engine knows it by.
     let default = engine.info.index_server_address.clone().unwrap_or_default();
@@ -69,18 +69,18 @@ pub(super) async fn pull(backend: &DockerBackend, engine: &Engine, name: &str) -
         .await
         .map_err(|error| Error::Other(error.into()))??;
 
-    let options = CreateImageOptionsBuilder::new()
+    let request = CreateImageOptionsBuilder::new()
         .from_image(repository)
         .tag(tag)
         .platform(&format!("linux/{ARCHITECTURE}"))
         .build();
     let (mut reports, mut layers) =
-        (std::pin::pin!(engine.api.create_image(Some(options), None, credentials)), HashMap::new());
+        (std::pin::pin!(engine.api.create_image(Some(request), None, credentials)), HashMap::new());
     let failed = |cause: String| Error::Unavailable {
         reason: format!("{cause} ({name})"),
         fix: "check the image's name, and \"docker login\"".into(),
     };
-    backend.tell(Progress::Pulling { done: ByteSize::bytes(0), total: ByteSize::bytes(0) });
+    options.report(Progress::Pulling { done: ByteSize::bytes(0), total: ByteSize::bytes(0) });
     while let Some(report) = tokio::time::timeout(LONGEST_SILENCE, reports.next())
         .await
         .map_err(|_| failed("the pull has stalled".into()))?
@@ -103,8 +103,10 @@ pub(super) async fn pull(backend: &DockerBackend, engine: &Engine, name: &str) -
         let (done, total) = layers.values().fold((0u64, 0u64), |sum, layer| {
             (sum.0.saturating_add(layer.0), sum.1.saturating_add(layer.1))
         });
-        backend
-            .tell(Progress::Pulling { done: ByteSize::bytes(done), total: ByteSize::bytes(total) });
+        options.report(Progress::Pulling {
+            done: ByteSize::bytes(done),
+            total: ByteSize::bytes(total),
+        });
     }
     Ok(())
 }

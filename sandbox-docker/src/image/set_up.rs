@@ -2,42 +2,40 @@
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Command, Error, Event, Outcome, Result, Sandbox};
+use cofferdam_host::Launch;
+use cofferdam_host::contained::helper_plan;
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::{Launch, Role};
 use serde_json::json;
 
-use super::{Image, commit};
-use crate::container::{self, Plan};
+use super::store::{Image, commit};
+use crate::Progress;
+use crate::container::{self, ContainerPlan, Launched};
 use crate::engine::Engine;
-use crate::{DockerBackend, Progress};
+use crate::options::Options;
 
 const OUTPUT_SHOWN: usize = 1500;
 
 pub(super) async fn run(
-    backend: &DockerBackend,
+    options: &Options,
     engine: &Engine,
     spec: &Spec,
     image: &Image,
     script: &str,
     tag: &str,
 ) -> Result<()> {
-    spec.note("set-up", &backend.image, Outcome::Started, json!({ "script": script })).await?;
-    let mut launch = Launch::default();
-    (launch.role, launch.env) = (Role::SetUp, image.env.clone());
-    launch.env.extend(
-        [("HOME", "/root"), ("DEBIAN_FRONTEND", "noninteractive")]
-            .map(|(name, value)| (name.into(), value.into())),
-    );
-    launch
-        .contained
-        .insert(cofferdam_host::container::contained(spec, false))
-        .shared
-        .push(OsBytes::new("/"));
+    spec.note("set-up", &options.image, Outcome::Started, json!({ "script": script })).await?;
+    let mut guest = helper_plan(spec);
+    guest.shared.push(OsBytes::new("/"));
+    let launch = Launch::set_up()
+        .contained(guest)
+        .with_env(&image.env)
+        .with_env([("HOME", "/root"), ("DEBIAN_FRONTEND", "noninteractive")]);
+    let plan = ContainerPlan { is_set_up: true, ..image.container() };
     let made = async {
-        let (builder, id) =
-            container::launch(backend, engine, spec, Plan::new(image), launch, None).await?;
+        let Launched { sandbox: builder, container_id: id } =
+            container::launch(options, engine, spec, plan, launch).await?;
         let committed = async {
-            execute(backend, &*builder, script).await?;
+            execute(options, &*builder, script).await?;
             commit(engine, &id, tag, None).await.map(drop)
         };
         committed.await.and(builder.destroy().await.map(drop))
@@ -47,11 +45,11 @@ pub(super) async fn run(
         .as_ref()
         .err()
         .map_or((Outcome::Success, None), |error| (Outcome::Failure, Some(error.to_string())));
-    let recorded = spec.note("set-up", &backend.image, outcome, json!({ "error": error })).await;
+    let recorded = spec.note("set-up", &options.image, outcome, json!({ "error": error })).await;
     made.and(recorded)
 }
 
-async fn execute(backend: &DockerBackend, builder: &dyn Sandbox, script: &str) -> Result<()> {
+async fn execute(options: &Options, builder: &dyn Sandbox, script: &str) -> Result<()> {
     let (mut child, mut last) = (
         builder.spawn(Command::new("/bin/sh").args(["-ec", script]).current_dir("/")).await?,
         Vec::new(),
@@ -61,7 +59,7 @@ async fn execute(backend: &DockerBackend, builder: &dyn Sandbox, script: &str) -
             Event::Stdout(data) | Event::Stderr(data) => {
                 last.extend_from_slice(&data);
                 last.drain(..last.len().saturating_sub(OUTPUT_SHOWN));
-                backend.tell(Progress::SettingUp(data));
+                options.report(Progress::SettingUp(data));
             }
             Event::Exit(exit) if exit.success() => return Ok(()),
             Event::Exit(exit) => {

@@ -16,18 +16,20 @@ use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::body::Body;
+use super::head;
 use super::response::{self, Upgrade};
 use super::tap::Tap;
-use super::{AwsRequest, Upstream, head};
+use super::upstream::{Failure, Upstream};
+use crate::aws::AwsRequest;
+use crate::body::Body;
 use crate::leases::{Slot, attach};
 use crate::link::Link;
-use crate::lock;
 use crate::packages::Download;
 use crate::refusal::{Refusal, explain};
+use crate::sync::lock;
 
 /// How long the body of a refused request is read, so that its client gets to read the refusal.
-const DRAIN: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Service {
     pub(super) link: Arc<Link>,
@@ -40,19 +42,6 @@ pub(crate) struct Service {
     is_paid: AtomicBool,
     credentials_used: Mutex<BTreeSet<String>>,
     upgrade: Mutex<Option<Upgrade>>,
-}
-
-/// Why a request has no response from its server.
-pub(super) enum Failure {
-    Refused(Refusal),
-    /// A kept-alive connection closed under it. The client knows best whether to try again.
-    Stale(hyper::Error),
-}
-
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
 }
 
 /// A request on its way.
@@ -114,7 +103,7 @@ impl Service {
         }
         let names = Vec::from_iter(exchange.credentials.iter().map(|slot| &slot.credential.name));
         let (outcome, details) = match &result {
-            _ if !self.link.shared.traffic.is_recorded() => (Outcome::Success, Value::Null),
+            _ if !self.link.state.traffic.is_recorded() => (Outcome::Success, Value::Null),
             Ok(response) => (
                 Outcome::Success,
                 json!({ "method": exchange.seen.method, "status": response.status().as_u16(), "credentials": Some(&names).filter(|it| !it.is_empty()) }),
@@ -129,7 +118,7 @@ impl Service {
             ),
         };
         for permit in exchange.permits {
-            self.link.shared.traffic.finish(permit, outcome, details.clone()).await.ok();
+            self.link.state.traffic.finish(permit, outcome, details.clone()).await.ok();
         }
         let refusal = match result {
             Ok(response) => return Ok(response),
@@ -137,12 +126,14 @@ impl Service {
             Err(Failure::Refused(refusal)) => refusal,
         };
         if let Some(mut body) = exchange.body.filter(|_| !waits_to_send) {
-            tokio::time::timeout(DRAIN, async { while let Some(Ok(_)) = body.frame().await {} })
-                .await
-                .ok();
+            tokio::time::timeout(DRAIN_TIMEOUT, async {
+                while let Some(Ok(_)) = body.frame().await {}
+            })
+            .await
+            .ok();
         }
         let message = format!("cofferdam: {}\n", refusal.message);
-        let message = self.link.shared.leases.secrets.scrubber().whole(message.into());
+        let message = self.link.state.leases.secrets.scrubber().whole(message.into());
         let mut response = response::refusal(refusal.status, message, exchange.aws.as_ref());
         if self.upstream.is_err() && exchange.head.version < hyper::Version::HTTP_2 {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -152,12 +143,11 @@ impl Service {
 
     /// What the gateway itself has against a request.
     async fn check(&self, exchange: &mut Exchange) -> Result<(), Refusal> {
-        let (link, shared) = (&self.link, &self.link.shared);
+        let (link, state) = (&self.link, &self.link.state);
         let is_named = matches!(link.endpoint.host, Host::Name(_))
             || link.is_inspected()
-            || shared.leases.go_to(&link.endpoint);
-        let charged =
-            if self.is_paid.swap(false, Relaxed) { Ok(()) } else { shared.meter.charge() };
+            || state.leases.go_to(&link.endpoint);
+        let charged = if self.is_paid.swap(false, Relaxed) { Ok(()) } else { state.meter.charge() };
         let flaw = head::flaw(&exchange.head);
         let objection = match (
             &flaw,
@@ -166,12 +156,12 @@ impl Service {
             (Some(flaw), _) => Some(("gateway.protocol", flaw.message.clone())),
             (None, Some(other)) => Some(("gateway.server-name", format!("its Host is {other}"))),
             (None, None) => charged
-                .and_then(|()| shared.registries.recognise(&mut exchange.seen))
+                .and_then(|()| state.registries.recognise(&mut exchange.seen))
                 .map(|it| exchange.download = it)
                 .err(),
         };
         let Some((rule, reason)) = objection else { return Ok(()) };
-        let refusal: Refusal = shared
+        let refusal: Refusal = state
             .traffic
             .refuse(&Action::Request(exchange.seen.clone()), rule, reason)
             .await
@@ -212,7 +202,7 @@ impl Service {
     }
 
     async fn forward(&self, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let (link, leases) = (&self.link, &self.link.shared.leases);
+        let (link, leases) = (&self.link, &self.link.state.leases);
         let upstream = self.upstream.as_ref().map_err(Clone::clone)?;
         self.check(exchange).await?;
         let malformed = |error| Refusal::new(StatusCode::BAD_REQUEST, error);
@@ -249,7 +239,7 @@ impl Service {
             attach::attach(&slot, &lease, &mut exchange.head, exchange.aws.as_ref())?;
             exchange.credentials.push(slot);
         }
-        let plan = response::Plan::prepare(
+        let plan = response::ResponsePlan::prepare(
             link,
             &mut exchange.head,
             exchange.download.take(),
@@ -285,7 +275,7 @@ impl Service {
         if lock(&self.credentials_used).contains(name) {
             return Ok(());
         }
-        link.shared
+        link.state
             .traffic
             .note(
                 "credential.use",

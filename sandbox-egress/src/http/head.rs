@@ -6,11 +6,11 @@ use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::{Method, StatusCode};
 
-use super::LARGEST_HEAD;
 use crate::link::Link;
 use crate::refusal::Refusal;
 
-const FOR_ONE_HOP: [&str; 6] = [
+pub(super) const LARGEST_HEAD: usize = 64 << 10;
+const HOP_BY_HOP_HEADERS: [&str; 6] = [
     "connection",
     "expect",
     "http2-settings",
@@ -105,7 +105,7 @@ pub(super) fn strip_hop_headers(headers: &mut HeaderMap) -> Option<HeaderValue> 
         header::TE,
     ];
     listed.iter().filter(|name| !kept.contains(name)).for_each(|name| _ = headers.remove(name));
-    FOR_ONE_HOP.iter().for_each(|name| _ = headers.remove(*name));
+    HOP_BY_HOP_HEADERS.iter().for_each(|name| _ = headers.remove(*name));
     upgrade
 }
 

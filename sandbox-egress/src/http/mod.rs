@@ -1,8 +1,7 @@
 //! Serves a client whose requests the gateway reads.
 
-mod aws;
-mod body;
 mod exchange;
+mod executor;
 mod head;
 mod response;
 mod tap;
@@ -11,9 +10,10 @@ mod upstream;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use aws::AwsRequest;
 pub(crate) use exchange::Service;
+use executor::Executor;
 use futures_util::FutureExt;
+use head::LARGEST_HEAD;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -21,27 +21,15 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 pub(crate) use upstream::Upstream;
 
-use crate::Duplex;
-use crate::connection::pump;
-use crate::dial::PATIENCE;
-use crate::link::Link;
+use crate::dial::DIAL_TIMEOUT;
+use crate::duplex::pump;
 use crate::preface::Hello;
 use crate::refusal::{Refusal, explain};
+use crate::{Duplex, body};
 
-const LARGEST_HEAD: usize = 64 << 10;
 const MOST_STREAMS: u32 = 128;
 /// For the head of a request, counted from the end of the one before.
-const IDLE: Duration = Duration::from_secs(120);
-
-/// Runs hyper's own tasks as the connection's.
-#[derive(Clone)]
-struct Executor(Arc<Link>);
-
-impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Executor {
-    fn execute(&self, task: F) {
-        self.0.spawn(task);
-    }
-}
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) async fn serve_tls(
     service: Arc<Service>,
@@ -53,11 +41,11 @@ pub(crate) async fn serve_tls(
     let (link, protocol) =
         (&service.link, hello.protocols.iter().any(|offered| offered == wanted).then_some(wanted));
     let config = link
-        .shared
+        .state
         .authority
         .server_config(&link.endpoint.host, protocol)
         .map_err(Refusal::upstream)?;
-    let accepted = timeout(PATIENCE, TlsAcceptor::from(config).accept(stream)).await;
+    let accepted = timeout(DIAL_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await;
     let untrusted = |error| {
         Refusal::upstream(format_args!(
             "the client broke off TLS, and may not trust the sandbox's CA: {error}"
@@ -89,7 +77,10 @@ pub(crate) async fn serve(
     } else {
         service.tap.open();
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(4 * LARGEST_HEAD);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_buf_size(4 * LARGEST_HEAD);
         builder.half_close(true).preserve_header_case(true).auto_date_header(false);
         builder.serve_connection(stream, handler).with_upgrades().await
     };

@@ -10,9 +10,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode, Version};
 use url::Url;
 
-use super::body::{Body, Scrubbed, Unzipped, full, read_whole, scrub_headers};
-use super::{AwsRequest, head};
+use super::head;
 use crate::Scrubber;
+use crate::aws::AwsRequest;
+use crate::body::{Body, Scrubbed, Unzipped, full, read_whole, scrub_headers};
 use crate::link::Link;
 use crate::packages::Download;
 use crate::refusal::Refusal;
@@ -29,7 +30,7 @@ pub(super) struct Upgrade {
 }
 
 /// What is to be done with a response.
-pub(super) struct Plan {
+pub(super) struct ResponsePlan {
     is_scrubbed: bool,
     /// S3's objects must keep their length and their encoding. AWS is never sent the secret key.
     is_from_aws: bool,
@@ -57,7 +58,7 @@ pub(super) fn refusal(
     response
 }
 
-impl Plan {
+impl ResponsePlan {
     /// Asks for a response that can be searched.
     pub(super) fn prepare(
         link: &Link,
@@ -66,7 +67,7 @@ impl Plan {
         seen: &HttpRequest,
         is_from_aws: bool,
     ) -> Self {
-        let is_scrubbed = link.shared.leases.go_to(&link.endpoint);
+        let is_scrubbed = link.state.leases.go_to(&link.endpoint);
         if download.as_ref().is_some_and(|download| download.is_listing) {
             request.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
             [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE, header::RANGE]
@@ -95,10 +96,10 @@ impl Plan {
             .then(|| hyper::upgrade::on(&mut response));
         let (mut head, body) = response.into_parts();
         let mut body = body.map_err(Into::into).boxed_unsync();
-        let scrubber = self.is_scrubbed.then(|| link.shared.leases.secrets.scrubber());
+        let scrubber = self.is_scrubbed.then(|| link.state.leases.secrets.scrubber());
         head.version = Version::HTTP_11;
         let protocol = head::strip_hop_headers(&mut head.headers);
-        // It would send the client to a port or a protocol that the gateway does not carry.
+        // It would send the client to a port or a protocol that the gateway does not forward.
         head.headers.remove(header::ALT_SVC);
         if let Some((download, url)) = &self.download {
             body = learn(link, download, url, &mut head, body).await?;
@@ -186,7 +187,7 @@ async fn learn(
     head: &mut response::Parts,
     body: Body,
 ) -> Result<Body, Refusal> {
-    let registries = &link.shared.registries;
+    let registries = &link.state.registries;
     if head.status.is_redirection() {
         url.join(text(head, &header::LOCATION))
             .into_iter()
@@ -201,9 +202,9 @@ async fn learn(
         Refusal::upstream(format_args!("cannot read the index's page: {error}"))
     })?;
     head.headers.remove(header::TRANSFER_ENCODING);
-    let (shared, download, url, page) =
-        (link.shared.clone(), download.clone(), url.clone(), listing.clone());
-    tokio::task::spawn_blocking(move || shared.registries.learn_from(&download, &url, &page))
+    let (state, download, url, page) =
+        (link.state.clone(), download.clone(), url.clone(), listing.clone());
+    tokio::task::spawn_blocking(move || state.registries.learn_from(&download, &url, &page))
         .await
         .map_err(Refusal::upstream)?;
     Ok(full(listing))

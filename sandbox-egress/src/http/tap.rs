@@ -13,8 +13,8 @@ use hyper::http::request::Parts;
 use memchr::memmem;
 use tokio::io::{AsyncRead, ReadBuf};
 
-use super::LARGEST_HEAD;
-use crate::lock;
+use super::head::LARGEST_HEAD;
+use crate::sync::lock;
 
 /// What has been read since the last response began. Absent while a request is under way.
 #[derive(Clone, Default)]
@@ -64,4 +64,4 @@ impl<S: AsyncRead + Unpin> AsyncRead for Tapped<S> {
     }
 }
 
-crate::write_through!(Tapped.0);
+crate::duplex::write_through!(Tapped.0);

@@ -18,11 +18,10 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::Executor;
-use super::body::Body;
-use super::exchange::Failure;
+use super::executor::Executor;
 use crate::Duplex;
-use crate::dial::{Dialled, PATIENCE, Path};
+use crate::body::Body;
+use crate::dial::{DIAL_TIMEOUT, Dialled, Path};
 use crate::link::Link;
 use crate::preface::Hello;
 use crate::refusal::{Refusal, explain};
@@ -33,11 +32,11 @@ pub(crate) struct Upstream {
     /// The name that the client knows the server by.
     server_name: Option<String>,
     is_version_2: bool,
-    state: Mutex<State>,
+    state: Mutex<UpstreamState>,
 }
 
 #[derive(Default)]
-struct State {
+struct UpstreamState {
     /// Dialled, or refused, before the first request.
     first: Option<Result<Dialled, Refusal>>,
     open: Option<Open>,
@@ -52,6 +51,19 @@ struct Open {
 enum Sender {
     One(http1::SendRequest<Body>),
     Two(http2::SendRequest<Body>),
+}
+
+/// Why a request has no response from its server.
+pub(super) enum Failure {
+    Refused(Refusal),
+    /// A kept-alive connection closed under it. The client knows best whether to try again.
+    Stale(hyper::Error),
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
 }
 
 /// A connection that can take a request now.
@@ -71,7 +83,7 @@ impl Upstream {
             is_secure: false,
             server_name: None,
             is_version_2,
-            state: Mutex::new(State { first, open: None }),
+            state: Mutex::new(UpstreamState { first, open: None }),
         }
     }
 
@@ -91,8 +103,8 @@ impl Upstream {
         let chose_version_2 = matches!(opened, Ok(Open { sender: Sender::Two(_), .. }));
         upstream.is_version_2 &= chose_version_2 || !offers(b"http/1.1");
         *upstream.state.get_mut() = match opened {
-            Ok(open) => State { first: None, open: Some(open) },
-            Err(refusal) => State { first: Some(Err(refusal)), open: None },
+            Ok(open) => UpstreamState { first: None, open: Some(open) },
+            Err(refusal) => UpstreamState { first: Some(Err(refusal)), open: None },
         };
         upstream
     }
@@ -127,7 +139,7 @@ impl Upstream {
             Some(first) => first?,
             None => self.link.dial(!self.is_secure && !self.is_version_2).await?,
         };
-        let shaken = timeout(PATIENCE, self.shake_hands(stream))
+        let shaken = timeout(DIAL_TIMEOUT, self.handshake(stream))
             .await
             .unwrap_or_else(|late| Err(late.into()));
         let error = match shaken {
@@ -149,7 +161,7 @@ impl Upstream {
         }))
     }
 
-    async fn shake_hands(&self, stream: impl Duplex) -> Result<Sender, BoxError> {
+    async fn handshake(&self, stream: impl Duplex) -> Result<Sender, BoxError> {
         let (stream, is_version_2): (Box<dyn Duplex>, _) = if self.is_secure {
             let name = match (&self.server_name, &self.link.endpoint.host) {
                 (_, Host::Name(name)) | (Some(name), _) => ServerName::try_from(name.clone())?,
@@ -157,13 +169,13 @@ impl Upstream {
             };
             let protocols =
                 self.is_version_2.then(|| b"h2".to_vec()).into_iter().chain([b"http/1.1".to_vec()]);
-            let config = self.link.shared.trust.client_config(protocols.collect())?;
+            let config = self.link.state.trust.client_config(protocols.collect())?;
             // Left to itself, rustls reads 4 KiB at a time.
             let stream = TlsConnector::from(config)
                 .connect(name, BufReader::with_capacity(64 << 10, stream))
                 .await?;
             let is_version_2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            (Box::new(Records(stream, None)), is_version_2)
+            (Box::new(EagerReader(stream, None)), is_version_2)
         } else {
             (Box::new(stream), self.is_version_2)
         };
@@ -238,9 +250,9 @@ impl Ready<'_> {
 }
 
 /// Reads as many TLS records as there are, instead of one a turn. It keeps an error for the next read.
-struct Records<S>(S, Option<io::Error>);
+struct EagerReader<S>(S, Option<io::Error>);
 
-impl<S: AsyncRead + Unpin> AsyncRead for Records<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for EagerReader<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -265,4 +277,4 @@ impl<S: AsyncRead + Unpin> AsyncRead for Records<S> {
     }
 }
 
-crate::write_through!(Records.0);
+crate::duplex::write_through!(EagerReader.0);

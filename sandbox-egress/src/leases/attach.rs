@@ -10,7 +10,7 @@ use hyper::http::request::Parts;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::Slot;
-use crate::http::AwsRequest;
+use crate::aws::AwsRequest;
 use crate::refusal::Refusal;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');

@@ -13,21 +13,24 @@ use std::time::Duration;
 use cofferdam_core::backend::{Spec, Traffic};
 use cofferdam_core::network::Endpoint;
 use cofferdam_core::{
-    Action, Attach, BoxError, Credential, Error, ExposeSecret, Lease, Outcome, Result,
-    SecretString, Verdict,
+    Action, Attach, BoxError, Credential, CredentialBroker, Error, ExposeSecret, Lease, Outcome,
+    Result, SecretString, Verdict,
 };
 use futures_util::future::join_all;
 use serde_json::json;
-use slot::Loan;
+use slot::IssuedLease;
 pub(crate) use slot::Slot;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::scrub::Secrets;
-use crate::{Brokers, lock};
+use crate::sync::lock;
 
 /// For one call to a broker.
-const PATIENCE: Duration = Duration::from_secs(40);
+const BROKER_TIMEOUT: Duration = Duration::from_secs(40);
+
+/// Finds the broker that a source names.
+pub type Brokers = fn(&Spec, &str) -> Result<Arc<dyn CredentialBroker>>;
 
 pub(crate) struct Leases {
     slots: Vec<Arc<Slot>>,
@@ -36,8 +39,8 @@ pub(crate) struct Leases {
     last_number: AtomicU64,
 }
 
-async fn patiently<T>(call: impl Future<Output = Result<T, BoxError>>) -> Result<T, BoxError> {
-    timeout(PATIENCE, call)
+async fn with_timeout<T>(call: impl Future<Output = Result<T, BoxError>>) -> Result<T, BoxError> {
+    timeout(BROKER_TIMEOUT, call)
         .await
         .unwrap_or_else(|_| Err("its broker did not answer in time".into()))
 }
@@ -155,7 +158,7 @@ impl Leases {
         _turn: OwnedMutexGuard<T>,
         permit: Option<cofferdam_core::Permit>,
     ) -> Result<Arc<Lease>> {
-        let issued = match patiently(slot.broker.issue(&slot.request())).await {
+        let issued = match with_timeout(slot.broker.issue(&slot.request())).await {
             Ok(lease) => self.keep(&slot, lease, false).await,
             Err(error) => Err(error),
         };
@@ -171,19 +174,22 @@ impl Leases {
                 format!("cannot issue the credential {}: {error}", slot.credential.name).into(),
             )
         };
-        let loan = issued.map_err(failed)?;
+        let issued = issued.map_err(failed)?;
         if !slot.is_kept_fresh.swap(true, Relaxed) {
             tokio::spawn(self.keep_fresh(slot));
         }
-        Ok(loan.lease)
+        Ok(issued.lease)
     }
 
-    fn describe(slot: &Slot, issued: &Result<Loan, BoxError>) -> (Outcome, serde_json::Value) {
+    fn describe(
+        slot: &Slot,
+        issued: &Result<IssuedLease, BoxError>,
+    ) -> (Outcome, serde_json::Value) {
         let broker = slot.credential.broker_and_target().0;
         match issued {
-            Ok(loan) => {
+            Ok(issued) => {
                 let expires = std::time::SystemTime::now()
-                    + loan.ends.saturating_duration_since(Instant::now());
+                    + issued.ends.saturating_duration_since(Instant::now());
                 (
                     Outcome::Success,
                     json!({ "broker": broker, "expires": humantime::format_rfc3339_seconds(expires).to_string() }),
@@ -196,46 +202,51 @@ impl Leases {
     }
 
     /// Makes a lease the current one. The one before it stays, for what is still under way.
-    async fn keep(&self, slot: &Slot, lease: Lease, is_renewal: bool) -> Result<Loan, BoxError> {
+    async fn keep(
+        &self,
+        slot: &Slot,
+        lease: Lease,
+        is_renewal: bool,
+    ) -> Result<IssuedLease, BoxError> {
         let number = self.last_number.fetch_add(1, Relaxed);
         for (secret, replacement) in attach::forms(slot, &lease) {
             self.secrets.add(number, secret.expose_secret(), &replacement);
             self.traffic.redact(&secret);
         }
-        let loan = Loan::new(number, lease, slot.credential.ttl);
-        let (superseded, retired) = slot.replace(loan.clone(), is_renewal);
+        let issued = IssuedLease::new(number, lease, slot.credential.ttl);
+        let (superseded, retired) = slot.replace(issued.clone(), is_renewal);
         superseded.into_iter().for_each(|old| self.secrets.forget(old.number));
         if let Some(old) = retired {
             self.give_back(slot, &old).await.ok();
             // A server may still echo it, and its provider may be unable to revoke it.
             slot.retire(old.number).into_iter().for_each(|oldest| self.secrets.forget(oldest));
         }
-        match loan.ends > Instant::now() {
-            true => Ok(loan),
+        match issued.ends > Instant::now() {
+            true => Ok(issued),
             false => Err("its broker issued a lease that has expired".into()),
         }
     }
 
     /// Renews at two thirds of a lease's life. After a failure, the next use issues a lease itself.
     async fn keep_fresh(self: Arc<Self>, slot: Arc<Slot>) {
-        while let Some(loan) = slot.latest()
-            && slot.revoked.run_until_cancelled(sleep_until(loan.is_due)).await.is_some()
+        while let Some(issued) = slot.latest()
+            && slot.revoked.run_until_cancelled(sleep_until(issued.is_due)).await.is_some()
         {
             let _turn = slot.turn.lock().await;
             let is_wanted = !slot.revoked.is_cancelled() && self.verdict(&slot) != Verdict::Deny;
-            let is_replaced = slot.latest().is_some_and(|latest| latest.number != loan.number);
-            if !is_wanted || !(is_replaced || self.renew(&slot, &loan).await) {
+            let is_replaced = slot.latest().is_some_and(|latest| latest.number != issued.number);
+            if !is_wanted || !(is_replaced || self.renew(&slot, &issued).await) {
                 return slot.is_kept_fresh.store(false, Relaxed);
             }
         }
     }
 
-    async fn renew(&self, slot: &Slot, loan: &Loan) -> bool {
-        let renewed = match patiently(slot.broker.renew(&slot.request(), &loan.lease)).await {
+    async fn renew(&self, slot: &Slot, issued: &IssuedLease) -> bool {
+        let renewed = match with_timeout(slot.broker.renew(&slot.request(), &issued.lease)).await {
             Ok(Some(lease)) => self.keep(slot, lease, true).await,
             _ => {
                 async {
-                    self.keep(slot, patiently(slot.broker.issue(&slot.request())).await?, false)
+                    self.keep(slot, with_timeout(slot.broker.issue(&slot.request())).await?, false)
                         .await
                 }
                 .await
@@ -246,10 +257,10 @@ impl Leases {
             && renewed.is_ok()
     }
 
-    async fn give_back(&self, slot: &Slot, loan: &Loan) -> Result<()> {
-        let revoked = match loan.lease.expires.is_some_and(|end| end.elapsed().is_ok()) {
+    async fn give_back(&self, slot: &Slot, issued: &IssuedLease) -> Result<()> {
+        let revoked = match issued.lease.expires.is_some_and(|end| end.elapsed().is_ok()) {
             true => Ok(true),
-            false => patiently(slot.broker.revoke(&slot.request(), &loan.lease)).await,
+            false => with_timeout(slot.broker.revoke(&slot.request(), &issued.lease)).await,
         };
         let (name, error) =
             (&slot.credential.name, revoked.as_ref().err().map(ToString::to_string));
@@ -267,11 +278,11 @@ impl Leases {
     async fn revoke_slot(&self, slot: &Slot) -> Result<()> {
         slot.revoked.cancel();
         let (_turn, mut result) = (slot.turn.lock().await, Ok(()));
-        let loans = lock(&slot.loans).clone();
-        for loan in loans {
+        let issued_leases = lock(&slot.issued_leases).clone();
+        for issued in issued_leases {
             // One that could not be revoked stays, to be tried again at the end.
-            match self.give_back(slot, &loan).await {
-                Ok(()) => lock(&slot.loans).retain(|other| other.number != loan.number),
+            match self.give_back(slot, &issued).await {
+                Ok(()) => lock(&slot.issued_leases).retain(|other| other.number != issued.number),
                 failed => result = failed,
             }
         }
@@ -288,7 +299,7 @@ impl Leases {
 
     pub(crate) async fn revoke_all(&self) -> Result<()> {
         let results = join_all(self.slots.iter().map(|slot| self.revoke_slot(slot))).await;
-        self.slots.iter().for_each(|slot| lock(&slot.loans).clear());
+        self.slots.iter().for_each(|slot| lock(&slot.issued_leases).clear());
         results.into_iter().collect()
     }
 }
@@ -296,7 +307,7 @@ impl Leases {
 /// Leases are left only if the runtime shut down first, as when `main` returns with a live sandbox.
 impl Drop for Leases {
     fn drop(&mut self) {
-        if self.slots.iter().all(|slot| lock(&slot.loans).is_empty()) {
+        if self.slots.iter().all(|slot| lock(&slot.issued_leases).is_empty()) {
             return;
         }
         let revoke = || {

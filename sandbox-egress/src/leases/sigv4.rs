@@ -13,7 +13,7 @@ use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 
 use super::Slot;
-use crate::http::AwsRequest;
+use crate::aws::AwsRequest;
 
 const CONTENT_HASH: &str = "x-amz-content-sha256";
 

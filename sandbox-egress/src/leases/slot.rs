@@ -14,11 +14,11 @@ use cofferdam_core::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::lock;
+use crate::sync::lock;
 
 pub(super) const KEY_ID_PLACEHOLDER: &str = "AKIACOFFERDAMSANDBOX";
 /// How many leases that were given back are still searched for in responses.
-const REMEMBERED: usize = 6;
+const MOST_RETIRED_LEASES: usize = 6;
 
 pub(crate) struct Slot {
     pub(crate) credential: Credential,
@@ -30,20 +30,20 @@ pub(crate) struct Slot {
     /// Held while the broker is at work. It remembers the approval of the first use.
     pub(super) turn: Arc<tokio::sync::Mutex<Option<Approved>>>,
     /// The last is the current one.
-    pub(super) loans: Mutex<Vec<Loan>>,
+    pub(super) issued_leases: Mutex<Vec<IssuedLease>>,
     pub(super) is_kept_fresh: AtomicBool,
     retired: Mutex<VecDeque<u64>>,
 }
 
 #[derive(Clone)]
-pub(super) struct Loan {
+pub(super) struct IssuedLease {
     pub(super) number: u64,
     pub(super) lease: Arc<Lease>,
     pub(super) ends: Instant,
     pub(super) is_due: Instant,
 }
 
-impl Loan {
+impl IssuedLease {
     /// It is used for no longer than the policy says, whatever its provider allows.
     pub(super) fn new(number: u64, lease: Lease, ttl: Duration) -> Self {
         let left =
@@ -58,10 +58,10 @@ impl Loan {
     }
 }
 
-struct Fixed(Lease);
+struct FixedLease(Lease);
 
 #[async_trait]
-impl CredentialBroker for Fixed {
+impl CredentialBroker for FixedLease {
     async fn issue(&self, _request: &LeaseRequest) -> Result<Lease, BoxError> {
         Ok(self.0.clone())
     }
@@ -93,14 +93,14 @@ impl Slot {
             revoked: CancellationToken::new(),
             is_of_index: false,
             turn: Arc::default(),
-            loans: Mutex::default(),
+            issued_leases: Mutex::default(),
             is_kept_fresh: false.into(),
             retired: Mutex::default(),
         })
     }
 
     pub(super) fn of_index(spec: &Spec, credential: Credential, login: Lease) -> Result<Self> {
-        Ok(Self { is_of_index: true, ..Self::new(spec, credential, Arc::new(Fixed(login)))? })
+        Ok(Self { is_of_index: true, ..Self::new(spec, credential, Arc::new(FixedLease(login)))? })
     }
 
     pub(super) fn request(&self) -> LeaseRequest {
@@ -142,32 +142,37 @@ impl Slot {
         all.map(|(name, value)| (name.into(), value.into())).collect()
     }
 
-    pub(super) fn latest(&self) -> Option<Loan> {
-        lock(&self.loans).last().cloned()
+    pub(super) fn latest(&self) -> Option<IssuedLease> {
+        lock(&self.issued_leases).last().cloned()
     }
 
     pub(super) fn usable(&self) -> Option<Arc<Lease>> {
         self.latest()
-            .filter(|loan| loan.ends > Instant::now() && !self.revoked.is_cancelled())
-            .map(|loan| loan.lease)
+            .filter(|issued| issued.ends > Instant::now() && !self.revoked.is_cancelled())
+            .map(|issued| issued.lease)
     }
 
-    /// Returns the loan that this one merely continues, and one that is now to be given back.
-    pub(super) fn replace(&self, loan: Loan, is_renewal: bool) -> (Option<Loan>, Option<Loan>) {
-        let mut loans = lock(&self.loans);
-        let is_same =
-            |old: &Loan| old.lease.secret.expose_secret() == loan.lease.secret.expose_secret();
-        let continued = loans
-            .pop_if(|last| is_renewal || (is_same(last) && last.lease.id == loan.lease.id))
+    /// Returns the lease that this one merely continues, and one that is now to be given back.
+    pub(super) fn replace(
+        &self,
+        issued: IssuedLease,
+        is_renewal: bool,
+    ) -> (Option<IssuedLease>, Option<IssuedLease>) {
+        let mut issued_leases = lock(&self.issued_leases);
+        let is_same = |old: &IssuedLease| {
+            old.lease.secret.expose_secret() == issued.lease.secret.expose_secret()
+        };
+        let continued = issued_leases
+            .pop_if(|last| is_renewal || (is_same(last) && last.lease.id == issued.lease.id))
             .filter(is_same);
-        loans.push(loan);
-        (continued, (loans.len() > 2).then(|| loans.remove(0)))
+        issued_leases.push(issued);
+        (continued, (issued_leases.len() > 2).then(|| issued_leases.remove(0)))
     }
 
     /// Returns the number of a lease that is now too old to be searched for.
     pub(super) fn retire(&self, number: u64) -> Option<u64> {
         let mut retired = lock(&self.retired);
         retired.push_back(number);
-        (retired.len() > REMEMBERED).then(|| retired.pop_front())?
+        (retired.len() > MOST_RETIRED_LEASES).then(|| retired.pop_front())?
     }
 }

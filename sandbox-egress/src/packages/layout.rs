@@ -2,7 +2,13 @@
 
 use cofferdam_core::network::{Ecosystem, Package};
 
-use super::Download;
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Download {
+    pub(super) ecosystem: Ecosystem,
+    pub(super) package: Option<Package>,
+    /// Whether it names further downloads.
+    pub(crate) is_listing: bool,
+}
 
 fn download(ecosystem: Ecosystem, name: Option<&str>, is_listing: bool) -> Option<Download> {
     let is_name = |name: &str| {

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use cofferdam_core::network::Ecosystem;
+use encoding_rs::UTF_8;
 use serde::Deserialize;
 
 /// The few fields of PEP 691, an npm packument or version, and Cargo's `config.json`.
@@ -42,8 +43,7 @@ struct CargoConfig {
 }
 
 fn json<T: Default + for<'a> Deserialize<'a>>(page: &[u8]) -> T {
-    serde_json::from_slice(page.strip_prefix("\u{feff}".as_bytes()).unwrap_or(page))
-        .unwrap_or_default()
+    serde_json::from_str(&UTF_8.decode(page).0).unwrap_or_default()
 }
 
 pub(super) fn find(ecosystem: Ecosystem, page: &[u8]) -> Vec<String> {

@@ -7,8 +7,10 @@ use std::sync::Mutex;
 
 use cofferdam_core::network::Ecosystem;
 use cofferdam_core::{Error, Result};
+use encoding_rs::UTF_8;
 
-use crate::{Setup, lock};
+use crate::Setup;
+use crate::sync::lock;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -108,11 +110,12 @@ fn cargo() -> Option<Found> {
     let home = variable("CARGO_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(std::env::home_dir()?.join(".cargo")))?;
-    let text = ["config.toml", "config"]
+    let bytes = ["config.toml", "config"]
         .iter()
-        .find_map(|name| std::fs::read_to_string(home.join(name)).ok())
+        .find_map(|name| std::fs::read(home.join(name)).ok())
         .unwrap_or_default();
-    let config: toml::Table = text.trim_start_matches('\u{feff}').parse().ok()?;
+    let (text, ..) = UTF_8.decode(&bytes);
+    let config: toml::Table = text.parse().ok()?;
     let setting =
         |table: &str, name: &str, key: &str| config.get(table)?.get(name)?.get(key)?.as_str();
     let replacements =
@@ -129,7 +132,7 @@ fn cargo() -> Option<Found> {
     let mut hosts: Vec<String> = used
         .filter_map(|entry| Some(entry.file_name().to_str()?.rsplit_once('-')?.0.into()))
         .collect();
-    hosts.retain(|host| !text.contains(host));
+    hosts.retain(|host| !text.contains(host.as_str()));
     hosts.sort();
     hosts.dedup();
     let [host] = &hosts[..] else { return None };

@@ -8,16 +8,16 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
-use cofferdam_core::network::{
-    Ecosystem, Endpoint, Host, HostPattern, HttpRequest, Network, Package,
-};
+use cofferdam_core::network::{Ecosystem, Endpoint, Host, HostPattern, HttpRequest, Network};
 use cofferdam_core::{Attach, Credential, Error, Lease, Result};
+pub(crate) use layout::Download;
 use percent_encoding::percent_decode_str;
 use tokio::sync::Semaphore;
 use url::Url;
 
+use crate::Setup;
 use crate::meter::Breach;
-use crate::{Setup, lock};
+use crate::sync::lock;
 
 /// Past this, all links are forgotten, and an index must be read again.
 const MOST_LINKS: usize = 1_000_000;
@@ -25,7 +25,7 @@ const MOST_HOSTS: usize = 256;
 
 pub(crate) struct Registries {
     indexes: Vec<Index>,
-    learned: Mutex<Learned>,
+    learned: Mutex<KnownLinks>,
     hasher: RandomState,
     /// Each listing is read whole, so only a few are at once.
     pub(crate) listings: Semaphore,
@@ -34,13 +34,13 @@ pub(crate) struct Registries {
 struct Index {
     ecosystem: Ecosystem,
     url: Url,
-    place: Place,
+    place: CanonicalUrl,
     role: locate::Role,
 }
 
 /// A URL in one spelling.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-struct Place {
+struct CanonicalUrl {
     host: Host,
     port: u16,
     is_secure: bool,
@@ -49,27 +49,19 @@ struct Place {
 }
 
 #[derive(Default)]
-struct Learned {
+struct KnownLinks {
     /// By the hash of their place.
     links: HashMap<u64, Arc<Download>>,
     hosts: HashMap<(Host, u16), Ecosystem>,
     /// Where Cargo's indexes keep their files.
-    templates: Vec<Place>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Download {
-    ecosystem: Ecosystem,
-    package: Option<Package>,
-    /// Whether it names further downloads.
-    pub(crate) is_listing: bool,
+    templates: Vec<CanonicalUrl>,
 }
 
 fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into()
 }
 
-impl Place {
+impl CanonicalUrl {
     fn of_url(url: &Url) -> Option<Self> {
         let (host, port) = (url.host_str()?.parse().ok()?, url.port_or_known_default()?);
         Some(Self {
@@ -107,7 +99,7 @@ impl Registries {
         for (&ecosystem, named) in &network.registries {
             for (address, role) in locate::indexes(ecosystem, named)? {
                 let url = Url::parse(address.trim_start_matches("sparse+")).ok();
-                let located = url.and_then(|url| Some((Place::of_url(&url)?, url)));
+                let located = url.and_then(|url| Some((CanonicalUrl::of_url(&url)?, url)));
                 let (mut place, url) = located.ok_or_else(|| {
                     Error::invalid("index", format!("the address of one for {ecosystem} is no URL"))
                 })?;
@@ -188,8 +180,9 @@ impl Registries {
         {
             return Ok(None);
         }
-        let (place, learned) = (Place::of_request(request), lock(&self.learned));
-        let file = Place { path: place.path.trim_end_matches(".metadata").into(), ..place.clone() };
+        let (place, learned) = (CanonicalUrl::of_request(request), lock(&self.learned));
+        let file =
+            CanonicalUrl { path: place.path.trim_end_matches(".metadata").into(), ..place.clone() };
         let linked = [&place, &file]
             .iter()
             .find_map(|place| learned.links.get(&self.hasher.hash_one(place)))
@@ -230,7 +223,7 @@ impl Registries {
     }
 
     pub(crate) fn learn(&self, download: impl Into<Arc<Download>>, url: &Url) {
-        let (Some(place), download) = (Place::of_url(url), download.into()) else { return };
+        let (Some(place), download) = (CanonicalUrl::of_url(url), download.into()) else { return };
         let mut learned = lock(&self.learned);
         if learned.links.len() >= MOST_LINKS {
             learned.links.clear();
@@ -244,7 +237,7 @@ impl Registries {
         for target in
             links::find(listing.ecosystem, page).iter().filter_map(|link| url.join(link).ok())
         {
-            match Place::of_url(&target).filter(|_| listing.ecosystem == Ecosystem::Crates) {
+            match CanonicalUrl::of_url(&target).filter(|_| listing.ecosystem == Ecosystem::Crates) {
                 Some(template) => {
                     let mut learned = lock(&self.learned);
                     learned.note_host(&template, Ecosystem::Crates);
@@ -260,8 +253,8 @@ impl Registries {
     }
 }
 
-impl Learned {
-    fn note_host(&mut self, place: &Place, ecosystem: Ecosystem) {
+impl KnownLinks {
+    fn note_host(&mut self, place: &CanonicalUrl, ecosystem: Ecosystem) {
         if self.hosts.len() < MOST_HOSTS {
             self.hosts.insert((place.host.clone(), place.port), ecosystem);
         }

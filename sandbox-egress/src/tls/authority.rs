@@ -8,36 +8,38 @@ use cofferdam_core::network::Host;
 use cofferdam_core::{BoxError, Error, Result, SandboxId};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    Issuer, KeyIdMethod, KeyUsagePurpose,
 };
 use rustls::ServerConfig;
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::pki_types::CertificateDer;
 use rustls::server::NoServerSessionStorage;
 
+use super::key::Key;
 use super::provider;
-use crate::lock;
+use crate::sync::lock;
 
 const DAY: Duration = Duration::from_secs(86_400);
 const MOST_CACHED: usize = 256;
 
 pub(crate) struct Authority {
-    issuer: Issuer<'static, KeyPair>,
+    issuer: Issuer<'static, Key>,
     certificate: CertificateDer<'static>,
     issued: Mutex<HashMap<Host, ServerConfig>>,
 }
 
-/// Not rcgen's default, P-384, which takes twenty times as long.
-fn new_key() -> Result<KeyPair, rcgen::Error> {
-    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
-}
-
-/// Valid for a little longer than a sandbox can live.
-fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams, BoxError> {
+/// A certificate is valid for a little longer than a sandbox can live.
+fn parameters(
+    key: &Key,
+    common_name: &str,
+    names: Vec<String>,
+) -> Result<CertificateParams, BoxError> {
     let mut parameters = CertificateParams::new(names)?;
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, format!("{common_name:.64}"));
     parameters.not_before = (SystemTime::now() - DAY).into();
     parameters.not_after = (SystemTime::now() + 370 * DAY).into();
+    parameters.serial_number = Some(key.identifier().into());
+    parameters.key_identifier_method = KeyIdMethod::PreSpecified(key.identifier());
     // Python's strict checks want it.
     parameters.use_authority_key_identifier_extension = true;
     Ok(parameters)
@@ -46,8 +48,8 @@ fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams
 impl Authority {
     pub(crate) fn new(sandbox: SandboxId) -> Result<Self> {
         let create = || -> Result<Self, BoxError> {
-            let (key, mut own) =
-                (new_key()?, parameters(&format!("cofferdam sandbox {sandbox}"), Vec::new())?);
+            let (key, _) = Key::generate()?;
+            let mut own = parameters(&key, &format!("cofferdam sandbox {sandbox}"), Vec::new())?;
             own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             own.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
             let certificate = own.self_signed(&key)?.into();
@@ -86,16 +88,16 @@ impl Authority {
             }
             Host::Address(address) => vec![address.to_string()],
         };
-        let (key, mut leaf) = (new_key()?, parameters(&host.to_string(), names)?);
+        let (key, private_key) = Key::generate()?;
+        let mut leaf = parameters(&key, &host.to_string(), names)?;
         (leaf.is_ca, leaf.key_usages) =
             (IsCa::ExplicitNoCa, vec![KeyUsagePurpose::DigitalSignature]);
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let chain = vec![leaf.signed_by(&key, &self.issuer)?.into()];
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
-        let mut config = builder
-            .with_no_client_auth()
-            .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
+        let mut config =
+            builder.with_no_client_auth().with_single_cert(chain, private_key.into())?;
         (config.session_storage, config.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
         Ok(config)

@@ -1,6 +1,7 @@
 //! Both sides of an inspected connection.
 
 mod authority;
+mod key;
 mod trust;
 mod verifier;
 

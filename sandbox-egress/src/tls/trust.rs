@@ -7,9 +7,10 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use cofferdam_core::{Error, Result};
-use memchr::memmem;
+use encoding_rs::UTF_8;
 use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use super::provider;
 use super::verifier::Verifier;
@@ -58,26 +59,22 @@ impl Roots {
         })
     }
 
-    fn parse(text: &[u8]) -> Option<Self> {
-        let (mut roots, mut encoded, end) = (Self::default(), Vec::new(), memmem::Finder::new(END));
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (text, ..) = UTF_8.decode(bytes);
+        let mut roots = Self::default();
         roots.pem.reserve(text.len());
-        for start in memmem::find_iter(text, BEGIN) {
-            let body = &text[start + BEGIN.len()..];
-            let (body, mut from) = (&body[..end.find(body)?], 0);
-            encoded.clear();
-            for to in memchr::memchr2_iter(b'\n', b'\r', body).chain([body.len()]) {
-                encoded.extend_from_slice(body[from..to].trim_ascii());
-                from = to;
-            }
-            roots.certificates.push(STANDARD.decode(&encoded).ok()?.into());
-            append_pem(&mut roots.pem, &encoded);
+        for certificate in CertificateDer::pem_slice_iter(text.as_bytes()) {
+            let certificate = certificate.ok()?;
+            append_pem(&mut roots.pem, &certificate);
+            roots.certificates.push(certificate);
         }
         Some(roots)
     }
 }
 
-fn append_pem(out: &mut Vec<u8>, encoded: &[u8]) {
-    for line in [BEGIN].into_iter().chain(encoded.chunks(64)).chain([END]) {
+fn append_pem(out: &mut Vec<u8>, certificate: &CertificateDer<'_>) {
+    let encoded = STANDARD.encode(certificate);
+    for line in [BEGIN].into_iter().chain(encoded.as_bytes().chunks(64)).chain([END]) {
         out.extend_from_slice(line);
         out.push(b'\n');
     }
@@ -103,7 +100,7 @@ impl Trust {
     /// A host that is passed through shows its own certificate, so clients need the real roots too.
     pub(crate) fn bundle(&self, own: &CertificateDer<'_>) -> Vec<u8> {
         let mut bundle = Vec::new();
-        append_pem(&mut bundle, STANDARD.encode(own).as_bytes());
+        append_pem(&mut bundle, own);
         self.all().for_each(|roots| bundle.extend_from_slice(&roots.pem));
         bundle
     }

@@ -15,9 +15,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::stdio::{self, Stdio};
 use crate::error::{Context, Result, failure};
-use crate::fence::rules::Rules;
 use crate::files::directory::open_path;
 use crate::files::kind;
+use crate::landlock_tier::rules::Rules;
 use crate::seccomp::exec::link_targets;
 use crate::sys::seccomp::{Call, Listener};
 use crate::sys::spawn::{Launch, spawn, spawn_watched};

@@ -12,18 +12,18 @@ use std::time::Instant;
 use cofferdam_wire::{CONTROL, Event, Fault, Limit, Spawn, Usage};
 pub(crate) use launch::aliases;
 use launch::{Launcher, Watch};
-pub(crate) use running::Running;
+pub(crate) use running::RunningCommand;
 use watched::WatchedCommands;
 
 use crate::channel::Outbox;
 use crate::error::{Result, failure};
-use crate::fence::rules::Rules;
+use crate::landlock_tier::rules::Rules;
 use crate::monitor::{Breach, Monitor, kill_everything, live_tags, signal_tagged};
 use crate::sys::exempt;
 use crate::sys::process::{self, Children};
 
 pub(crate) struct Commands {
-    pub(crate) running: BTreeMap<u32, Running>,
+    pub(crate) running: BTreeMap<u32, RunningCommand>,
     pub(crate) monitor: Monitor,
     launcher: Launcher,
     pub(crate) watched: WatchedCommands,
@@ -62,7 +62,7 @@ impl Commands {
         }
         let alone = self.running.is_empty();
         self.running.values_mut().for_each(|other| other.alone = false);
-        self.running.insert(stream, Running::new(launched, timeout, hits, alone));
+        self.running.insert(stream, RunningCommand::new(launched, timeout, hits, alone));
         Ok(())
     }
 
@@ -98,7 +98,7 @@ impl Commands {
             match process::peek_children() {
                 Children::Ended(pid) => ended.extend(self.reap_one(pid)),
                 state => {
-                    self.has_children = matches!(state, Children::Running);
+                    self.has_children = matches!(state, Children::RunningCommand);
                     break;
                 }
             }
@@ -136,7 +136,7 @@ impl Commands {
     /// When [`advance`](Self::advance) next has work that no descriptor will announce.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let sample = self.has_children.then(|| self.monitor.next_sample());
-        self.running.values().filter_map(Running::next_deadline).chain(sample).min()
+        self.running.values().filter_map(RunningCommand::next_deadline).chain(sample).min()
     }
 
     /// Acts on deadlines, and reports the commands that are finished.
@@ -174,7 +174,7 @@ impl Commands {
 
     /// Ends every process, and waits until all are gone.
     pub(crate) fn kill_all(&mut self, limit: Option<Limit>) {
-        self.running.values_mut().for_each(|command| command.blame(limit));
+        self.running.values_mut().for_each(|command| command.set_reached_limit(limit));
         while self.has_children {
             kill_everything();
             self.reap();

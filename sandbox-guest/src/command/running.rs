@@ -11,15 +11,15 @@ use crate::monitor::{Hits, signal_tagged};
 use crate::sys::signals;
 
 /// From SIGTERM to SIGKILL.
-const GRACE: Duration = Duration::from_secs(1);
+const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How often to look whether the processes of a stopping command are gone.
-const RECHECK: Duration = Duration::from_millis(5);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How long output may trail the command's end, as that of `tee` in a process substitution does.
-const LINGER: Duration = Duration::from_millis(50);
+const TRAILING_OUTPUT_TIME: Duration = Duration::from_millis(50);
 /// More than two pipes hold: past this, output comes from a background process.
 const MOST_TRAILING_OUTPUT: usize = 4 << 20;
 
-pub(crate) struct Running {
+pub(crate) struct RunningCommand {
     pub(crate) stdio: Stdio,
     pub(super) tag: u64,
     pub(super) usage: Usage,
@@ -40,7 +40,7 @@ pub(crate) struct Running {
     reported: bool,
 }
 
-impl Running {
+impl RunningCommand {
     pub(super) fn new(
         launched: Launched,
         timeout: Option<Duration>,
@@ -77,9 +77,9 @@ impl Running {
     }
 
     /// Stops its clock from a moment in the past until shortly after now.
-    pub(crate) fn excuse(&mut self, from: Instant) {
+    pub(crate) fn pause_timeout_from(&mut self, from: Instant) {
         if from < Instant::now() {
-            let until = Instant::now() + RECHECK;
+            let until = Instant::now() + EXIT_POLL_INTERVAL;
             self.timeout = self
                 .timeout
                 .map(|timeout| timeout + until.saturating_duration_since(from.max(self.excused)));
@@ -100,7 +100,7 @@ impl Running {
     }
 
     /// Names the limit that is about to end it, unless it has ended by itself.
-    pub(super) fn blame(&mut self, limit: Option<Limit>) {
+    pub(super) fn set_reached_limit(&mut self, limit: Option<Limit>) {
         self.limit = self.limit.or(limit.filter(|_| self.ended.is_none()));
     }
 
@@ -126,7 +126,7 @@ impl Running {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let linger = self.ended.filter(|_| !self.reported).map(|(_, at)| at + LINGER);
+        let linger = self.ended.filter(|_| !self.reported).map(|(_, at)| at + TRAILING_OUTPUT_TIME);
         // Once it has passed, only credit or room on the channel can help, and those wake us.
         let linger = linger.filter(|&until| until > self.next_check);
         [self.timeout, self.stopping.map(|_| self.next_check), linger].into_iter().flatten().min()
@@ -142,7 +142,7 @@ impl Running {
         let now = Instant::now();
         if self.timeout.take_if(|timeout| now >= *timeout).is_some() {
             self.limit = self.limit.or(Some(Limit::Time));
-            self.stopping.get_or_insert(now + GRACE);
+            self.stopping.get_or_insert(now + KILL_DELAY);
             signal_tagged(self.tag, libc::SIGTERM);
             signal_tagged(self.tag, libc::SIGCONT);
         }
@@ -150,7 +150,7 @@ impl Running {
             if now < self.next_check {
                 return None;
             }
-            self.next_check = now + RECHECK;
+            self.next_check = now + EXIT_POLL_INTERVAL;
             if signal_tagged(self.tag, if now >= kill_from { libc::SIGKILL } else { 0 }) {
                 return None;
             }
@@ -165,7 +165,7 @@ impl Running {
                 break;
             }
         }
-        if !self.stdio.is_closed() && now < ended + LINGER {
+        if !self.stdio.is_closed() && now < ended + TRAILING_OUTPUT_TIME {
             return None;
         }
         self.reported = true;
@@ -179,7 +179,7 @@ impl Running {
 
     /// Whether [`advance`](Self::advance) stopped only for want of room on the channel.
     pub(crate) fn can_finish(&self, outbox: &Outbox) -> bool {
-        let overdue = self.ended.is_some_and(|(_, at)| Instant::now() >= at + LINGER);
+        let overdue = self.ended.is_some_and(|(_, at)| Instant::now() >= at + TRAILING_OUTPUT_TIME);
         overdue && !self.reported && self.stopping.is_none() && self.stdio.can_send(outbox)
     }
 

@@ -1,4 +1,4 @@
-//! The way in for a guest whose wall is a container. It has no capability there.
+//! The way in for a guest whose isolation is a container. It has no capability there.
 
 mod cgroup;
 
@@ -17,12 +17,12 @@ use crate::files::changes::Tracker;
 use crate::files::directory::open_path;
 use crate::machine::Sealer;
 use crate::monitor::{Area, Sources};
-use crate::server::{self, Facilities};
+use crate::server::{self, ServerResources};
 use crate::sys::signals;
 use crate::{channel, seccomp};
 
 /// An engine can lose an attachment without closing our input. Until the host speaks, no lifetime runs.
-pub(crate) const FIRST_WORDS: Duration = Duration::from_secs(120);
+pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// `known` is what has been found already.
 pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
@@ -30,7 +30,7 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
     signals::reset_and_block();
     process::umask(Mode::WGRP | Mode::WOTH);
     channel::send_now(&Event::Hello(VERSION))?;
-    channel::wait_for_input(FIRST_WORDS)?;
+    channel::wait_for_input(GREETING_TIMEOUT)?;
     let mut decoder = Decoder::new();
     let config = server::handshake(&mut decoder)?;
     let plan =
@@ -43,7 +43,7 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
     findings.has_thread_rlimit = plan.has_own_user && cap_threads(plan.threads).is_ok();
     let cpus = pin(&plan);
     findings.pinned = cpus.count();
-    let facilities = confine(&plan, &mut findings).and_then(|listener| {
+    let resources = confine(&plan, &mut findings).and_then(|listener| {
         let started = clock_gettime(ClockId::Realtime).try_into().unwrap_or_default();
         let sources = Sources {
             counters,
@@ -53,7 +53,7 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
             kills_all_at_once: cgroup::kills_all_at_once(),
         };
         let tracker = Tracker::since(if plan.is_direct { started } else { Duration::ZERO });
-        Ok(Facilities {
+        Ok(ServerResources {
             tracker,
             other_trackers: Vec::new(),
             sources,
@@ -65,7 +65,7 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
         })
     })?;
     channel::send_now(&Event::Found(findings))?;
-    server::serve(facilities, decoder, config)
+    server::serve(resources, decoder, config)
 }
 
 fn look_around(known: Findings) -> Findings {

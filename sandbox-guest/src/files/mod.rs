@@ -1,4 +1,4 @@
-//! File requests. They run with the rights of a command, inside the same wall.
+//! File requests. They run with the rights of a command, inside the same isolation.
 
 pub(crate) mod changes;
 pub(crate) mod directory;

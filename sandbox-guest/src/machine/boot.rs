@@ -13,7 +13,7 @@ use crate::error::{Context, Result};
 
 /// Has the kernel unpack the module.
 const COMPRESSED: i32 = 4;
-const PATIENCE: Duration = Duration::from_secs(30);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn open_channel() -> Result<()> {
     fs::create_dir_all("/dev").bare()?;
@@ -60,7 +60,7 @@ fn load_modules() -> Result<()> {
 
 pub(super) fn wait_for<T>(what: &str, find: impl Fn() -> Option<T>) -> Result<T> {
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
+    while began.elapsed() < DEVICE_TIMEOUT {
         if let Some(found) = find() {
             return Ok(found);
         }

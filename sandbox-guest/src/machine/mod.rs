@@ -8,13 +8,13 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use cofferdam_wire::machine::Machine;
-use cofferdam_wire::wall::SANDBOX_ID;
+use cofferdam_wire::namespaces::SANDBOX_ID;
 use cofferdam_wire::{Fault, decode};
 use rustix::mount::{MountFlags, mount, unmount};
 use rustix::time::{ClockId, clock_settime};
 
 use crate::error::{Context, Result, bad_frame, failure};
-use crate::wall::identity;
+use crate::namespaces::identity;
 use crate::{channel, contained, sys};
 
 const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);

@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::Path;
 
 use cofferdam_wire::machine::{Machine, STAGING};
-use cofferdam_wire::wall::SANDBOX_ID;
+use cofferdam_wire::namespaces::SANDBOX_ID;
 use rustix::fs::CWD;
 use rustix::mount::{
     MountFlags, UnmountFlags, mount, mount_bind, mount_move, mount_remount, unmount,
@@ -23,7 +23,7 @@ const SCRATCH: &str = "/dev/.scratch";
 
 pub(super) fn enter(machine: &Machine) -> Result<()> {
     wait_for("the virtio disks", || Path::new("/dev/vdb").exists().then_some(()))?;
-    switch().cannot("mount the root, for which the kernel needs ext4 and overlayfs")?;
+    switch_root().cannot("mount the root, for which the kernel needs ext4 and overlayfs")?;
     add_kernel_files(machine).cannot("mount /dev, /proc and /sys")?;
     furnish(machine).cannot("set up the sandbox's directories")?;
     let flags = SAFE | MountFlags::BIND | MountFlags::RDONLY;
@@ -31,7 +31,7 @@ pub(super) fn enter(machine: &Machine) -> Result<()> {
 }
 
 /// The overlay is only there so that mount points and a user can be added.
-fn switch() -> io::Result<()> {
+fn switch_root() -> io::Result<()> {
     ["/lower", "/added", "/root"].iter().try_for_each(fs::create_dir_all)?;
     mount("/dev/vda", "/lower", "ext4", SAFE | MountFlags::RDONLY, None)?;
     mount("added", "/added", "tmpfs", SAFE, None)?;

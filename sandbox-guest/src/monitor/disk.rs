@@ -20,7 +20,7 @@ use crate::files::{changed_at, kind};
 const SMALLEST_ENTRY: u64 = 4096;
 
 /// How much may still be written over the limit, so that a command can clean up.
-pub(super) const SLACK: u64 = 1 << 20;
+pub(super) const CLEANUP_ALLOWANCE: u64 = 1 << 20;
 
 /// A directory that commands write to.
 pub(crate) struct Area {
@@ -162,8 +162,8 @@ impl Disk {
         let breached = used >= self.ceiling || (self.unmeasurable && writer.is_some());
         self.ceiling = match used < self.limit {
             true => self.limit,
-            false if breached => used + SLACK,
-            false => self.ceiling.min(used + SLACK),
+            false if breached => used + CLEANUP_ALLOWANCE,
+            false => self.ceiling.min(used + CLEANUP_ALLOWANCE),
         };
         breached.then(|| Breach { limit: Limit::Disk, tag: writer.map(|(_, tag)| tag) })
     }

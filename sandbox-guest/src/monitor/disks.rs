@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::Breach;
-use super::disk::{Area, Disk, SLACK};
+use super::disk::{Area, CLEANUP_ALLOWANCE, Disk};
 use super::processes::Process;
 use crate::error::{Context, Result};
 use crate::files::directory::open_path;
@@ -37,7 +37,7 @@ impl Disks {
     pub(crate) fn largest_file(&mut self) -> u64 {
         let is_any_full = self.all().any(|disk| disk.is_full());
         let largest = self.all().map(|disk| disk.limit).max().unwrap_or(0);
-        if is_any_full { SLACK.min(largest) } else { largest }
+        if is_any_full { CLEANUP_ALLOWANCE.min(largest) } else { largest }
     }
 
     /// Every one is looked at, so that each knows its use.

@@ -24,7 +24,7 @@ use rustix::thread::CpuSet;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const QUIET_PAUSE: Duration = Duration::from_millis(100);
 
-/// What the wall gives the monitor to work with.
+/// What the isolation gives the monitor to work with.
 pub(crate) struct Sources {
     pub(crate) counters: Vec<Counter>,
     pub(crate) areas: Vec<Area>,

@@ -84,7 +84,7 @@ impl Network {
     }
 
     pub(crate) fn redirect(&mut self, call: &Call, listener: &Listener) -> Answer {
-        self.redirects.divert(call, listener, self.listeners[0].0.port())
+        self.redirects.redirect(call, listener, self.listeners[0].0.port())
     }
 
     pub(crate) fn is_for_us(&self, stream: u32, request: &Request) -> bool {

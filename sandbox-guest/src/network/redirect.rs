@@ -32,7 +32,7 @@ impl Redirects {
         self.intended.remove(&client_port)
     }
 
-    pub(super) fn divert(&mut self, call: &Call, listener: &Listener, our_port: u16) -> Answer {
+    pub(super) fn redirect(&mut self, call: &Call, listener: &Listener, our_port: u16) -> Answer {
         let mut attempt = || {
             let dialled = destination(call)?;
             let to = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());

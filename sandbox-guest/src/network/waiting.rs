@@ -36,7 +36,7 @@ impl Waiting {
     /// Returns whether the client is still there. The end of its data does not tell.
     pub(super) fn review(&mut self, socket: &TcpStream, commands: &mut Commands) -> bool {
         if let Some(command) = self.command.and_then(|stream| commands.running.get_mut(&stream)) {
-            command.excuse(self.since);
+            command.pause_timeout_from(self.since);
         }
         if Instant::now() < self.next_check {
             return true;

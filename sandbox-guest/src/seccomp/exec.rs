@@ -78,7 +78,7 @@ impl Execs {
             .running
             .get_mut(&exec.stream)
             .into_iter()
-            .for_each(|command| command.excuse(since + PROMPT));
+            .for_each(|command| command.pause_timeout_from(since + PROMPT));
         let Some(line) = refusal else { return listener.answer(call, Answer::Continue) };
         if listener.is_waiting(&call)
             && let Some(appending) = Caller::new(call.thread).tell(&line)
@@ -106,7 +106,7 @@ impl Execs {
                 .running
                 .get_mut(&exec.stream)
                 .into_iter()
-                .for_each(|command| command.excuse(*since + PROMPT));
+                .for_each(|command| command.pause_timeout_from(*since + PROMPT));
             let is_waiting = listener.is_waiting(call);
             if !is_waiting {
                 outbox.event(CONTROL, &Event::Withdrawn(id));

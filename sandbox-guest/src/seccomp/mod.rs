@@ -3,7 +3,7 @@
 mod bpf;
 pub(crate) mod caller;
 pub(crate) mod exec;
-mod fenced;
+mod landlock_tier;
 pub(crate) mod monitor;
 pub(crate) mod rename;
 
@@ -81,7 +81,7 @@ const MODE_SETTERS: &[(i64, u32, Option<u32>)] = &[
     (libc::SYS_open, 2, Some(1)),
 ];
 
-const TYPING: [libc::Ioctl; 3] = [libc::TIOCSTI, libc::TIOCLINUX, libc::TIOCSETD];
+const INPUT_INJECTION_IOCTLS: [libc::Ioctl; 3] = [libc::TIOCSTI, libc::TIOCLINUX, libc::TIOCSETD];
 
 const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
@@ -129,7 +129,11 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
     for number in [libc::SYS_clone, libc::SYS_unshare] {
         filter.rule(number, &[(AnyBit(0, NAMESPACES as u32), Fail(EPERM))], Allow);
     }
-    filter.rule(libc::SYS_ioctl, &TYPING.map(|code| (Equals(1, code as u32), Fail(EPERM))), Allow);
+    filter.rule(
+        libc::SYS_ioctl,
+        &INPUT_INJECTION_IOCTLS.map(|code| (Equals(1, code as u32), Fail(EPERM))),
+        Allow,
+    );
     // Other families, vsock above all, are not confined by a network namespace.
     let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
     for number in [libc::SYS_socket, libc::SYS_socketpair] {
@@ -166,7 +170,7 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
         filter.rule(libc::SYS_openat2, &[guest], Fail(ENOSYS));
     }
     if options.has_no_namespaces {
-        fenced::tighten(&mut filter, guest);
+        landlock_tier::tighten(&mut filter, guest);
     }
     let program = filter.compile(NEWEST_REVIEWED);
     let installed = if options.notifies() {

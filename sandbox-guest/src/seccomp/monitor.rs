@@ -44,7 +44,7 @@ pub(super) const ATTRIBUTES: &[i64] = &[
 ];
 
 /// Calls that reach the network or another process.
-const OUTWARD: &[i64] = &[
+const NETWORK_AND_PROCESS_CALLS: &[i64] = &[
     libc::SYS_socket,
     libc::SYS_connect,
     libc::SYS_socketpair,
@@ -62,7 +62,7 @@ const OUTWARD: &[i64] = &[
 
 pub(crate) fn install() -> Result<()> {
     let (mut filter, own) = (Filter::default(), rustix::process::getpid().as_raw_pid() as u32);
-    for &number in [REFUSED, ATTRIBUTES, OUTWARD].concat().iter() {
+    for &number in [REFUSED, ATTRIBUTES, NETWORK_AND_PROCESS_CALLS].concat().iter() {
         filter.rule(number, &[], Verdict::Fail(EPERM));
     }
     filter.rule(libc::SYS_clone3, &[], Verdict::Fail(libc::ENOSYS));

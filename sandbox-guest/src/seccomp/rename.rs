@@ -30,7 +30,7 @@ pub(super) const CALLS: &[i64] = &[
 ];
 
 /// Whatever is not a directory moving within one mount is left to the kernel.
-pub(crate) fn assist(call: &Call) -> Answer {
+pub(crate) fn emulate(call: &Call) -> Answer {
     move_directory(call).map_or(Answer::Continue, Answer::Return)
 }
 
@@ -59,7 +59,7 @@ fn move_directory(call: &Call) -> Option<Result<()>> {
             let moving = [Some(&from), exchange.then_some(&to)].into_iter().flatten();
             let lifted = moving
                 .filter(|place| is_directory(place))
-                .try_for_each(|(parent, name)| lift(parent.as_fd(), name, 0));
+                .try_for_each(|(parent, name)| copy_up(parent.as_fd(), name, 0));
             Some(lifted.and_then(|()| rename()))
         }
         Err(_) => None,
@@ -93,7 +93,7 @@ fn mount_of(directory: &OwnedFd) -> Option<u64> {
 }
 
 /// Replaces a directory with an equal one that exists only in the upper layer.
-fn lift(parent: BorrowedFd<'_>, name: &CStr, depth: usize) -> Result<()> {
+fn copy_up(parent: BorrowedFd<'_>, name: &CStr, depth: usize) -> Result<()> {
     if depth == MAX_DEPTH {
         return Err(Errno::XDEV);
     }
@@ -128,7 +128,7 @@ fn move_children(from: &OwnedFd, to: &OwnedFd, depth: usize) -> Result<()> {
         let mode = Mode::from_raw_mode(fs::statat(from, &name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
         fs::chmodat(from, &name, mode | Mode::RWXU, AtFlags::empty())?;
         let moved = match rename() {
-            Err(Errno::XDEV) => lift(from.as_fd(), &name, depth + 1).and_then(|()| rename()),
+            Err(Errno::XDEV) => copy_up(from.as_fd(), &name, depth + 1).and_then(|()| rename()),
             other => other,
         };
         fs::chmodat(if moved.is_ok() { to } else { from }, &name, mode, AtFlags::empty())?;

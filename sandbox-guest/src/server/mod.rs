@@ -18,11 +18,11 @@ use rustix::io::{Errno, ioctl_fionbio, read};
 use crate::channel::{self, Outbox};
 use crate::command::Commands;
 use crate::error::{Context, Result, bad_frame, failure};
-use crate::fence::rules::Rules;
-use crate::fence::{attributes, targets};
 use crate::files::changes::Tracker;
 use crate::files::receive::Receiver;
 use crate::files::send::Sender;
+use crate::landlock_tier::rules::Rules;
+use crate::landlock_tier::{attributes, targets};
 use crate::machine::Sealer;
 use crate::monitor::{Monitor, Sources};
 use crate::network::Network;
@@ -31,8 +31,8 @@ use crate::seccomp::rename;
 use crate::sys::seccomp::{Answer, Call, Listener};
 use crate::sys::signals;
 
-/// What the wall hands over.
-pub(crate) struct Facilities {
+/// What the isolation hands over.
+pub(crate) struct ServerResources {
     pub(crate) tracker: Tracker,
     /// For the git directory of a worktree or a submodule, if that is an overlay.
     pub(crate) other_trackers: Vec<(PathBuf, Tracker)>,
@@ -41,43 +41,47 @@ pub(crate) struct Facilities {
     pub(crate) oom_score: Option<File>,
     pub(crate) watch_execs: bool,
     pub(crate) sealer: Option<Sealer>,
-    /// Set if the wall has no namespaces.
+    /// Set if the isolation has no namespaces.
     pub(crate) rules: Option<Rules>,
 }
 
 /// Serves the host until it says to shut down, or goes away.
-pub(crate) fn serve(facilities: Facilities, mut decoder: Decoder, config: Config) -> Result<()> {
+pub(crate) fn serve(
+    resources: ServerResources,
+    mut decoder: Decoder,
+    config: Config,
+) -> Result<()> {
     ioctl_fionbio(channel::descriptor(), true)
         .and(ioctl_fionbio(channel::output(), true))
         .bare()?;
     let mut server = Server {
         outbox: Outbox::default(),
         buffer: vec![0; MAX_DATA],
-        scratch: facilities.rules.as_ref().map(|rules| rules.scratch.clone()),
+        scratch: resources.rules.as_ref().map(|rules| rules.scratch.clone()),
         commands: Commands::new(
-            Monitor::new(facilities.sources, &config),
-            facilities.oom_score,
-            facilities.rules,
+            Monitor::new(resources.sources, &config),
+            resources.oom_score,
+            resources.rules,
         )?,
         senders: BTreeMap::new(),
         receivers: BTreeMap::new(),
-        trackers: BTreeMap::from([(config.workspace.as_path().into(), facilities.tracker)]),
-        listener: facilities.listener,
+        trackers: BTreeMap::from([(config.workspace.as_path().into(), resources.tracker)]),
+        listener: resources.listener,
         child_ended: signals::watch(&[libc::SIGCHLD]).bare()?,
         lifetime: config.lifetime,
         expires: Instant::now().checked_add(config.lifetime),
         calls: Vec::new(),
-        execs: facilities.watch_execs.then(Execs::default),
+        execs: resources.watch_execs.then(Execs::default),
         was_busy: false,
         network: config.gateway.map(Network::with_gateway).transpose()?,
-        sealer: facilities.sealer,
-        patience: config.contained.and_then(|contained| contained.patience),
+        sealer: resources.sealer,
+        silence_timeout: config.contained.and_then(|contained| contained.silence_timeout),
         last_heard: Instant::now(),
         turn: 0,
         finished: false,
         is_stopped: false,
     };
-    server.trackers.extend(facilities.other_trackers);
+    server.trackers.extend(resources.other_trackers);
     server.outbox.event(CONTROL, &Event::Ready);
     let result = server.run(&mut decoder);
     // A failure must not be written into the middle of a frame.
@@ -127,7 +131,7 @@ struct Server {
     /// Whether the host must be told when no process is left.
     was_busy: bool,
     sealer: Option<Sealer>,
-    patience: Option<Duration>,
+    silence_timeout: Option<Duration>,
     last_heard: Instant,
     /// Set if we change files' attributes for commands, and only in here.
     scratch: Option<PathBuf>,
@@ -174,7 +178,7 @@ impl Server {
             self.outbox.flush()?;
             let ready = self.wait()?;
             if !ready.contains(&Source::Host)
-                && self.patience.is_some_and(|most| self.last_heard.elapsed() >= most)
+                && self.silence_timeout.is_some_and(|most| self.last_heard.elapsed() >= most)
             {
                 return Err(failure(Fault::Other, "the host has fallen silent"));
             }
@@ -218,7 +222,7 @@ impl Server {
                         (Some(network), _) if call.number == libc::SYS_connect => {
                             network.redirect(&call, listener)
                         }
-                        _ => rename::assist(&call),
+                        _ => rename::emulate(&call),
                     };
                     listener.answer(call, answer);
                 }
@@ -260,7 +264,7 @@ impl Server {
             self.commands.next_deadline(),
             self.network.as_ref().and_then(Network::next_review),
             self.expires,
-            self.patience.map(|patience| self.last_heard + patience),
+            self.silence_timeout.map(|silence_timeout| self.last_heard + silence_timeout),
         ]
         .into_iter()
         .flatten()

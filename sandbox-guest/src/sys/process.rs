@@ -44,7 +44,7 @@ pub(crate) fn fork() -> Result<Option<i32>> {
 }
 
 /// Gives a descriptor another number, which the next program inherits. Nothing may own that number.
-pub(crate) fn bequeath(descriptor: BorrowedFd<'_>, number: i32) -> Result<()> {
+pub(crate) fn inherit_as(descriptor: BorrowedFd<'_>, number: i32) -> Result<()> {
     // SAFETY: the copy is never used or closed by this program.
     check(unsafe { libc::dup2(descriptor.as_raw_fd(), number) }).map(drop)
 }
@@ -101,7 +101,7 @@ pub(super) fn vfork(
 /// The state of our children.
 pub(crate) enum Children {
     None,
-    Running,
+    RunningCommand,
     /// This one has ended, and is not reaped yet.
     Ended(i32),
 }
@@ -113,7 +113,7 @@ pub(crate) fn peek_children() -> Children {
         let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
         match (libc::waitid(libc::P_ALL, 0, &mut info, options), info.si_pid()) {
             (-1, _) => Children::None,
-            (_, 0) => Children::Running,
+            (_, 0) => Children::RunningCommand,
             (_, pid) => Children::Ended(pid),
         }
     }

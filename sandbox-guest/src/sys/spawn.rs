@@ -27,14 +27,14 @@ pub(crate) struct Launch<'a> {
     pub(crate) limits: &'a [(Resource, Rlimit)],
 }
 
-struct Shared<'a> {
+struct ChildContext<'a> {
     launch: &'a Launch<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
     error: Option<Errno>,
 }
 
-impl<'a> Shared<'a> {
+impl<'a> ChildContext<'a> {
     fn new(launch: &'a Launch<'a>) -> Self {
         let pointers = |strings: &[CString]| {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
@@ -45,9 +45,9 @@ impl<'a> Shared<'a> {
 
 /// Returns the id of a process that is running the program, as the leader of a new group.
 pub(crate) fn spawn(launch: &Launch<'_>) -> Result<i32> {
-    let mut shared = Shared::new(launch);
-    let pid = process::vfork(0, child, (&raw mut shared).cast())?;
-    shared.error.map_or(Ok(pid), |error| process::reap(pid).and(Err(error)))
+    let mut context = ChildContext::new(launch);
+    let pid = process::vfork(0, child, (&raw mut context).cast())?;
+    context.error.map_or(Ok(pid), |error| process::reap(pid).and(Err(error)))
 }
 
 /// As [`spawn`], for when `execve` waits for our answer, so that we must not be suspended. The host
@@ -57,11 +57,11 @@ pub(crate) fn spawn_watched(
     listener: &Listener,
     aside: &mut Vec<Call>,
 ) -> Result<i32> {
-    let (shared, (outcome, report)) = (Shared::new(launch), pipe_with(PipeFlags::CLOEXEC)?);
+    let (context, (outcome, report)) = (ChildContext::new(launch), pipe_with(PipeFlags::CLOEXEC)?);
     // SAFETY: the process has one thread, so the child's copy of memory is consistent.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) })? as i32;
     if pid == 0 {
-        let Err(error) = exec(&shared);
+        let Err(error) = exec(&context);
         rustix::io::write(report, &[error.raw_os_error() as u8]).ok();
         // SAFETY: it ends the child without running anything of the parent's.
         unsafe { libc::_exit(127) }
@@ -92,14 +92,14 @@ pub(crate) fn spawn_watched(
     }
 }
 
-extern "C" fn child(shared: *mut c_void) -> i32 {
+extern "C" fn child(context: *mut c_void) -> i32 {
     // SAFETY: `spawn` passed this pointer and is suspended until we exec or exit.
-    let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    shared.error = exec(shared).err();
+    let context = unsafe { &mut *context.cast::<ChildContext<'_>>() };
+    context.error = exec(context).err();
     127
 }
 
-fn exec(Shared { launch, argv, env, .. }: &Shared<'_>) -> Result<Infallible> {
+fn exec(ChildContext { launch, argv, env, .. }: &ChildContext<'_>) -> Result<Infallible> {
     if launch.on_terminal {
         setsid()?;
         ioctl_tiocsctty(launch.stdio[0])?;

@@ -13,11 +13,11 @@ use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::watch;
 
 use super::egress;
-use super::state::{Closed, Item, Phase, State, Stopped};
-use super::{Channel, Reader, Wall};
+use super::state::{ChannelState, Closed, Item, Phase, Stopped};
+use super::{Channel, Isolation, Reader};
 
 /// The guest ends itself on time. This is how long we wait before we stop relying on that.
-const OVERTIME: Duration = Duration::from_secs(2);
+const EXPIRY_GRACE: Duration = Duration::from_secs(2);
 
 pub(super) struct Driver {
     channel: Arc<Channel>,
@@ -45,11 +45,11 @@ impl Driver {
         }
     }
 
-    pub(super) async fn run(mut self, mut wall: Box<dyn Wall>) {
+    pub(super) async fn run(mut self, mut isolation: Box<dyn Isolation>) {
         let reason = loop {
             let life @ (began, lifetime) = self.channel.state().life;
             match tokio::time::timeout_at(
-                began + lifetime + OVERTIME,
+                began + lifetime + EXPIRY_GRACE,
                 poll_fn(|context| self.poll(context)),
             )
             .await
@@ -65,13 +65,14 @@ impl Driver {
         let is_news = !self.channel.state().is_ending && self.channel.closed().is_none();
         let reason = match reason {
             Closed::Lost(cause) if is_news => {
-                Closed::Lost(wall.explain_loss().await.unwrap_or(cause))
+                Closed::Lost(isolation.explain_loss().await.unwrap_or(cause))
             }
             other => other,
         };
         self.channel.close(reason);
-        let (wall, leases) = tokio::join!(wall.tear_down(), self.channel.shut_gateway_down());
-        let error = wall.and(leases).err();
+        let (isolation, leases) =
+            tokio::join!(isolation.tear_down(), self.channel.shut_gateway_down());
+        let error = isolation.and(leases).err();
         self.announce.send_replace(Phase::Gone(error.map(|error| error.to_string())));
     }
 
@@ -170,7 +171,7 @@ impl Driver {
 }
 
 /// Frames for a stream that we have abandoned may still be on their way, and are dropped.
-fn route(state: &mut State, stream: u32, item: Item) -> Result<(), Closed> {
+fn route(state: &mut ChannelState, stream: u32, item: Item) -> Result<(), Closed> {
     if let Item::Event(Event::Usage(usage)) = &item {
         state.totals.usage = *usage;
     }

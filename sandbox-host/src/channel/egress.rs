@@ -12,7 +12,7 @@ use cofferdam_wire::{Event, Request};
 use super::{Channel, Purpose, socket};
 
 /// A guest that has left this much unread gets no more answers.
-const IGNORED_FROM: usize = 64 << 20;
+const MOST_UNSENT: usize = 64 << 20;
 
 /// Whether the policy lets clients dial an address, so that the guest must watch for that.
 pub fn names_addresses(spec: &Spec) -> bool {
@@ -21,14 +21,15 @@ pub fn names_addresses(spec: &Spec) -> bool {
 
 pub(crate) async fn prepare(spec: &Spec) -> Result<Option<(Gateway, Setup)>> {
     let Some(spec) = spec.traffic().map(|_| spec.clone()) else { return Ok(None) };
-    let preparing =
-        tokio::task::spawn_blocking(move || Gateway::prepare(&spec, crate::receipts::broker));
+    let preparing = tokio::task::spawn_blocking(move || {
+        Gateway::prepare(&spec, cofferdam_credentials::receipts::broker)
+    });
     preparing.await.map_err(|error| Error::Other(error.into()))?
 }
 
 pub(super) fn dispatch(channel: &Arc<Channel>, gateway: &Gateway, event: Event) {
     match event {
-        _ if channel.state().unsent() > IGNORED_FROM => {}
+        _ if channel.state().unsent() > MOST_UNSENT => {}
         Event::Query { client, packet } if packet.len() <= 512 => {
             let channel = channel.clone();
             gateway.query(packet, move |Answer { packet, listen }| {

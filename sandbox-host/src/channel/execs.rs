@@ -19,13 +19,13 @@ const LONGEST_LINE: usize = 3000;
 pub(super) struct Execs {
     /// By stream. They outlast it, for the processes that a command leaves behind.
     pub(super) lineages: HashMap<u32, Lineage>,
-    waiting: HashMap<u64, Deciding>,
+    waiting: HashMap<u64, PendingDecision>,
 }
 
 /// Dropping it withdraws the question from the approver.
-struct Deciding(AbortHandle);
+struct PendingDecision(AbortHandle);
 
-impl Drop for Deciding {
+impl Drop for PendingDecision {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -56,7 +56,7 @@ impl Execs {
             channel.send_control(&Request::Verdict { id, refusal }).ok();
             channel.state().execs.withdraw(id);
         });
-        self.waiting.insert(id, Deciding(task.abort_handle()));
+        self.waiting.insert(id, PendingDecision(task.abort_handle()));
         Ok(())
     }
 }

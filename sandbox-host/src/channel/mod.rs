@@ -12,52 +12,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cofferdam_core::backend::{EndSignal, Lineage};
-use cofferdam_core::{Error, Limit, PlatformProblem, Result, async_trait};
+use cofferdam_core::{Error, Limit, PlatformProblem, Result};
 use cofferdam_wire::{self as wire, CONTROL, Failure, Fault, Request};
 use egress::Gateway;
+use state::{ChannelState, Stopped};
 pub(crate) use state::{Closed, Phase, Totals};
-use state::{State, Stopped};
 pub(crate) use stream::{Incoming, Outgoing, Stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OnceCell, watch};
 
+use crate::{Isolation, Loss};
+
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
-/// What a backend has built around the guest. Dropping it must end the sandbox too.
-#[async_trait]
-pub trait Wall: Send {
-    /// Ends the sandbox, and waits until nothing of it is left. The channel is closed by then.
-    async fn tear_down(&mut self) -> Result<()>;
-
-    /// What the backend can say about a channel that has closed unasked.
-    async fn explain_loss(&mut self) -> Option<Loss> {
-        None
-    }
-
-    /// When the wall comes down by itself, if that cannot be put off.
-    fn last_moment(&self) -> Option<std::time::Instant> {
-        None
-    }
-}
-
-/// Why a sandbox is gone.
-#[derive(Debug, Clone)]
-pub struct Loss {
-    /// Set if the platform is the cause.
-    pub problem: Option<PlatformProblem>,
-    /// For people.
-    pub reason: String,
-}
-
-impl<T: Into<String>> From<T> for Loss {
-    fn from(reason: T) -> Self {
-        Self { problem: None, reason: reason.into() }
-    }
-}
-
 pub(crate) struct Channel {
-    state: Mutex<State>,
+    state: Mutex<ChannelState>,
     phase: watch::Receiver<Phase>,
     gateway: Option<Gateway>,
     /// How shutting the gateway down went, once that has been done.
@@ -65,31 +35,31 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// Starts the task that reads from the guest, and that tears the wall down at the end.
+    /// Starts the task that reads from the guest, and that tears the isolation down at the end.
     pub(crate) fn start(
         reader: Reader,
         writer: Writer,
-        wall: Box<dyn Wall>,
+        isolation: Box<dyn Isolation>,
         gateway: Option<Gateway>,
         lifetime: Duration,
     ) -> Arc<Self> {
         let (announce, phase) = watch::channel(Phase::Starting);
-        let mut state = State::new(writer, lifetime);
-        state.last_moment = wall.last_moment().map(Into::into);
+        let mut state = ChannelState::new(writer, lifetime);
+        state.last_moment = isolation.last_moment().map(Into::into);
         let channel = Arc::new(Self {
             state: Mutex::new(state),
             phase,
             gateway,
             gateway_end: OnceCell::new(),
         });
-        tokio::spawn(driver::Driver::new(channel.clone(), reader, announce).run(wall));
+        tokio::spawn(driver::Driver::new(channel.clone(), reader, announce).run(isolation));
         channel
     }
 
     /// Keeps an idle channel open through proxies, and ends one that has silently broken.
-    pub(crate) async fn keep_alive(self: Arc<Self>, patience: Duration) {
+    pub(crate) async fn keep_alive(self: Arc<Self>, silence_timeout: Duration) {
         tokio::select! {
-            () = self.close_if_silent(patience / 6, patience) => {}
+            () = self.close_if_silent(silence_timeout / 6, silence_timeout) => {}
             _ = self.reaches(|phase| matches!(phase, Phase::Gone(_))) => {}
         }
     }
@@ -144,7 +114,7 @@ impl Channel {
         state.check_running().map_or(Duration::ZERO, |()| lifetime.saturating_sub(began.elapsed()))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, ChannelState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

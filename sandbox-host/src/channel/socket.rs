@@ -19,15 +19,15 @@ use super::stream::Stream;
 const CONGESTED: usize = 2 * MAX_DATA;
 
 pub(crate) struct Socket {
-    peer: Arc<Shared>,
+    peer: Arc<SocketState>,
     inbox: UnboundedReceiver<Item>,
     unread: Bytes,
     has_ended: bool,
 }
 
-pub(crate) struct Peer(Arc<Shared>);
+pub(crate) struct Peer(Arc<SocketState>);
 
-struct Shared {
+struct SocketState {
     /// Dropping it resets a connection that has not been closed.
     stream: Stream,
     is_shut_down: AtomicBool,
@@ -35,7 +35,7 @@ struct Shared {
 
 pub(crate) fn split(mut stream: Stream) -> (Socket, Peer) {
     let inbox = stream.take_inbox();
-    let peer = Arc::new(Shared { stream, is_shut_down: false.into() });
+    let peer = Arc::new(SocketState { stream, is_shut_down: false.into() });
     (Socket { peer: peer.clone(), inbox, unread: Bytes::new(), has_ended: false }, Peer(peer))
 }
 

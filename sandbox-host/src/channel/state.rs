@@ -22,7 +22,7 @@ use super::{Loss, Writer};
 pub(crate) enum Phase {
     Starting,
     Ready,
-    /// The wall is down, or could not be taken down for this reason.
+    /// The isolation has been removed, or could not be for this reason.
     Gone(Option<String>),
 }
 
@@ -97,7 +97,7 @@ impl Drop for Slot {
     }
 }
 
-pub(super) struct State {
+pub(super) struct ChannelState {
     writer: Writer,
     outbox: Vec<u8>,
     sent: usize,
@@ -118,7 +118,7 @@ pub(super) struct State {
     pub(super) last_moment: Option<Instant>,
 }
 
-impl State {
+impl ChannelState {
     pub(super) fn new(writer: Writer, lifetime: Duration) -> Self {
         Self {
             writer,

@@ -12,11 +12,11 @@ use cofferdam_workspace::{Edits, Entry, EntryKind, HostDir};
 use super::trees::to_wire;
 use crate::channel::{Channel, Purpose};
 
-const PAUSE: Duration = Duration::from_millis(200);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Is told, a few times a second and at the end, how many files and bytes of a tree have been sent.
 #[derive(Clone, Default)]
-pub struct Observer(pub Option<Arc<dyn Fn(u64, u64) + Send + Sync>>);
+pub(crate) struct Observer(pub(crate) Option<Arc<dyn Fn(u64, u64) + Send + Sync>>);
 
 impl std::fmt::Debug for Observer {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -72,7 +72,7 @@ pub(crate) async fn upload(
         while let count @ 1.. = content.read(&mut buffer).map_err(|error| failed(&path, error))? {
             stream.send(Lane::Content, &buffer[..count]).await?;
             size += count as u64;
-            if observer.0.is_some() && told.elapsed() > PAUSE {
+            if observer.0.is_some() && told.elapsed() > PROGRESS_INTERVAL {
                 tell(&transfer.files, size);
                 told = Instant::now();
             }

@@ -10,7 +10,7 @@ use cofferdam_core::{Decision, Invocation, Verdict};
 pub(crate) use dialect::Dialect;
 use reading::{Flag, readings};
 
-use crate::rule::{Ruling, Written, strictest, winner, word_matches};
+use crate::rule::{RuleOutcome, Written, strictest, winner, word_matches};
 
 #[derive(Debug, Clone)]
 pub(crate) struct CommandRule {
@@ -18,7 +18,7 @@ pub(crate) struct CommandRule {
     words: Vec<String>,
     flags: Vec<Flag>,
     is_allow: bool,
-    ruling: Ruling,
+    ruling: RuleOutcome,
 }
 
 impl CommandRule {

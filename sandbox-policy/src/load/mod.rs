@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Limits, Result, Verdict, parse_duration};
+use encoding_rs::UTF_8;
 use toml::{Spanned, Value};
 
 use crate::file::{Entries, Entry, LimitsTable, PolicyFile};
@@ -48,7 +49,7 @@ pub(crate) fn file(path: &Path) -> Result<Rules> {
 pub(crate) fn text(text: &str) -> Result<Rules> {
     Loader::default().parse(&Source {
         name: "the policy".into(),
-        text: text.trim_start_matches('\u{feff}'),
+        text: &UTF_8.decode(text.as_bytes()).0,
         directory: None,
     })
 }
@@ -271,13 +272,6 @@ impl Loader {
 
 /// UTF-8, or the UTF-16 that Windows tools write, with any line ending.
 fn decode(bytes: &[u8]) -> Option<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).ok()?.into(),
-    };
-    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::Limits;
-use cofferdam_host::wire::wall::Cgroup;
+use cofferdam_host::wire::namespaces::Cgroup;
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 const PERIOD_MICROS: f64 = 100_000.0;
@@ -38,12 +38,12 @@ impl Cgroups {
     }
 }
 
-pub(crate) fn plan(name: &str, limits: &Limits, keeper: u32) -> Cgroups {
+pub(crate) fn plan(name: &str, limits: &Limits, supervisor: u32) -> Cgroups {
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     if CONTROLLERS.iter().any(|controller| membership(&memberships, controller).is_some()) {
         v1::plan(&memberships, name, limits)
     } else {
-        v2::plan(name, limits, keeper).unwrap_or_else(Cgroups::none)
+        v2::plan(name, limits, supervisor).unwrap_or_else(Cgroups::none)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::dbus::{self, Writer};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn is_running() -> bool {
     Path::new("/run/systemd/system").exists()
@@ -33,11 +33,11 @@ pub(super) fn start_scope<T>(
         signature: "ssa(sv)a(sa(sv))",
     };
     let socket = manager_socket();
-    dbus::call(&socket, &call, &body, PATIENCE)
+    dbus::call(&socket, &call, &body, SYSTEMD_TIMEOUT)
         .map_err(|error| io::Error::other(format!("{}: {error}", socket.display())))?;
 
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
+    while began.elapsed() < SYSTEMD_TIMEOUT {
         if let Some(arrived) = has_arrived() {
             return Ok(arrived);
         }

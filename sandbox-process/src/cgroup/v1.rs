@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use cofferdam_core::Limits;
-use cofferdam_host::wire::wall::Cgroup;
+use cofferdam_host::wire::namespaces::Cgroup;
 use cofferdam_host::wire::{Limit, OsBytes};
 
 use super::{CONTROLLERS, Cgroups, PERIOD_MICROS, directory, has_swap, is_writable};

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::Limits;
-use cofferdam_host::wire::wall::Cgroup;
+use cofferdam_host::wire::namespaces::Cgroup;
 use cofferdam_host::wire::{Limit, OsBytes};
 
 use super::{CONTROLLERS, Cgroups, PERIOD_MICROS, directory, has_swap, is_writable, systemd};
@@ -14,7 +14,7 @@ use super::{CONTROLLERS, Cgroups, PERIOD_MICROS, directory, has_swap, is_writabl
 const LEAF: &str = "cofferdam-host";
 
 /// The error says why there is no cgroup.
-pub(super) fn plan(name: &str, limits: &Limits, keeper: u32) -> Result<Cgroups, String> {
+pub(super) fn plan(name: &str, limits: &Limits, supervisor: u32) -> Result<Cgroups, String> {
     let mut own = group_of("self").ok_or("no cgroup file system is mounted")?;
     if own.ends_with(LEAF) {
         own.pop();
@@ -23,8 +23,9 @@ pub(super) fn plan(name: &str, limits: &Limits, keeper: u32) -> Result<Cgroups, 
         (own, "cgroup v2, delegated")
     } else {
         let unit = format!("{name}.scope");
-        let has_arrived = || group_of(&keeper.to_string()).filter(|group| group.ends_with(&unit));
-        let scope = systemd::start_scope(&unit, keeper, has_arrived);
+        let has_arrived =
+            || group_of(&supervisor.to_string()).filter(|group| group.ends_with(&unit));
+        let scope = systemd::start_scope(&unit, supervisor, has_arrived);
         (
             scope.map_err(|error| {
                 format!("ours is not delegated, and systemd gave no scope: {error}")

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_host::is_likely_secret;
+use cofferdam_workspace::is_likely_secret;
 
 use crate::layout::Layout;
 
@@ -47,7 +47,7 @@ const SETTINGS: [&str; 6] =
 /// The most links to follow out of one directory.
 const MOST_LINKS: usize = 200;
 
-pub(crate) struct Finder<'a> {
+pub(crate) struct ToolchainFinder<'a> {
     pub(crate) network: Option<&'a cofferdam_core::network::Network>,
     pub(crate) layout: &'a mut Layout,
     pub(crate) homes: &'a [PathBuf],
@@ -59,7 +59,7 @@ pub(crate) fn system_path() -> OsString {
     SYSTEM_PATH.join(":").into()
 }
 
-impl Finder<'_> {
+impl ToolchainFinder<'_> {
     /// Returns the sandbox's `PATH`.
     pub(crate) fn follow_path(&mut self) -> OsString {
         let mut path = Vec::new();
@@ -127,7 +127,7 @@ impl Finder<'_> {
             && self.show(root).is_some();
         for file in SETTINGS.iter().map(|file| root.join(file)).filter(|_| is_shown) {
             if file.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
-                self.layout.add(file, cofferdam_host::wire::wall::Node::Cover(Vec::new()));
+                self.layout.add(file, cofferdam_host::wire::namespaces::Node::Cover(Vec::new()));
             }
         }
         is_shown

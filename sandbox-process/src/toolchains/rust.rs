@@ -5,12 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::network::{Ecosystem, Host, Network};
-use cofferdam_host::without_logins;
+use cofferdam_workspace::without_logins;
 
-use super::Finder;
-use crate::layout::HOME;
+use super::ToolchainFinder;
+use cofferdam_image::etc::HOME;
 
-pub(super) fn add(finder: &mut Finder<'_>, beside_bin: &Path) {
+pub(super) fn add(finder: &mut ToolchainFinder<'_>, beside_bin: &Path) {
     let locate = |variable, default: &str| {
         let homes = finder.homes.iter().map(PathBuf::as_path).chain(beside_bin.parent());
         let named = std::env::var_os(variable).map(PathBuf::from);

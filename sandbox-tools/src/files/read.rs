@@ -10,7 +10,7 @@ use crate::tool::Tool;
 use crate::toolbox::Context;
 
 const CHUNK: u64 = 1 << 20;
-const FURTHEST: u64 = 256 << 20;
+const LARGEST_OFFSET: u64 = 256 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -22,12 +22,12 @@ pub(crate) struct ReadFile {
     #[schemars(range(min = 1))]
     start_line: u32,
     /// The most lines to show.
-    #[serde(default = "two_thousand")]
+    #[serde(default = "default_line_count")]
     #[schemars(range(min = 1))]
     line_count: u32,
 }
 
-fn two_thousand() -> u32 {
+fn default_line_count() -> u32 {
     2000
 }
 
@@ -63,7 +63,7 @@ impl ReadFile {
     async fn content_from_start_line(&self, context: Context<'_>) -> Answer {
         let (mut content, mut offset, mut line, mut is_mid_line) = (Vec::new(), 0, 1, false);
         while content.len() <= context.budget {
-            if offset >= FURTHEST {
+            if offset >= LARGEST_OFFSET {
                 return fail(
                     "That line lies beyond the first 256 MiB. Use a command such as tail.",
                 );

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cofferdam_core::{Error, FileType, Metadata, Result, Sandbox};
+use encoding_rs::UTF_8;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use regex::bytes::Regex;
 use schemars::JsonSchema;
@@ -94,7 +95,7 @@ async fn enter(
         && let Ok(content) = sandbox.read_range(&rules.path, 0, LARGEST_IGNORE_FILE).await
     {
         let mut builder = GitignoreBuilder::new(directory);
-        for line in String::from_utf8_lossy(&content).trim_start_matches('\u{feff}').lines() {
+        for line in UTF_8.decode_with_bom_removal(&content).0.lines() {
             // Like git, pass over a line that makes no sense.
             builder.add_line(None, line).ok();
         }
@@ -125,8 +126,8 @@ async fn find(
     if is_binary(&content) {
         return Ok(());
     }
-    let text = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
-    for (index, line) in text.split_inclusive(|&byte| byte == b'\n').enumerate() {
+    let (text, _) = UTF_8.decode_with_bom_removal(&content);
+    for (index, line) in text.as_bytes().split_inclusive(|&byte| byte == b'\n').enumerate() {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
         let line = line.strip_suffix(b"\r").unwrap_or(line);
         if shown.len() <= budget && pattern.is_match(line) {

@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Toolbox;
 
 /// How long calls may go on after the input has ended. Clients kill a server that takes seconds.
-const LAST_REPLIES: Duration = Duration::from_millis(500);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Client = Arc<OnceLock<Peer<RoleServer>>>;
 
@@ -64,7 +64,7 @@ impl Server {
         };
         let served = tokio::select! {
             served = serve => served,
-            () = async { ended.wait().await; tokio::time::sleep(LAST_REPLIES).await } => Ok(()),
+            () = async { ended.wait().await; tokio::time::sleep(SHUTDOWN_TIMEOUT).await } => Ok(()),
         };
         ended.fault().map_or(served, Err).map_err(|reason| Error::invalid("MCP message", reason))
     }

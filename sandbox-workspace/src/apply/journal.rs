@@ -9,16 +9,16 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::{OwnedDirectory, remove_tree, temporary_directory};
 use serde::{Deserialize, Serialize};
 
 use super::keep;
-use super::recovery::{JOURNAL_WORD, STAGING_PREFIX, journals_in};
+use super::recovery::{JOURNAL_LABEL, STAGING_PREFIX, journals_in};
 use super::steps::{self, Action, Step, fault_point, slot_name};
 use crate::entry::{is_safe_path, parent_of};
 use crate::format::{self, Durability, StoredPath, damaged};
 use crate::git::state::RepositoryChange;
 use crate::host_dir::is_missing;
-use crate::leftovers::{OwnedDirectory, remove_tree, temporary_directory};
 use crate::{HostDir, Timestamp, sys};
 
 const TARGET_FILE: &str = "target";
@@ -80,7 +80,7 @@ impl Journal {
         let parent = store.map_or_else(temporary_directory, journals_in);
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&parent);
         made.map_err(|error| Error::io("create", &parent, error))?;
-        let place = OwnedDirectory::new(&parent, JOURNAL_WORD)?;
+        let place = OwnedDirectory::new(&parent, JOURNAL_LABEL)?;
         let cannot_write = |error| Error::io("write a journal in", &parent, error);
         let failed = |error| Error::io("apply changes to", target, error);
 
@@ -187,7 +187,7 @@ impl Journal {
             let displaced =
                 displaced.map(|(slot, path)| (self.staging().join(slot_name(slot)), path.clone()));
             let displaced: Vec<_> = displaced.collect();
-            let place = self.strand(directory, root, &displaced)?;
+            let place = self.rescue(directory, root, &displaced)?;
             return Err(Error::io("save the replaced files, so they are left in", place, error));
         }
         self.discard(directory, root)
@@ -247,7 +247,7 @@ impl Journal {
         let cause = io::Error::other(format!(
             "{first}{more} changed after being replaced, and stayed as changed"
         ));
-        match self.strand(directory, root, stranded) {
+        match self.rescue(directory, root, stranded) {
             Ok(place) => Error::io(
                 "put back every file of an unfinished apply; the earlier versions are in",
                 place,
@@ -258,7 +258,7 @@ impl Journal {
     }
 
     /// Moves slots to a directory that nothing clears away, under their own paths, and returns that.
-    fn strand(
+    fn rescue(
         self,
         directory: &HostDir,
         root: &Path,

@@ -6,12 +6,12 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::FileType;
+use cofferdam_leftovers::remove_tree;
 
 use super::fingerprint::open_even_if_closed;
 use super::journal::{ApplyRecord, STEPS_FILE};
 use crate::entry::parent_of;
 use crate::format::{self, Durability};
-use crate::leftovers::remove_tree;
 use crate::{HostDir, sys};
 
 /// The directory with the slots, beside the record of an apply.

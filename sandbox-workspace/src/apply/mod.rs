@@ -23,7 +23,7 @@ use std::time::Duration;
 use cofferdam_core::text::printable;
 use cofferdam_core::{Applied, ApplyOptions, Error, Result, WorkStage};
 use journal::{ApplyRecord, Journal};
-use plan::Plan;
+use plan::ApplyPlan;
 
 use crate::HostDir;
 use crate::blocking::Job;
@@ -165,7 +165,7 @@ fn has_all_files(request: &Request<'_>, change: &RepositoryChange) -> bool {
 fn transact(
     request: &Request<'_>,
     directory: &HostDir,
-    plan: &Plan<'_>,
+    plan: &ApplyPlan<'_>,
     repositories: &[RepositoryChange],
     notes: &mut Vec<String>,
 ) -> Result<Option<PathBuf>> {

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::temporary_directory;
 
 use super::Request;
 use super::fingerprint::Fingerprint;
@@ -12,10 +13,9 @@ use super::merge::{LARGEST_MERGED, merge};
 use crate::changes::node::{Difference, Node, is_directory};
 use crate::changes::spool::{Blob, Spool, digest_of};
 use crate::entry::parent_of;
-use crate::leftovers::temporary_directory;
 use crate::{HostDir, Status};
 
-pub(super) struct Plan<'a> {
+pub(super) struct ApplyPlan<'a> {
     /// Parents come first.
     pub(super) changes: Vec<Planned<'a>>,
     pub(super) conflicts: Vec<PathBuf>,
@@ -41,14 +41,14 @@ enum Verdict {
     Conflict,
 }
 
-pub(super) fn make<'a>(request: &Request<'a>, directory: &HostDir) -> Result<Plan<'a>> {
+pub(super) fn make<'a>(request: &Request<'a>, directory: &HostDir) -> Result<ApplyPlan<'a>> {
     let removed = request.chosen.iter().filter(|difference| difference.new.is_none());
     let mut planner = Planner {
         request,
         directory,
         removed: removed.map(|difference| &*difference.path).collect(),
         directories: HashSet::from([Path::new("")]),
-        plan: Plan {
+        plan: ApplyPlan {
             changes: Vec::new(),
             conflicts: Vec::new(),
             merged: Vec::new(),
@@ -70,7 +70,7 @@ struct Planner<'a, 'r> {
     removed: HashSet<&'a Path>,
     /// The directories that exist, or will.
     directories: HashSet<&'a Path>,
-    plan: Plan<'a>,
+    plan: ApplyPlan<'a>,
 }
 
 impl<'a> Planner<'a, '_> {

@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_core::text::printable;
 use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::{abandoned_in, has_label, is_own, temporary_directory};
 
 use super::journal::Journal;
 use super::open_locked;
 use crate::blocking::Job;
-use crate::leftovers::{abandoned_in, bears, is_own, temporary_directory};
 
 pub(super) const STAGING_PREFIX: &str = ".cofferdam-apply-";
 /// The word in the name of a journal's directory.
-pub(crate) const JOURNAL_WORD: &str = "apply";
+pub(crate) const JOURNAL_LABEL: &str = "apply";
 
 pub(crate) fn is_staging(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(STAGING_PREFIX.as_bytes())
@@ -31,7 +31,7 @@ fn journal_places(parent: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
     entries
         .map(|entry| entry.path())
-        .filter(|path| bears(path, JOURNAL_WORD) && is_own(path))
+        .filter(|path| has_label(path, JOURNAL_LABEL) && is_own(path))
         .collect()
 }
 
@@ -78,7 +78,7 @@ fn remove_if_unused(parent: &Path, place: &Path, outcomes: &mut Vec<Result<Strin
         let cause =
             io::Error::other("an earlier release wrote it; run that release's \"cofferdam gc\"");
         outcomes.push(Err(Error::io("read the journal", place, cause)));
-    } else if let Err(error) = crate::leftovers::remove_tree(place) {
+    } else if let Err(error) = cofferdam_leftovers::remove_tree(place) {
         outcomes.push(Err(Error::io("remove", place, error)));
     }
 }

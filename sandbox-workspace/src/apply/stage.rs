@@ -9,7 +9,7 @@ use cofferdam_core::{Error, Result};
 
 use super::Request;
 use super::fingerprint::Fingerprint;
-use super::plan::{Plan, Planned};
+use super::plan::{ApplyPlan, Planned};
 use super::steps::{Action, Step, slot_name};
 use crate::changes::node::Node;
 use crate::changes::spool::{SparseWriter, Verified};
@@ -24,7 +24,7 @@ pub(super) fn stage(
     request: &Request<'_>,
     directory: &HostDir,
     staging: &Path,
-    plan: &Plan<'_>,
+    plan: &ApplyPlan<'_>,
 ) -> Result<Vec<Step>> {
     let slots = directory
         .subdirectory(staging)
@@ -66,7 +66,7 @@ struct Stager<'a> {
     request: &'a Request<'a>,
     directory: &'a HostDir,
     slots: HostDir,
-    plan: &'a Plan<'a>,
+    plan: &'a ApplyPlan<'a>,
     buffer: Vec<u8>,
     phases: Phases,
 }

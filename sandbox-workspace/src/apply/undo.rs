@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_core::text::printable;
 use cofferdam_core::{Applied, ApplyOptions, Error, Result, WorkStage};
+use cofferdam_leftovers::remove_tree;
 
 use super::fingerprint::Fingerprint;
 use super::journal::{ApplyRecord, Journal, STEPS_FILE};
@@ -16,7 +17,6 @@ use crate::blocking::Job;
 use crate::format::{self, Durability};
 use crate::git::import::{Direction, Import};
 use crate::git::state::RepositoryChange;
-use crate::leftovers::remove_tree;
 use crate::saved::WorkDirectory;
 
 const MOST_NAMED: usize = 10;

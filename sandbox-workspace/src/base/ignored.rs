@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::UTF_8;
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
@@ -121,7 +122,7 @@ fn rules_in(bases: &mut Bases<'_>, directory: &Path) -> Vec<Gitignore> {
 
 fn compile(content: &[u8]) -> Option<Gitignore> {
     let mut builder = GitignoreBuilder::new("");
-    for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
+    for line in UTF_8.decode_with_bom_removal(content).0.lines() {
         // git passes over a line that is no pattern, too.
         builder.add_line(None, line).ok();
     }

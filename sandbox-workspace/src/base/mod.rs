@@ -157,7 +157,7 @@ impl<'a> Bases<'a> {
         {
             return Some(content);
         }
-        let spool = Spool::nameless(&crate::leftovers::temporary_directory());
+        let spool = Spool::nameless(&cofferdam_leftovers::temporary_directory());
         let blob = self.find(path, listed, &spool).ok()?.content()?;
         let mut content = Vec::new();
         spool.reader(blob).take(LARGEST).read_to_end(&mut content).ok()?;

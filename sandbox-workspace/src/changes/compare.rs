@@ -13,7 +13,7 @@ use super::node::{Difference, Node, Reason, is_directory};
 use super::repositories::Repositories;
 use super::spool::{Blob, Place, digest_of};
 use super::state::CollectorState;
-use super::{Collector, Detail, Isolation};
+use super::{Collector, Detail, WriteMode};
 use crate::base::{Bases, IgnoreRules};
 use crate::blocking::Job;
 use crate::entry::parent_of;
@@ -56,7 +56,7 @@ pub(super) fn compare(
         differences.extend(comparison.pair(path, candidate).map_err(|error| failed(path, error))?);
     }
     comparison.mark_ignored(&mut differences, repositories);
-    if collector.options.isolation == Isolation::Direct {
+    if collector.options.write_mode == WriteMode::Direct {
         return Ok(differences);
     }
     match &collector.layer {
@@ -92,7 +92,7 @@ impl Comparison<'_> {
         self.job.count_file()?;
         let mut difference =
             Difference::new(path.into(), None, candidate.now.as_ref().map(Node::from_entry));
-        let is_direct = self.collector.options.isolation == Isolation::Direct;
+        let is_direct = self.collector.options.write_mode == WriteMode::Direct;
         if let Some(workspace) = self.workspace {
             let was_special = candidate.was.is_some_and(|was| was.file_type == FileType::Special);
             let stays = || workspace.hides(path) || workspace.holds_concealed(path) || was_special;
@@ -128,10 +128,10 @@ impl Comparison<'_> {
         if let Some(known) = self.state.bases.get(path) {
             return Ok(Some(known.clone()));
         }
-        let needs_content = match self.collector.options.isolation {
-            Isolation::Isolated => self.detail == Detail::Content || candidate.now.is_some(),
+        let needs_content = match self.collector.options.write_mode {
+            WriteMode::Isolated => self.detail == Detail::Content || candidate.now.is_some(),
             // A file that had credentials taken out is compared with what the sandbox was shown.
-            Isolation::Mirrored => bases.workspace.edits.contains_key(path),
+            WriteMode::Mirrored => bases.workspace.edits.contains_key(path),
             _ => false,
         };
         if !needs_content && matches!(listed.file_type, FileType::File | FileType::Symlink) {
@@ -145,7 +145,7 @@ impl Comparison<'_> {
     }
 
     fn mark_ignored(&mut self, differences: &mut [Difference], repositories: &Repositories) {
-        let is_mirror = self.collector.options.isolation == Isolation::Mirrored;
+        let is_mirror = self.collector.options.write_mode == WriteMode::Mirrored;
         let Some(bases) = self.bases.as_mut().filter(|_| !is_mirror && !differences.is_empty())
         else {
             return;

@@ -10,7 +10,7 @@ use cofferdam_core::{Applied, ApplyOptions, Changes, Error, Result, WorkProgress
 
 use super::changeset::Changeset;
 use super::state::CollectorState;
-use super::{Collector, Isolation};
+use super::{Collector, WriteMode};
 use crate::apply::{self, Outcome, Request};
 use crate::blocking::{Job, run_blocking, run_cancellable};
 use crate::git::state::RepositoryChange;
@@ -23,7 +23,7 @@ pub(crate) struct ChangesHandle {
     pub(crate) id: String,
     /// The directory that the sandbox started on.
     pub(crate) original: Option<PathBuf>,
-    pub(crate) isolation: Isolation,
+    pub(crate) write_mode: WriteMode,
     pub(crate) work: Option<WorkDirectory>,
     /// Whether these are the changes that `work` holds, and not a live sandbox's at some moment.
     pub(crate) is_saved_work: bool,
@@ -41,12 +41,12 @@ impl ChangesHandle {
             changeset: Arc::new(changeset),
             id: options.id.clone(),
             original: options.workspace.as_ref().map(|workspace| workspace.root().into()),
-            isolation: options.isolation,
+            write_mode: options.write_mode,
             work: collector.work.clone(),
             is_saved_work: false,
             progress: options.progress.clone(),
             live: Arc::downgrade(&collector.state),
-            direct: options.workspace.clone().filter(|_| options.isolation == Isolation::Direct),
+            direct: options.workspace.clone().filter(|_| options.write_mode == WriteMode::Direct),
         }
     }
 
@@ -58,7 +58,7 @@ impl ChangesHandle {
     }
 
     fn check_isolated(&self) -> Result<()> {
-        if self.isolation != Isolation::Direct {
+        if self.write_mode != WriteMode::Direct {
             return Ok(());
         }
         let reason = "a read-write workspace already holds its changes, and not what they replaced";
@@ -75,7 +75,7 @@ impl ChangesHandle {
         let target = directory
             .canonicalize()
             .map_err(|error| Error::io("apply changes to", directory, error))?;
-        let is_mirror = self.isolation == Isolation::Mirrored;
+        let is_mirror = self.write_mode == WriteMode::Mirrored;
         let request = Request {
             changeset: &self.changeset,
             chosen: self.changeset.choose(options),

@@ -42,7 +42,7 @@ pub(crate) enum Detail {
 
 /// How a sandbox's writes relate to the host's directory.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Isolation {
+pub enum WriteMode {
     /// They reach it only by an apply.
     Isolated,
     /// There are none.
@@ -67,7 +67,7 @@ pub struct CollectorOptions {
     /// What the tree started from, unless it started empty.
     pub workspace: Option<Arc<HostWorkspace>>,
     /// How its writes reach the host.
-    pub isolation: Isolation,
+    pub write_mode: WriteMode,
     /// How many bytes the sandbox may write to the tree.
     pub disk_limit: u64,
     /// A host directory on disk, for the content of changes.
@@ -116,7 +116,7 @@ impl Collector {
 
     pub(crate) fn copying_dirty_files(mut self) -> Self {
         if let Some(workspace) = &self.options.workspace
-            && self.options.isolation == Isolation::Isolated
+            && self.options.write_mode == WriteMode::Isolated
         {
             self.copying =
                 Some(Arc::new(Copying::start(workspace.clone(), self.originals.clone())));
@@ -168,7 +168,7 @@ impl Collector {
             let Some(workspace) = &collector.options.workspace else {
                 return Ok(Applied::default());
             };
-            let job = Job::to_the_end(&collector.options.progress);
+            let job = Job::uncancellable(&collector.options.progress);
             let changeset = collector.collect(Detail::Content, &job)?;
             if changeset.is_empty() {
                 collector.state().note_seen();
@@ -197,7 +197,7 @@ impl Collector {
 
     /// Every path of the workspace that may differ from the start.
     pub(crate) fn candidates(&self, state: &CollectorState, job: &Job) -> Result<Candidates> {
-        if matches!(self.options.isolation, Isolation::ReadOnly | Isolation::CommitsOnly) {
+        if matches!(self.options.write_mode, WriteMode::ReadOnly | WriteMode::CommitsOnly) {
             return Ok(Candidates::new());
         }
         let entries = self.options.files.list(&self.options.path, job)?;
@@ -222,8 +222,8 @@ impl Collector {
             candidates.values().filter_map(|found| found.now.as_ref()),
         );
         let repositories = repositories::collect(self, &mut state, &mut candidates, job)?;
-        if self.options.isolation == Isolation::Mirrored {
-            state.keep_only_news(&mut candidates);
+        if self.options.write_mode == WriteMode::Mirrored {
+            state.drop_already_mirrored(&mut candidates);
         }
         let mut differences =
             compare::compare(self, &mut state, candidates, &repositories, detail, job)?;
@@ -241,7 +241,7 @@ impl Collector {
         {
             describe_repository(workspace, &mut manifest);
         }
-        if self.options.isolation == Isolation::Isolated && detail == Detail::Content {
+        if self.options.write_mode == WriteMode::Isolated && detail == Detail::Content {
             manifest.notes.extend(note_unknown_bases(&manifest));
         }
         Ok(Changeset {

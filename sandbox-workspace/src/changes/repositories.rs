@@ -10,7 +10,7 @@ use cofferdam_core::text::printable;
 use super::candidates::{self, Candidates};
 use super::node::{Difference, Node, Reason};
 use super::state::CollectorState;
-use super::{Collector, Isolation};
+use super::{Collector, WriteMode};
 use crate::base::Bases;
 use crate::blocking::Job;
 use crate::git::control::is_bookkeeping;
@@ -38,7 +38,7 @@ pub(super) fn collect(
     let mut found = Repositories::default();
     let options = &collector.options;
     let Some(workspace) = options.workspace.as_deref() else { return Ok(found) };
-    if options.isolation == Isolation::ReadOnly {
+    if options.write_mode == WriteMode::ReadOnly {
         return Ok(found);
     }
     let mut linked = linked_candidates(collector, workspace, job)?;
@@ -47,8 +47,8 @@ pub(super) fn collect(
     let repositories = workspace.repositories.iter().filter(|_| git::is_installed());
     for repository in repositories.clone() {
         let holder = if repository.is_linked { &linked } else { &*candidates };
-        let own =
-            beneath(holder, &repository.common).filter(|(path, _)| keeps_books(repository, path));
+        let own = beneath(holder, &repository.common)
+            .filter(|(path, _)| is_bookkeeping_in(repository, path));
         let own: Candidates =
             own.map(|(path, candidate)| (path.clone(), candidate.clone())).collect();
         if own.is_empty() {
@@ -66,7 +66,7 @@ pub(super) fn collect(
             candidates: &own,
             start_index: bases.start_index(repository),
             is_contested: !repository.is_linked && contested.iter().any(is_contested),
-            is_direct: options.isolation == Isolation::Direct,
+            is_direct: options.write_mode == WriteMode::Direct,
             budget: collector.budget(),
             temporary_directory: &options.temporary_directory,
             spool: &spool,
@@ -84,8 +84,9 @@ pub(super) fn collect(
     }
     for repository in repositories {
         let holder = if repository.is_linked { &mut linked } else { &mut *candidates };
-        holder
-            .retain(|path, _| !keeps_books(repository, path) || found.unsound_files.contains(path));
+        holder.retain(|path, _| {
+            !is_bookkeeping_in(repository, path) || found.unsound_files.contains(path)
+        });
     }
     // No file is ever written outside the workspace.
     for (path, _) in linked.iter().filter(|(_, candidate)| candidate.is_file()) {
@@ -150,7 +151,7 @@ fn beneath<'a>(
         .take_while(move |(path, _)| path.starts_with(directory))
 }
 
-fn keeps_books(repository: &Repository, path: &Path) -> bool {
+fn is_bookkeeping_in(repository: &Repository, path: &Path) -> bool {
     let Ok(relative) = path.strip_prefix(&repository.common) else { return false };
     is_bookkeeping(relative) || relative.strip_prefix(&repository.own).is_ok_and(is_bookkeeping)
 }

@@ -155,7 +155,7 @@ impl CollectorState {
     }
 
     /// Takes out what a mirror has carried back already, so that it does not undo a later edit on the host.
-    pub(super) fn keep_only_news(&mut self, candidates: &mut Candidates) {
+    pub(super) fn drop_already_mirrored(&mut self, candidates: &mut Candidates) {
         let listing =
             candidates.iter().map(|(path, candidate)| (path.clone(), candidate.now.clone()));
         self.about_to_be_seen = listing.collect();

@@ -1,15 +1,13 @@
 //! Clones a repository with the host's own git, so that no credential enters the sandbox.
 
-use std::fs::Permissions;
 use std::io::ErrorKind;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Error, ExposeSecret, GitSource, Result, WorkspaceSource};
-use tempfile::TempDir;
+use cofferdam_leftovers::OwnedDirectory;
 use tokio::process::Command;
 
 use super::config::without_logins;
@@ -98,14 +96,9 @@ fn redact(text: &str) -> String {
 pub async fn clone_beneath(
     spec: &Spec,
     parent: impl FnOnce() -> Result<PathBuf>,
-) -> Result<Option<TempDir>> {
+) -> Result<Option<OwnedDirectory>> {
     let WorkspaceSource::Git(source) = spec.workspace().source() else { return Ok(None) };
-    let parent = parent()?;
-    let name = format!("{}-clone", crate::leftovers::name(spec.identity().sandbox()));
-    let clone = tempfile::Builder::new()
-        .prefix(&name)
-        .permissions(Permissions::from_mode(0o700))
-        .tempdir_in(&parent);
-    let clone = clone.map_err(|error| Error::io("create a directory in", parent, error))?;
-    fetch(source, clone.path(), spec.limits().lifetime()).await.map(|()| Some(clone))
+    let clone = OwnedDirectory::new(&parent()?, &spec.identity().sandbox().to_string())?;
+    fetch(source, clone.path(), spec.limits().lifetime()).await?;
+    Ok(Some(clone))
 }

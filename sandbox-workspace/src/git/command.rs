@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 /// The most that is read of one command's output. A crafted tree can list without end.
 const LARGEST_OUTPUT: u64 = 512 << 20;
-const LONGEST_COMPLAINT: u64 = 1000;
+const LONGEST_STDERR: u64 = 1000;
 const SETTINGS: [&str; 5] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -124,7 +124,7 @@ impl Git {
         consume: impl FnOnce(&mut dyn Read) -> io::Result<T>,
     ) -> io::Result<Ended<T>> {
         // With files for its input and its errors, git can never wait for us while we wait for it.
-        let temporary = crate::leftovers::temporary_directory();
+        let temporary = cofferdam_leftovers::temporary_directory();
         let mut stdin = tempfile::tempfile_in(&temporary)?;
         io::copy(&mut input, &mut stdin)?;
         stdin.rewind()?;
@@ -147,7 +147,7 @@ impl Git {
 
         let mut complaint = Vec::new();
         stderr.rewind()?;
-        stderr.take(LONGEST_COMPLAINT).read_to_end(&mut complaint)?;
+        stderr.take(LONGEST_STDERR).read_to_end(&mut complaint)?;
         let complaint = String::from_utf8_lossy(&complaint);
         let complaint = complaint.split_whitespace().collect::<Vec<_>>().join(" ");
         Ok(Ended { value: consumed?, code: status.code(), complaint })

@@ -112,16 +112,6 @@ pub(crate) fn without_work_tree(content: &[u8]) -> Vec<u8> {
     rewrite(content, |statement| is_work_tree(statement).then(Vec::new))
 }
 
-/// git's configuration for a sandbox, with the file that lists what to ignore.
-///
-/// Inodes and owners differ from the host's, which would make git read every file again.
-pub fn system_config(ignore_file: &str) -> String {
-    format!(
-        "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n\texcludesFile = {ignore_file}\n\
-         [user]\n\tname = cofferdam sandbox\n\temail = sandbox@cofferdam.invalid\n"
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

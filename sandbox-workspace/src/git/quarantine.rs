@@ -7,11 +7,11 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::{OwnedDirectory, remove_tree};
 
 use super::Git;
 use super::repository::{RefFiles, Repository};
 use crate::entry::{join, parent_of};
-use crate::leftovers::{OwnedDirectory, remove_tree};
 use crate::{Entry, EntryKind, EntrySink};
 
 pub(super) struct Quarantine<'a> {

@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
+
 use super::control::within_git;
 use super::state::{Head, IndexUpdate, RepositoryChange};
 use super::{Git, link};
@@ -14,7 +16,7 @@ use crate::{HostDir, Timestamp, sys};
 
 const REFLOG_MESSAGE: &str = "cofferdam: apply";
 /// The user's own git may hold the index for a moment.
-const INDEX_ATTEMPTS: u32 = 30;
+const INDEX_RETRIES: usize = 30;
 const INDEX_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct TargetRepository {
@@ -135,18 +137,11 @@ impl TargetRepository {
             lines.extend_from_slice(update.path.as_os_str().as_bytes());
             lines.push(0);
         }
-        let mut attempts = 1;
-        loop {
-            match self.git.bytes(&["update-index", "-z", "--index-info"], &lines[..]) {
-                Err(error)
-                    if attempts < INDEX_ATTEMPTS && error.to_string().contains("index.lock") =>
-                {
-                    std::thread::sleep(INDEX_PAUSE);
-                    attempts += 1;
-                }
-                other => return other.map(drop),
-            }
-        }
+        (|| self.git.bytes(&["update-index", "-z", "--index-info"], &lines[..]))
+            .retry(ConstantBuilder::new().with_delay(INDEX_PAUSE).with_max_times(INDEX_RETRIES))
+            .when(|error| error.to_string().contains("index.lock"))
+            .call()?;
+        Ok(())
     }
 
     /// What root's git has written in a user's repository must stay that user's.

@@ -7,12 +7,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cofferdam_leftovers::remove_tree;
+
 use super::record::{Record, Sealed, Summary};
 use crate::changes::changeset::{Changeset, Content};
 use crate::changes::node::{Difference, Node};
 use crate::changes::spool::Spool;
 use crate::format::{self, Durability, damaged};
-use crate::leftovers::remove_tree;
 use crate::{HostDir, Timestamp};
 
 pub(super) const RECORD_FILE: &str = "record";

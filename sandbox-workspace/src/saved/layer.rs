@@ -95,7 +95,7 @@ impl Layer {
                 let is_untouched = fresh.get(name) == Some(&inode)
                     && self.copy.as_ref().is_some_and(|copy| status.changed <= copy.finished);
                 if status.is_directory() || !is_untouched {
-                    self.open_up(&child, &status)?;
+                    self.make_readable(&child, &status)?;
                 }
                 let kind = match status.file_type {
                     FileType::Directory => {
@@ -129,7 +129,7 @@ impl Layer {
     }
 
     /// Makes readable what a command has closed. Root needs none of that.
-    fn open_up(&self, path: &Path, status: &Status) -> io::Result<()> {
+    fn make_readable(&self, path: &Path, status: &Status) -> io::Result<()> {
         let needed = match status.file_type {
             FileType::Directory => 0o700,
             FileType::File => 0o400,

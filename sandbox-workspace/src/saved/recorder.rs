@@ -17,7 +17,7 @@ use super::{WorkDirectory, work};
 use crate::base::Originals;
 use crate::blocking::{Job, run_blocking, run_cancellable};
 use crate::changes::state::CollectorState;
-use crate::changes::{Collector, CollectorOptions, Detail, Isolation};
+use crate::changes::{Collector, CollectorOptions, Detail, WriteMode};
 use crate::format::{self, Durability, StoredPath};
 use crate::{HostWorkspace, Timestamp, sys};
 
@@ -171,7 +171,7 @@ impl Recorder {
         }
         let failed = |error| Error::io("save the work in", self.work.store(), error);
         let changeset =
-            self.collector.collect(Detail::Content, &Job::to_the_end(&self.progress))?;
+            self.collector.collect(Detail::Content, &Job::uncancellable(&self.progress))?;
         if changeset.is_empty() && state.checkpoint.is_none() {
             return Ok(());
         }
@@ -215,7 +215,7 @@ impl Recorder {
             let collector =
                 Collector::with_parts(options, recorder.collector.originals.clone(), state, None);
             let changeset =
-                collector.collect(Detail::Content, &Job::to_the_end(&recorder.progress))?;
+                collector.collect(Detail::Content, &Job::uncancellable(&recorder.progress))?;
             work.write_changes(&changeset, &Summary::of(&changeset, false)).map_err(failed)?;
             Ok(place.keep().join("cofferdam"))
         })
@@ -285,8 +285,8 @@ impl Recorder {
         }
         // A read-write sandbox's collector knows no bases.
         let live =
-            Some(&self.collector).filter(|live| live.options.isolation == Isolation::Isolated);
-        match sealer.seal(live, &Job::to_the_end(&self.progress)) {
+            Some(&self.collector).filter(|live| live.options.write_mode == WriteMode::Isolated);
+        match sealer.seal(live, &Job::uncancellable(&self.progress)) {
             Err(error) if must_seal => Err(sealer.explain(error)),
             // The work is secured all the same, and whoever reads it meets this error.
             _ => Ok(()),

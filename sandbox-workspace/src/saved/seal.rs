@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cofferdam_core::{Error, Result, WorkProgress, WorkStage};
+use cofferdam_leftovers::{has_label, remove_tree, temporary_directory};
 
 use super::WorkDirectory;
 use super::directory::BASE_FILE;
@@ -17,11 +18,11 @@ use crate::base::Originals;
 use crate::blocking::Job;
 use crate::changes::spool::Place;
 use crate::changes::state::CollectorState;
-use crate::changes::{Collector, CollectorOptions, Detail, Isolation};
+use crate::changes::{Collector, CollectorOptions, Detail, WriteMode};
 use crate::entry::parent_of;
 use crate::format::{self, damaged};
-use crate::leftovers::{self, KEEP_SUFFIX, remove_tree, temporary_directory};
 use crate::scan::StoredWorkspace;
+use crate::sweep::KEEP_SUFFIX;
 use crate::{HostDir, HostWorkspace, sys};
 
 /// When an application dies, the process outside its sandbox needs a moment to end the commands.
@@ -162,7 +163,7 @@ impl Sealer<'_> {
             id: self.work.id().into(),
             path: PathBuf::new(),
             workspace,
-            isolation: Isolation::Isolated,
+            write_mode: WriteMode::Isolated,
             disk_limit: self.record.disk_limit,
             temporary_directory: temporary_directory(),
             progress: self.progress.clone(),
@@ -196,7 +197,7 @@ impl Sealer<'_> {
             fs::remove_dir(parent_of(&layer.source)).ok();
         }
         if let Some(clone) =
-            self.record.clone.as_ref().filter(|clone| leftovers::bears(&clone.0, self.work.id()))
+            self.record.clone.as_ref().filter(|clone| has_label(&clone.0, self.work.id()))
         {
             gone_is_fine(remove_tree(&clone.0))?;
         }

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cofferdam_core::{ByteSize, Error, Result, WorkProgress};
+use cofferdam_leftovers::{is_own, temporary_directory};
 
 use super::directory::all_work_in;
 use super::{SavedWork, WorkDirectory, prune};
 use crate::apply::recovery;
 use crate::blocking::{Job, run_blocking, run_cancellable};
-use crate::leftovers::{is_own, sweep, temporary_directory};
+use crate::sweep::sweep;
 
 /// A directory of saved work, private to its user. Several processes can share it.
 ///

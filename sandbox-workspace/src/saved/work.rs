@@ -15,7 +15,7 @@ use crate::apply::undo::Undo;
 use crate::blocking::{Job, run_blocking, run_cancellable};
 use crate::changes::changeset::{Changeset, Content, Manifest};
 use crate::changes::spool::Spool;
-use crate::changes::{ChangesHandle, Isolation};
+use crate::changes::{ChangesHandle, WriteMode};
 use crate::format::damaged;
 
 /// How far a piece of saved work has come.
@@ -321,7 +321,7 @@ pub(super) fn read_changes(
         changeset: Arc::new(changeset),
         id: work.id().into(),
         original,
-        isolation: Isolation::Isolated,
+        write_mode: WriteMode::Isolated,
         work: exists.then(|| work.clone()),
         is_saved_work: true,
         progress: progress.clone(),

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cofferdam_core::{Error, Result, Workspace, WorkspaceSource};
+use cofferdam_leftovers::runtime_directories;
 pub(crate) use listing::{Listed, Listing};
 use secrets::Patterns;
 pub use secrets::is_likely_secret;
@@ -19,7 +20,6 @@ pub(crate) use stored::StoredWorkspace;
 use crate::apply::recovery;
 use crate::git::repository::{self, Repository};
 use crate::git::{self, index};
-use crate::leftovers::runtime_directories;
 use crate::{HostDir, Status, Timestamp, sys};
 
 /// What the sandbox sees in place of the host's file, or nothing if the path is hidden.

@@ -12,24 +12,24 @@ pub(super) const SNIFFED: u64 = 32 << 10;
 const EXAMPLES: [&[u8]; 7] =
     [b"example", b"sample", b"template", b"tmpl", b"dist", b"defaults", b"schema"];
 
-pub(super) enum Suspicion {
+pub(super) enum SecretLikelihood {
     None,
     Certain,
     /// It is a secret if it holds one of these.
     IfItHolds(&'static [&'static str]),
 }
 
-const KEY: Suspicion =
-    Suspicion::IfItHolds(&["PRIVATE KEY", "AGE-SECRET-KEY-", "PuTTY-User-Key-File"]);
+const KEY: SecretLikelihood =
+    SecretLikelihood::IfItHolds(&["PRIVATE KEY", "AGE-SECRET-KEY-", "PuTTY-User-Key-File"]);
 
 pub(super) fn is_secret_directory(name: &[u8]) -> bool {
     matches!(name, b".ssh" | b".aws" | b".azure" | b".gnupg" | b".kube")
 }
 
 /// This runs on every name in the workspace, so it avoids patterns and allocation.
-pub(super) fn suspect(name: &[u8]) -> Suspicion {
+pub(super) fn secret_likelihood(name: &[u8]) -> SecretLikelihood {
     let mut lowered = [0; 255];
-    let Some(lowered) = lowered.get_mut(..name.len()) else { return Suspicion::None };
+    let Some(lowered) = lowered.get_mut(..name.len()) else { return SecretLikelihood::None };
     lowered.copy_from_slice(name);
     lowered.make_ascii_lowercase();
     let name = &*lowered;
@@ -44,7 +44,7 @@ pub(super) fn suspect(name: &[u8]) -> Suspicion {
     {
         let is_example =
             name.split(|byte| b".-_".contains(byte)).any(|part| EXAMPLES.contains(&part));
-        return if is_example { Suspicion::None } else { Suspicion::Certain };
+        return if is_example { SecretLikelihood::None } else { SecretLikelihood::Certain };
     }
     match (name, extension) {
         (
@@ -68,25 +68,25 @@ pub(super) fn suspect(name: &[u8]) -> Suspicion {
         | (
             _,
             b"tfstate" | b"kubeconfig" | b"p12" | b"pfx" | b"jks" | b"keystore" | b"ppk" | b"kdbx",
-        ) => Suspicion::Certain,
-        (_, b"backup") if mentions(&[".tfstate"]) => Suspicion::Certain,
+        ) => SecretLikelihood::Certain,
+        (_, b"backup") if mentions(&[".tfstate"]) => SecretLikelihood::Certain,
         (b".npmrc" | b".yarnrc" | b".yarnrc.yml", _) => {
-            Suspicion::IfItHolds(&["_auth", "_password", "npmAuth"])
+            SecretLikelihood::IfItHolds(&["_auth", "_password", "npmAuth"])
         }
         (b"credentials" | b"credentials.toml" | b".terraformrc", _) => {
-            Suspicion::IfItHolds(&["token", "secret", "api_key"])
+            SecretLikelihood::IfItHolds(&["token", "secret", "api_key"])
         }
         (_, b"pem" | b"key" | b"p8" | b"asc" | b"priv") => KEY,
         (_, b"json") if mentions(&["key", "credential", "account", "secret"]) => {
-            Suspicion::IfItHolds(&["PRIVATE KEY", "\"client_secret\"", "\"refresh_token\""])
+            SecretLikelihood::IfItHolds(&["PRIVATE KEY", "\"client_secret\"", "\"refresh_token\""])
         }
         (_, b"") if name.starts_with(b"id_") || mentions(&["key", "_rsa", "_ed25519"]) => KEY,
-        _ => Suspicion::None,
+        _ => SecretLikelihood::None,
     }
 }
 
-impl Suspicion {
-    /// `start` reads the start of the file. What cannot be read stays suspect.
+impl SecretLikelihood {
+    /// `start` reads the start of the file. What cannot be read stays secret_likelihood.
     pub(super) fn holds(&self, start: impl FnOnce() -> Option<Vec<u8>>) -> bool {
         match self {
             Self::None => false,
@@ -103,7 +103,7 @@ fn contains(haystack: &[u8], needle: &[u8]) -> bool {
 
 /// Whether a host file would be hidden if it were in a workspace.
 pub fn is_likely_secret(file: &Path) -> bool {
-    suspect(file.file_name().unwrap_or_default().as_encoded_bytes()).holds(|| {
+    secret_likelihood(file.file_name().unwrap_or_default().as_encoded_bytes()).holds(|| {
         let mut start = Vec::new();
         let opened = std::fs::File::open(file).ok()?;
         std::io::Read::read_to_end(&mut std::io::Read::take(opened, SNIFFED), &mut start)
@@ -148,7 +148,7 @@ mod tests {
     use super::*;
 
     fn is_hidden(name: &str, content: &str) -> bool {
-        suspect(name.as_bytes()).holds(|| Some(content.into()))
+        secret_likelihood(name.as_bytes()).holds(|| Some(content.into()))
     }
 
     #[test]

@@ -227,10 +227,11 @@ impl Found {
             None if file_type == FileType::Symlink => {
                 // A link to a directory is no secret: `.env` can be a Python environment.
                 let read = || tree.directory.read(&target()?, SNIFFED).ok();
-                secrets::suspect(name).holds(|| read().or(Some(Vec::new())))
+                secrets::secret_likelihood(name).holds(|| read().or(Some(Vec::new())))
                     && !tree.root.join(path()).is_dir()
             }
-            None => secrets::suspect(name).holds(|| tree.directory.read(&path(), SNIFFED).ok()),
+            None => secrets::secret_likelihood(name)
+                .holds(|| tree.directory.read(&path(), SNIFFED).ok()),
         };
         if !is_hidden {
             return false;

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cofferdam_core::{Error, FileType, Result, Workspace};
+use cofferdam_leftovers::OwnedDirectory;
 
-use super::DIRECTORY_WORD;
+use super::DIRECTORY_LABEL;
 use crate::git::index;
-use crate::leftovers::OwnedDirectory;
 use crate::{HostWorkspace, Timestamp};
 
 pub(super) struct Base {
@@ -57,7 +57,7 @@ impl Base {
             }
             Ok(())
         }
-        let directory = OwnedDirectory::new(parent, DIRECTORY_WORD)?;
+        let directory = OwnedDirectory::new(parent, DIRECTORY_LABEL)?;
         let root = directory.path().join("base");
         link(origin.root(), &root)
             .map_err(|error| Error::io("keep a copy of", origin.root(), error))?;

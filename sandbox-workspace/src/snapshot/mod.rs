@@ -21,17 +21,17 @@ use tokio::sync::OnceCell;
 use crate::blocking::{run_blocking, run_cancellable};
 use crate::changes::Collector;
 use crate::changes::spool::Spool;
-use crate::{EntryKind, Timestamp, leftovers};
+use crate::{EntryKind, Timestamp};
 
 /// The word in the name of a directory that belongs to a snapshot.
-const DIRECTORY_WORD: &str = "snapshot";
+const DIRECTORY_LABEL: &str = "snapshot";
 
 /// What a snapshot has at one path, or nothing if that is removed.
 type Item = Option<crate::changes::fetch::Item>;
 
 /// Whether a workspace's directory belongs to a snapshot, and so goes with it.
 pub(crate) fn is_own_directory(root: &Path) -> bool {
-    root.parent().is_some_and(|parent| leftovers::bears(parent, DIRECTORY_WORD))
+    root.parent().is_some_and(|parent| cofferdam_leftovers::has_label(parent, DIRECTORY_LABEL))
 }
 
 struct Frozen {

@@ -10,16 +10,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cofferdam_core::{Error, Result, Snapshot, Workspace};
+use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
 use tar::EntryType;
 
 use super::format::{
     BASE, CHECKSUM, CONTESTED, HIDDEN, LAYER, MANIFEST, Meter, Metered, REMOVED, VERSION,
 };
-use super::{Base, DIRECTORY_WORD, Frozen, Item, Store, has_directory_above};
+use super::{Base, DIRECTORY_LABEL, Frozen, Item, Store, has_directory_above};
 use crate::blocking::{Job, run_blocking};
 use crate::changes::spool::Spool;
 use crate::entry::{MAX_PATH, is_safe_path};
-use crate::leftovers::{OwnedDirectory, temporary_directory};
 use crate::{Entry, EntryKind, HostDir, Timestamp};
 
 const LARGEST_HEADER: u64 = 64 << 10;
@@ -40,7 +40,7 @@ pub async fn open_snapshot(file: impl AsRef<Path>) -> Result<Snapshot> {
 
 fn unpack(source: impl Read, name: &Path) -> Result<Snapshot> {
     let parent = temporary_directory();
-    let directory = OwnedDirectory::new(&parent, DIRECTORY_WORD)?;
+    let directory = OwnedDirectory::new(&parent, DIRECTORY_LABEL)?;
     let mut unpacked = Unpacked {
         directory: HostDir::open(directory.path())
             .map_err(|error| Error::io("open", directory.path(), error))?,

@@ -103,7 +103,7 @@ impl Scene {
             id: work.id().into(),
             path: PathBuf::new(),
             workspace: Some(workspace),
-            isolation: Isolation::Isolated,
+            write_mode: WriteMode::Isolated,
             disk_limit: 1 << 30,
             temporary_directory: root.path().into(),
             progress: WorkProgress::new(),

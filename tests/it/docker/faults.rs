@@ -114,7 +114,7 @@ async fn cycles() {
     let cut_off: Vec<_> =
         futures_util::stream::iter(1..=200).map(is_cut_off).buffer_unordered(4).collect().await;
     assert!(cut_off.iter().filter(|it| **it).count() > 40);
-    let own = format!("cofferdam.owner={}", cofferdam_host::leftovers::owner());
+    let own = format!("cofferdam.owner={}", cofferdam_leftovers::owner());
     eventually("no container, volume or descriptor is left", || {
         labelled(&own).is_empty() && descriptors() <= before
     })

@@ -76,7 +76,7 @@ async fn the_guests_filter_holds_and_the_guest_is_out_of_reach() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn nothing_that_would_undo_the_wall_can_be_asked_for() {
+async fn nothing_that_would_undo_the_isolation_can_be_asked_for() {
     let Some(image) = busybox("", &[]) else { return };
     let backend = DockerBackend::new(image);
     for path in ["/", "/var", "/run", "/var/run/docker.sock", "/proc/1", "/dev"]

@@ -1,0 +1,37 @@
+//! `cofferdam gc`.
+
+use cofferdam::Result;
+
+use crate::backends::Backends;
+use crate::output::{print, say};
+use crate::{status, work};
+
+pub(crate) async fn collect_garbage(backends: &Backends) -> Result<u8> {
+    let backend = backends.for_garbage()?;
+    // Leases come first, because a live credential is the worst that can be left.
+    let mut outcomes = cofferdam::credentials::revoke_abandoned(&[]).await;
+    // Work comes next, because a scratch directory is not removed while it holds any.
+    match work::open_store() {
+        Ok(store) => {
+            outcomes.extend(store.collect_garbage().await);
+            outcomes.extend(one_by_one(work::prune(&store).await));
+        }
+        Err(error) => outcomes.push(Err(error)),
+    }
+    outcomes.extend(one_by_one(backend.collect_garbage().await));
+
+    for outcome in &outcomes {
+        match outcome {
+            Ok(what) => print(format_args!("removed {what}\n"))?,
+            Err(error) => say(error),
+        }
+    }
+    Ok(if outcomes.iter().all(Result::is_ok) { 0 } else { status::FAILED })
+}
+
+fn one_by_one(removed: Result<Vec<String>>) -> Vec<Result<String>> {
+    match removed {
+        Ok(removed) => removed.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    }
+}

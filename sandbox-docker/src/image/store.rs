@@ -1,0 +1,121 @@
+//! The images that an engine has. A derived image is tagged with a hash of all that went into it, so
+//! the engine serves as the cache.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use bollard::models::ImageInspect;
+use bollard::query_parameters::CommitContainerOptionsBuilder;
+use cofferdam_core::text::hex;
+use cofferdam_core::{Error, Result};
+use cofferdam_image::etc::User;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
+
+use crate::container::{ContainerPlan, OWNER_LABEL};
+use crate::engine::{Engine, from_json, status};
+
+/// Podman would look for a short name in its registries.
+const REPOSITORY: &str = "localhost/cofferdam-cache";
+
+/// Raise it when what is put into an image changes.
+const CACHE_VERSION: u32 = 1;
+
+/// Sandboxes that start together must not each derive the same image.
+static DERIVING: std::sync::Mutex<BTreeMap<String, std::sync::Arc<Mutex<()>>>> =
+    std::sync::Mutex::new(BTreeMap::new());
+
+#[derive(Clone)]
+pub(crate) struct Image {
+    pub(crate) id: String,
+    /// Its `USER`. In an image that is ready for a sandbox, that is two numbers.
+    pub(crate) user: String,
+    pub(crate) env: BTreeMap<OsString, OsString>,
+    pub(crate) volumes: Vec<String>,
+}
+
+impl Image {
+    /// A container of this image, with no mounts yet.
+    pub(crate) fn container(&self) -> ContainerPlan {
+        ContainerPlan {
+            image_id: self.id.clone(),
+            user: self.user.clone(),
+            ..ContainerPlan::default()
+        }
+    }
+
+    pub(super) fn read(found: ImageInspect) -> Self {
+        let config = found.config.unwrap_or_default();
+        let variables = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+        let env = variables.map(|(name, value)| (name.into(), value.into()));
+        let volumes =
+            config.volumes.iter().flatten().map(|path| format!("/{}", path.trim_matches('/')));
+        Self {
+            id: found.id.unwrap_or_default(),
+            user: config.user.clone().unwrap_or_default(),
+            env: env.collect(),
+            volumes: volumes.collect(),
+        }
+    }
+}
+
+pub(super) async fn inspect(engine: &Engine, name: &str) -> Result<Option<ImageInspect>> {
+    match engine.api.inspect_image(name).await {
+        Err(error) if status(&error) == Some(404) => Ok(None),
+        other => other.map(Some).map_err(engine.failed("inspect the image")),
+    }
+}
+
+/// The image for this key. If the engine has none, `make` must commit one under the tag it is given.
+pub(super) async fn cached<F: Future<Output = Result<()>>>(
+    engine: &Engine,
+    key: Value,
+    make: impl FnOnce(String) -> F,
+) -> Result<Image> {
+    let tag = hex(&Sha256::digest(json!([CACHE_VERSION, key]).to_string())[..16]);
+    let name = format!("{REPOSITORY}:{tag}");
+    if let Some(found) = inspect(engine, &name).await? {
+        return Ok(Image::read(found));
+    }
+    let turn = DERIVING
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+        .entry(tag.clone())
+        .or_default()
+        .clone();
+    let _turn = turn.lock().await;
+    if inspect(engine, &name).await?.is_none() {
+        make(tag).await?;
+    }
+    inspect(engine, &name)
+        .await?
+        .map(Image::read)
+        .ok_or_else(|| Error::Other("the derived image was removed at once".into()))
+}
+
+pub(super) async fn commit(
+    engine: &Engine,
+    container: &str,
+    tag: &str,
+    user: Option<User>,
+) -> Result<String> {
+    let options = CommitContainerOptionsBuilder::new()
+        .container(container)
+        .repo(REPOSITORY)
+        .tag(tag)
+        .pause(false);
+    let user = user.map(|user| user.to_string());
+    // Podman reads only the instructions, and not the body.
+    let options = options.changes(
+        &user.as_ref().map_or("LABEL cofferdam.cache=1".into(), |user| format!("USER {user}")),
+    );
+    let config: bollard::models::ContainerConfig =
+        from_json(json!({ "User": user, "Labels": { OWNER_LABEL: "", "cofferdam.cache": "1" } }))?;
+    engine
+        .api
+        .commit_container(options.build(), config)
+        .await
+        .map(|image| image.id)
+        .map_err(engine.failed("save the derived image"))
+}

@@ -1,0 +1,71 @@
+//! Answers the sandbox's DNS queries. A permitted name gets an address on the sandbox's own loopback.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use cofferdam_core::network::{Host, Route};
+use cofferdam_core::{Action, Verdict};
+
+use crate::dns::{Query, Reply};
+use crate::names::MOST_NAMES;
+use crate::state::GatewayState;
+
+/// The answer to a DNS query.
+#[derive(Debug)]
+pub struct Answer {
+    /// The DNS message.
+    pub packet: Vec<u8>,
+    /// The address that it names, and the ports to listen on there before it is delivered.
+    pub listen: Option<(Ipv4Addr, Vec<u16>)>,
+}
+
+pub(crate) async fn answer(state: &GatewayState, packet: &[u8]) -> Option<Answer> {
+    let query = Query::parse(packet)?;
+    let listen = match query.name.parse() {
+        Ok(Host::Name(name)) if !name.ends_with(".arpa") => {
+            permit(state, name, query.wants_ipv4()).await
+        }
+        _ => None,
+    };
+    let reply = match &listen {
+        Some((address, _)) if query.wants_ipv4() => Reply::Address(*address),
+        Some(_) => Reply::NoRecord,
+        None => Reply::NoName,
+    };
+    Some(Answer { packet: query.reply(&reply)?, listen })
+}
+
+/// Clients ask for both kinds of address at once, so only one of the two is recorded.
+async fn permit(
+    state: &GatewayState,
+    name: String,
+    is_recorded: bool,
+) -> Option<(Ipv4Addr, Vec<u16>)> {
+    let (traffic, host, action) =
+        (&state.traffic, Host::Name(name.clone()), Action::Resolve(name.clone()));
+    let verdict = traffic.gate().decide(&action).verdict();
+    let mut ports: BTreeSet<_> = state.registries.ports_at(&host).into_iter().collect();
+    match verdict {
+        _ if !ports.is_empty() => {}
+        Verdict::Allow => {}
+        Verdict::Ask if !is_recorded => {}
+        Verdict::Deny if !is_recorded => return None,
+        _ => traffic
+            .admit(&action, None)
+            .await
+            .ok()?
+            .0
+            .finish(cofferdam_core::Outcome::Success)
+            .await
+            .ok()?,
+    }
+    // The usual ports are there in any case, so that a refusal on them is explained.
+    ports.extend(traffic.network().routes_to(&host).flat_map(Route::open_ports).chain([80, 443]));
+    let address = state.names.address_of(&name);
+    if address.is_none() && is_recorded {
+        traffic
+            .refuse(&action, "gateway.names", format!("a sandbox can look up {MOST_NAMES} names"))
+            .await;
+    }
+    Some((address?, ports.into_iter().collect()))
+}

@@ -1,0 +1,154 @@
+//! Isolation with no namespace. The guest is not PID 1 here, so tags tell which processes are the sandbox's.
+
+pub(crate) mod attributes;
+pub(crate) mod rules;
+pub(crate) mod targets;
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, chown, symlink};
+
+use cofferdam_wire::landlock_tier::{LandlockPlan, tags};
+use cofferdam_wire::namespaces::{Item, Node};
+use cofferdam_wire::{Decoder, Event, VERSION, decode};
+use rustix::fs::{CWD, Mode};
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
+use rustix::thread::{self, CpuSet};
+
+use crate::child::Child;
+use crate::error::{Context, Result, bad_frame};
+use crate::files::changes::Tracker;
+use crate::files::directory::open_path;
+use crate::files::remove::remove_tree;
+use crate::kept::{self, KeptDirectory};
+use crate::monitor::{self, Area, Sources};
+use crate::namespaces::identity;
+use crate::server::{self, ServerResources};
+use crate::sys::process::Children;
+use crate::{channel, seccomp, sys};
+
+/// The supervisor. Whatever the guest leaves falls to it.
+pub(crate) fn supervise() -> Result<()> {
+    sys::process::close_inherited().cannot("close inherited descriptors")?;
+    sys::signals::reset_and_block();
+    process::umask(Mode::WGRP | Mode::WOTH);
+    channel::send_now(&Event::Hello(VERSION))?;
+    let plan: LandlockPlan = decode(&channel::read_part()?).map_err(bad_frame)?;
+    // Without this, killing everything would mean the host's processes.
+    let top = *tags(plan.sandbox).end();
+    monitor::own_only_tags_below(top);
+    let scratch = plan.scratch.as_path();
+    DirBuilder::new()
+        .mode(0o700)
+        .create(scratch)
+        .cannot(format_args!("create {}", scratch.display()))?;
+
+    let mut kept = Vec::new();
+    let result = prepare(&plan, top).and_then(|()| {
+        if let Some((path, keep)) = &plan.keep {
+            let marked = KeptDirectory::mark(path.as_path().into(), keep.clone());
+            kept.push(marked.cannot("mark the workspace as kept")?);
+        }
+        let Some(guest) = sys::process::fork().bare()? else {
+            // Exiting runs no destructors: clearing away is the supervisor's job.
+            std::process::exit(serve(&plan).map_err(channel::report_fatal).is_err().into())
+        };
+        Child(guest).wait_for_the_end()
+    });
+    loop {
+        monitor::kill_everything();
+        match sys::process::peek_children() {
+            Children::None => break,
+            Children::Ended(pid) => _ = sys::process::reap(pid),
+            Children::RunningCommand => std::thread::sleep(std::time::Duration::from_millis(1)),
+        }
+    }
+    if kept::secure_all(scratch, &kept) || remove_tree(CWD, scratch).is_ok() {
+        rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
+    }
+    result
+}
+
+fn set_limit(resource: Resource, value: u64) -> rustix::io::Result<()> {
+    process::setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })
+}
+
+fn prepare(plan: &LandlockPlan, top: u64) -> Result<()> {
+    if let Some(id) = plan.host_id {
+        chown(plan.scratch.as_path(), Some(id), Some(id))
+            .cannot("give the scratch directory away")?;
+        thread::set_thread_groups(&[]).cannot("drop root's groups")?;
+        identity::empty_bounding_set()?;
+        identity::become_user(id)?;
+    }
+    thread::clear_ambient_capability_set().bare()?;
+    let none = thread::CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )
+    .cannot("drop capabilities")?;
+    process::set_child_subreaper(Some(process::getpid())).bare()?;
+
+    set_limit(*sys::exempt::TAG, top)
+        .cannot("tag commands; copy_up the limit on file locks (ulimit -x)")?;
+
+    let place = |Item { path, node }: &Item| {
+        fs::create_dir_all(path.as_path().parent().unwrap_or(path.as_path()))?;
+        match node {
+            Node::File(content) => fs::write(path.as_path(), content),
+            Node::Symlink(target) => symlink(target.as_path(), path.as_path()),
+            _ => fs::create_dir_all(path.as_path()),
+        }
+    };
+    plan.content.iter().try_for_each(place).cannot("fill the scratch directory")
+}
+
+fn serve(plan: &LandlockPlan) -> Result<()> {
+    rustix::stdio::dup2_stdout(rustix::stdio::stderr()).bare()?;
+    process::setsid().bare()?;
+    process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
+    process::set_child_subreaper(Some(process::getpid())).bare()?;
+    process::set_dumpable_behavior(DumpableBehavior::Dumpable).bare()?;
+    let oom_score =
+        fs::File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
+        .cannot("hide the guest's memory")?;
+
+    let mut cpus = CpuSet::new();
+    plan.cpus.iter().for_each(|&cpu| cpus.set(cpu as usize));
+    thread::sched_setaffinity(None, &cpus).bare()?;
+    // The kernel counts all of the user's threads, so this only stops a runaway between two samples.
+    let everybodys = monitor::read_small("/proc/loadavg")
+        .and_then(|text| text.split(['/', ' ']).nth(4)?.parse::<u64>().ok());
+    set_limit(Resource::Nproc, 2 * (everybodys.unwrap_or(0) + plan.threads)).ok();
+    set_limit(Resource::Core, 0).cannot("forbid core dumps")?;
+    thread::set_no_new_privs(true).cannot("set no_new_privs")?;
+
+    let rules = rules::Rules::restrict_the_guest(plan)?;
+    let options = seccomp::Options {
+        watch_execs: plan.watch_execs,
+        keep_inspectable: true,
+        has_no_namespaces: true,
+        ..Default::default()
+    };
+    let areas = vec![Area::new(open_path(plan.scratch.as_path()).bare()?, None)];
+    let resources = ServerResources {
+        tracker: Tracker::since(std::time::Duration::ZERO),
+        other_trackers: Vec::new(),
+        sources: Sources {
+            counters: Vec::new(),
+            areas,
+            threads: plan.threads,
+            cpus: Some(cpus),
+            kills_all_at_once: false,
+        },
+        listener: seccomp::install(options)?,
+        oom_score,
+        watch_execs: plan.watch_execs,
+        sealer: None,
+        rules: Some(rules),
+    };
+    let mut decoder = Decoder::new();
+    let config = server::handshake(&mut decoder)?;
+    server::serve(resources, decoder, config)
+}

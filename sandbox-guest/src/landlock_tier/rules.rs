@@ -1,0 +1,66 @@
+//! Landlock, as the only guard of the host's files.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use cofferdam_wire::Fault;
+use cofferdam_wire::landlock_tier::LandlockPlan;
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetError, RulesetStatus, path_beneath_rules,
+};
+
+use crate::error::{Result, failure};
+
+const TARGET: ABI = ABI::V5;
+const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+
+/// Each command gets a domain of its own within the guest's, so that it has only its own terminal.
+#[derive(Clone)]
+pub(crate) struct Rules {
+    pub(crate) scratch: PathBuf,
+    readable: Vec<PathBuf>,
+}
+
+fn device() -> BitFlags<AccessFs> {
+    AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev
+}
+
+fn refused(cause: impl std::fmt::Display) -> cofferdam_wire::Failure {
+    failure(Fault::Other, format!("cannot apply Landlock: {cause}"))
+}
+
+impl Rules {
+    pub(super) fn restrict_the_guest(plan: &LandlockPlan) -> Result<Self> {
+        let readable = plan.readable.iter().map(|path| path.as_path().into()).collect();
+        let rules = Self { scratch: plan.scratch.as_path().into(), readable };
+        let restrict = || {
+            rules
+                .shared()?
+                .add_rules(path_beneath_rules(["/dev/ptmx", "/dev/pts"], device()))?
+                .restrict_self()
+        };
+        match restrict().map_err(refused)?.ruleset {
+            RulesetStatus::NotEnforced => Err(refused("the kernel does not enforce it")),
+            _ => Ok(rules),
+        }
+    }
+
+    pub(crate) fn for_a_command(&self, terminal: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {
+        let own =
+            terminal.map(|terminal| Ok::<_, RulesetError>(PathBeneath::new(terminal, device())));
+        Option::from(self.shared().and_then(|rules| rules.add_rules(own)).map_err(refused)?)
+            .ok_or_else(|| refused("it is gone"))
+    }
+
+    fn shared(&self) -> std::result::Result<RulesetCreated, RulesetError> {
+        let all = AccessFs::from_all(TARGET);
+        Ruleset::default()
+            .handle_access(all)?
+            .create()?
+            .add_rules(path_beneath_rules(&self.readable, AccessFs::from_read(TARGET)))?
+            .add_rules(path_beneath_rules(DEVICES, device()))?
+            .add_rules(path_beneath_rules([&self.scratch], all))
+    }
+}

@@ -1,0 +1,173 @@
+//! The child's way from a bare user namespace to a confined PID 1.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node};
+use cofferdam_wire::{Fault, Limit, decode};
+use rustix::fs::CWD;
+use rustix::process::{self, Resource, Rlimit, Signal};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::handover::Handover;
+use super::scratch::Slot;
+use super::{cgroup, host_tree, identity, landlock, mounts, network};
+use crate::error::{Context, Result, bad_frame, with_fault};
+use crate::files::changes::Tracker;
+use crate::files::directory::open_child;
+use crate::monitor::{Area, Sources};
+use crate::server::{self, ServerResources};
+use crate::{seccomp, sys};
+
+pub(super) fn run(
+    plan: &NamespacePlan,
+    supervisor: Handover,
+    keeper_is_privileged: bool,
+    started: Duration,
+) -> Result<()> {
+    isolate(plan).cannot("create namespaces").map_err(with_fault(Fault::Namespaces))?;
+    // Once our memory is hidden, these files are no longer ours to open.
+    let oom_score = File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
+    let own = |path| sys::process::own_namespace(path).bare();
+    supervisor.send(&[own(c"/proc/self/ns/user")?, own(c"/proc/self/ns/mnt")?])?;
+    identity::empty_bounding_set()?;
+
+    let (items, scratch) = build_file_system(plan, &supervisor, keeper_is_privileged)?;
+    // A change of identity clears this. If the supervisor died before it, sending fails.
+    process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
+    supervisor.send(&[])?;
+    let counters = cgroup::join(plan, supervisor.receive()?)?;
+    network::join(supervisor.receive()?.pop())?;
+    drop(supervisor);
+    let cpus = limit(plan).cannot("set resource limits")?;
+    sys::process::unshare(libc::CLONE_NEWCGROUP).cannot("create a cgroup namespace")?;
+    let workspace = Workspace::find(&items, &scratch, started)?;
+    identity::drop_privileges(plan.has_gateway)?;
+    if plan.landlock {
+        landlock::apply(&items, &scratch)?;
+    }
+    let listener = seccomp::install(seccomp::Options {
+        assist_renames: matches!(workspace.tracker, Tracker::Layer(_)),
+        watch_execs: plan.watch_execs,
+        refuse_set_id: items.iter().any(writes_to_the_host),
+        keep_inspectable: false,
+        watch_connects: plan.watch_connects,
+        has_no_namespaces: false,
+    })?;
+
+    let areas = [Some(Area::new(scratch, None)), workspace.on_host].into_iter().flatten().collect();
+    let sources =
+        Sources { counters, areas, threads: plan.threads, cpus, kills_all_at_once: false };
+    drop(items);
+    let resources = ServerResources {
+        tracker: workspace.tracker,
+        other_trackers: workspace.other_layers,
+        sources,
+        listener,
+        oom_score,
+        watch_execs: plan.watch_execs,
+        sealer: None,
+        rules: None,
+    };
+    let mut decoder = cofferdam_wire::Decoder::new();
+    let config = server::handshake(&mut decoder)?;
+    server::serve(resources, decoder, config)
+}
+
+fn build_file_system(
+    plan: &NamespacePlan,
+    supervisor: &Handover,
+    keeper_is_privileged: bool,
+) -> Result<(Vec<Item>, OwnedFd)> {
+    // Our user and group are mapped.
+    supervisor.receive()?;
+    let begin = || identity::assume().and_then(|()| mounts::begin(plan));
+    let receive_items = || decode::<Vec<Item>>(&supervisor.receive_bytes()?).map_err(bad_frame);
+    let open_trees = |items: &[Item]| {
+        let opened = supervisor.receive()?;
+        if keeper_is_privileged { Ok(opened) } else { host_tree::open_unprivileged(plan, items) }
+    };
+    let (scratch, items) = if plan.host_id.is_some() && !keeper_is_privileged {
+        // Only we can open the trees, and only while we are still root to their permissions.
+        let items = receive_items()?;
+        let opened = open_trees(&items)?;
+        (begin().and_then(|()| mounts::finish(&items, || Ok(opened)))?, items)
+    } else {
+        let items = begin().and_then(|()| receive_items())?;
+        (mounts::finish(&items, || open_trees(&items))?, items)
+    };
+    Ok((items, open_child(scratch, c".").bare()?))
+}
+
+fn isolate(plan: &NamespacePlan) -> rustix::io::Result<()> {
+    // Leaves behind the supervisor's own line to the host, and the host's terminal.
+    rustix::stdio::dup2_stdout(rustix::stdio::stderr())?;
+    process::setsid()?;
+    sys::process::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)?;
+    rustix::system::sethostname(plan.hostname.as_bytes())
+}
+
+/// Returns the processors that the monitor must hold commands to, if that is its job.
+fn limit(plan: &NamespacePlan) -> rustix::io::Result<Option<CpuSet>> {
+    // A cgroup counts what it refuses, so its limit must be the one that is reached.
+    let has_cgroup = plan
+        .cgroups
+        .iter()
+        .flat_map(|group| &group.counters)
+        .any(|counter| counter.0 == Limit::Processes);
+    let threads = if has_cgroup { 2 * plan.threads } else { plan.threads };
+    // A core dump could be piped to a collector on the host.
+    for (resource, value) in [(Resource::Core, 0), (Resource::Nproc, threads)] {
+        let value =
+            Some(process::getrlimit(resource).maximum.map_or(value, |hard| hard.min(value)));
+        process::setrlimit(resource, Rlimit { current: value, maximum: value })?;
+    }
+    if plan.cpus.is_empty() {
+        return Ok(None);
+    }
+    let mut cpus = CpuSet::new();
+    plan.cpus.iter().for_each(|&cpu| cpus.set(cpu as usize));
+    sched_setaffinity(None, &cpus)?;
+    Ok(plan.watch_cpus.then_some(cpus))
+}
+
+fn writes_to_the_host(item: &Item) -> bool {
+    matches!(&item.node, Node::Tree(tree) if tree.writable && tree.layer.is_none())
+}
+
+struct Workspace {
+    tracker: Tracker,
+    other_layers: Vec<(PathBuf, Tracker)>,
+    /// Set if writes go straight to a host directory.
+    on_host: Option<Area>,
+}
+
+impl Workspace {
+    fn find(items: &[Item], scratch: &OwnedFd, started: Duration) -> Result<Self> {
+        let mut found = Self {
+            tracker: Tracker::since(Duration::ZERO),
+            other_layers: Vec::new(),
+            on_host: None,
+        };
+        for (index, item) in items.iter().enumerate() {
+            let Node::Tree(tree) = &item.node else { continue };
+            if !tree.writable {
+                continue;
+            }
+            if tree.layer.is_some() {
+                let tracker = Tracker::Layer(open_child(scratch, Slot(index).data()).bare()?);
+                match tree.workspace {
+                    true => found.tracker = tracker,
+                    false => found.other_layers.push((item.path.as_path().into(), tracker)),
+                }
+            } else if tree.workspace {
+                let directory = open_child(CWD, item.path.as_path()).bare()?;
+                found.tracker = Tracker::since(started);
+                found.on_host = Some(Area::new(directory, Some(started)));
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,71 @@
+//! Opens host directories as detached mounts, while the caller's rights still apply.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use cofferdam_wire::Fault;
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, Tree};
+use rustix::fs::CWD;
+use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::identity;
+use crate::error::{Context, Result, failure, with_fault};
+use crate::sys::mount::{Attributes, restrict};
+
+/// Supervisor: whether it has root's right to mount. If not, the child opens the trees.
+pub(super) fn is_privileged() -> Result<bool> {
+    Ok(capabilities(None).bare()?.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+/// Child: as [`open_all`], but it cannot map owners.
+pub(super) fn open_unprivileged(plan: &NamespacePlan, items: &[Item]) -> Result<Vec<OwnedFd>> {
+    if trees(items).any(|tree| tree.owner.is_some()) {
+        return Err(failure(
+            Fault::Layering,
+            "cannot map file owners: root lacks CAP_SYS_ADMIN here",
+        ));
+    }
+    open_all(plan, items).map_err(with_fault(Fault::Namespaces))
+}
+
+/// The scratch directory, then each tree in order.
+pub(super) fn open_all(plan: &NamespacePlan, items: &[Item]) -> Result<Vec<OwnedFd>> {
+    let mut opened = vec![open(plan.scratch.as_path(), Attributes::default())?];
+    let mut owner_map: Option<((u32, u32), OwnedFd)> = None;
+    for tree in trees(items) {
+        let read_only = !tree.writable || tree.layer.is_some();
+        let mount = open(tree.source.as_path(), Attributes { read_only, ..Attributes::default() })?;
+        if let Some((owner, host_id)) = tree.owner.zip(plan.host_id) {
+            if owner_map.as_ref().is_none_or(|(mapped, _)| *mapped != owner) {
+                let map =
+                    identity::owner_map(owner, host_id).map_err(with_fault(Fault::Layering))?;
+                owner_map = Some((owner, map));
+            }
+            let id_map = owner_map.as_ref().map(|(_, map)| map.as_fd());
+            restrict(&mount, "", Attributes { id_map, recursive: true, read_only })
+                .cannot(format_args!("map file owners on {:?}", tree.source))
+                .map_err(with_fault(Fault::Layering))?;
+        }
+        opened.push(mount);
+    }
+    Ok(opened)
+}
+
+fn trees(items: &[Item]) -> impl Iterator<Item = &Tree> {
+    items.iter().filter_map(|item| match &item.node {
+        Node::Tree(tree) => Some(tree),
+        _ => None,
+    })
+}
+
+fn open(path: &Path, attributes: Attributes<'_>) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    open_tree(CWD, path, flags)
+        .and_then(|mount| {
+            restrict(&mount, "", Attributes { recursive: true, ..attributes }).map(|()| mount)
+        })
+        .cannot(format_args!("mount {}", path.display()))
+}

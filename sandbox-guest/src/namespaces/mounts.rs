@@ -1,0 +1,241 @@
+//! Builds the sandbox's file system and makes it the root.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use cofferdam_wire::Fault;
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, Tree};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdir, mknodat, openat2};
+use rustix::io::Errno;
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount,
+    mount_bind, mount_bind_recursive, mount_change, move_mount, open_tree, unmount,
+};
+use rustix::process::{chdir, pivot_root};
+
+use super::scratch::Slot;
+use crate::error::{Context, Result, with_fault};
+use crate::files::kind;
+use crate::sys::mount::{Attributes, restrict};
+
+/// Parts are assembled on a private mount, so that none appears on the host. It covers a directory
+/// that every system has, and that holds nothing we will need.
+const STAGE: &str = "/dev/pts";
+const ROOT: &str = "/dev/pts/root";
+const SCRATCH: &str = "/dev/pts/scratch";
+const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const READ_ONLY: Attributes<'_> = Attributes { read_only: true, recursive: true, id_map: None };
+
+/// Mounts what every sandbox has.
+pub(super) fn begin(plan: &NamespacePlan) -> Result<()> {
+    stage().cannot("mount the new root").map_err(with_fault(Fault::Namespaces))?;
+    devices(plan.shared_memory).cannot("set up /dev")?;
+    processes().cannot("mount /proc").map_err(with_fault(Fault::Namespaces))
+}
+
+/// `open` supplies the scratch directory and the trees; it is called as late as can be, because the
+/// supervisor is still at work on them. Returns the scratch directory, which no path then leads to.
+pub(super) fn finish(
+    items: &[Item],
+    open: impl FnOnce() -> Result<Vec<OwnedFd>>,
+) -> Result<OwnedFd> {
+    let from_keeper =
+        items.iter().filter(|item| matches!(item.node, Node::Tree(_) | Node::Scratch));
+    let from_keeper: Vec<_> = from_keeper.map(|item| item.path.as_path()).collect();
+    let must_wait = |(_, item): &(usize, &Item)| {
+        from_keeper.iter().any(|path| item.path.as_path().starts_with(path))
+    };
+    // Until the root is switched, a link leads to the host. Made last, none is ever on our way.
+    let is_link = |(_, item): &(usize, &Item)| matches!(item.node, Node::Symlink(_));
+    let (links, others): (Vec<_>, Vec<_>) = items.iter().enumerate().partition(is_link);
+    let (late, early): (Vec<_>, Vec<_>) = others.into_iter().partition(must_wait);
+
+    place_all(early, &mut std::iter::empty())?;
+    let mut opened = open()?.into_iter();
+    let scratch = opened.next().ok_or(Errno::BADF).bare()?;
+    attach(&scratch, SCRATCH.as_ref()).cannot("mount the scratch directory")?;
+    place_all(late, &mut opened)?;
+    place_all(links.into_iter().rev().collect(), &mut opened)?;
+    enter().cannot("switch to the new root")?;
+    Ok(scratch)
+}
+
+fn place_all(items: Vec<(usize, &Item)>, trees: &mut dyn Iterator<Item = OwnedFd>) -> Result<()> {
+    for (index, item) in items {
+        let action = format_args!("set up {} in the sandbox", item.path.as_path().display());
+        let target = in_root(item.path.as_path());
+        let Node::Tree(tree) = &item.node else {
+            place(item, Slot(index), &target).cannot(action)?;
+            continue;
+        };
+        let opened = trees.next().ok_or(Errno::BADF).cannot(action)?;
+        let is_directory = kind(&fstat(&opened).cannot(action)?).is_dir();
+        if is_directory { make_directory(&target) } else { make_file(&target) }.cannot(action)?;
+        place_tree(tree, &opened, Slot(index), &target)?;
+    }
+    Ok(())
+}
+
+fn in_root(path: &Path) -> PathBuf {
+    Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+fn stage() -> io::Result<()> {
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount("stage", STAGE, "tmpfs", SAFE, c"mode=755")?;
+    fs::create_dir(SCRATCH)?;
+    fs::create_dir(ROOT)?;
+    Ok(mount("root", ROOT, "tmpfs", SAFE, c"mode=755")?)
+}
+
+fn enter() -> io::Result<()> {
+    restrict(CWD, ROOT, Attributes { recursive: false, ..READ_ONLY })?;
+    chdir(ROOT)?;
+    pivot_root(".", ".")?;
+    unmount(".", UnmountFlags::DETACH)?;
+    Ok(chdir("/")?)
+}
+
+fn devices(shared_memory: u64) -> io::Result<()> {
+    let dev = in_root(Path::new("dev"));
+    for directory in ["", "pts", "shm"] {
+        fs::create_dir(dev.join(directory))?;
+    }
+    for name in ["null", "zero", "full", "random", "urandom", "tty"] {
+        make_file(&dev.join(name))?;
+        mount_bind(Path::new("/dev").join(name), dev.join(name))?;
+    }
+    for (name, target) in [
+        ("fd", "/proc/self/fd"),
+        ("stdin", "/proc/self/fd/0"),
+        ("stdout", "/proc/self/fd/1"),
+        ("stderr", "/proc/self/fd/2"),
+        ("ptmx", "pts/ptmx"),
+    ] {
+        symlink(target, dev.join(name))?;
+    }
+    // Terminals come from a pool that the host shares.
+    let options = c"newinstance,ptmxmode=0666,mode=620,max=256";
+    mount("devpts", dev.join("pts"), "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)?;
+    let options = CString::new(format!("mode=1777,size={shared_memory},nr_inodes=65536"))?;
+    Ok(mount("shm", dev.join("shm"), "tmpfs", SAFE, options.as_c_str())?)
+}
+
+fn processes() -> io::Result<()> {
+    let proc = in_root(Path::new("proc"));
+    fs::create_dir(&proc)?;
+    mount("proc", &proc, "proc", SAFE | MountFlags::NOEXEC, None)?;
+    // It lists the names of the host user's kernel keys.
+    match mount_bind("/dev/null", proc.join("keys")) {
+        Ok(()) | Err(Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn place(item: &Item, slot: Slot, target: &Path) -> io::Result<()> {
+    let show = |source: &Path| -> io::Result<()> {
+        mount_bind_recursive(source, target)?;
+        Ok(restrict(CWD, target, READ_ONLY)?)
+    };
+    let spare = || Path::new(STAGE).join(slot.data());
+    match &item.node {
+        Node::Directory | Node::Tree(_) => make_directory(target),
+        Node::File(content) => with_parents(target, || File::create(target))?.write_all(content),
+        Node::Symlink(link) => with_parents(target, || symlink(link.as_path(), target)),
+        Node::SystemDirectory(source) => {
+            make_directory(target).and_then(|()| show(source.as_path()))
+        }
+        Node::SystemFile(source) => make_file(target).and_then(|()| show(source.as_path())),
+        Node::Scratch => {
+            make_directory(target)?;
+            Ok(mount_bind(Path::new(SCRATCH).join(slot.data()), target)?)
+        }
+        Node::Mask => {
+            let covered = open_exactly(target)?;
+            if kind(&fstat(&covered)?).is_dir() {
+                mkdir(spare(), Mode::empty())?;
+            } else {
+                mknodat(CWD, spare(), FileType::RegularFile, Mode::empty(), 0)?;
+            }
+            cover(&covered, &open_exactly(&spare())?, true)
+        }
+        Node::Cover(content) => {
+            fs::write(spare(), content)?;
+            cover(&open_exactly(target)?, &open_exactly(&spare())?, true)
+        }
+        Node::Keep(_) => Ok(()),
+        Node::Pin { read_only } => {
+            let pinned = open_exactly(target)?;
+            cover(&pinned, &pinned, *read_only)
+        }
+    }
+}
+
+/// Paths inside a workspace are not ours, so a link that has appeared in one is an error.
+fn open_exactly(path: &Path) -> io::Result<OwnedFd> {
+    Ok(openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?)
+}
+
+fn cover(covered: &OwnedFd, with: &OwnedFd, read_only: bool) -> io::Result<()> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    let mount = open_tree(with, "", flags)?;
+    restrict(&mount, "", Attributes { read_only, ..READ_ONLY })?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(&mount, "", covered, "", flags)?)
+}
+
+fn place_tree(tree: &Tree, opened: &OwnedFd, slot: Slot, target: &Path) -> Result<()> {
+    let action = format_args!("mount {}", tree.source.as_path().display());
+    let Some(edits) = &tree.layer else { return attach(opened, target).cannot(action) };
+
+    // Under a name of ours, commas and colons in the host's path cannot confuse the options.
+    let lower = format!("{STAGE}/{}", slot.data());
+    make_directory(lower.as_ref()).and_then(|()| attach(opened, lower.as_ref())).cannot(action)?;
+    let mut options = "userxattr,xino=on,lowerdir=".to_owned();
+    if !edits.is_empty() {
+        options += &format!("{SCRATCH}/{}:", slot.edits());
+    }
+    options += &lower;
+    if tree.writable {
+        // `volatile` spares a sync of the host's disk. The host syncs a layer that it keeps.
+        let (upper, work) = (slot.data(), slot.work());
+        options += &format!(",upperdir={SCRATCH}/{upper},workdir={SCRATCH}/{work},volatile");
+    }
+    mount("overlay", target, "overlay", SAFE, CString::new(options).bare()?.as_c_str())
+        .cannot(format_args!("lay an overlay over {}", tree.source.as_path().display()))
+        .map_err(with_fault(Fault::Layering))
+}
+
+fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
+    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
+fn make_directory(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)
+}
+
+fn make_file(path: &Path) -> io::Result<()> {
+    with_parents(path, || Ok(mknodat(CWD, path, FileType::RegularFile, Mode::RUSR, 0)?))
+}
+
+fn with_parents<T>(path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    match (create(), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+            make_directory(parent).and_then(|()| create())
+        }
+        (result, _) => result,
+    }
+}

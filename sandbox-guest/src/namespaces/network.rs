@@ -1,0 +1,35 @@
+//! The network namespace. It is the slowest to make, so the supervisor makes it while the child mounts.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use cofferdam_wire::Fault;
+use cofferdam_wire::namespaces::NamespacePlan;
+use rustix::io::Errno;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::error::{Context, Result, with_fault};
+use crate::sys::{net, process};
+
+/// Supervisor: one with only loopback, which belongs to the sandbox's user namespace.
+pub(super) fn create(plan: &NamespacePlan, users: &OwnedFd) -> Result<OwnedFd> {
+    let create = || {
+        move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
+        process::unshare(libc::CLONE_NEWNET)?;
+        net::raise_loopback()?;
+        if plan.has_gateway {
+            net::add_second_address()?;
+        }
+        process::own_namespace(c"/proc/self/ns/net")
+    };
+    process::open_in_a_child(0, create)
+        .and_then(|(opened, helper)| process::reap(helper).and(opened))
+        .cannot("create a network namespace")
+        .map_err(with_fault(Fault::Namespaces))
+}
+
+/// Child: leaves the host's network.
+pub(super) fn join(namespace: Option<OwnedFd>) -> Result<()> {
+    let enter =
+        |it: OwnedFd| move_into_link_name_space(it.as_fd(), Some(LinkNameSpaceType::Network));
+    namespace.ok_or(Errno::BADF).and_then(enter).cannot("enter the network namespace")
+}

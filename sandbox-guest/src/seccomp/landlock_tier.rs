@@ -1,0 +1,122 @@
+//! What the filter must do that namespaces otherwise would.
+
+use libc::{EACCES, ENOSYS, EOPNOTSUPP, EPERM};
+
+use super::bpf::Filter;
+use super::bpf::Test::{self, AnyBit, Equals, NoBit, NullPointer};
+use super::bpf::Verdict::{self, Allow, Fail, Notify};
+use super::monitor::ATTRIBUTES;
+use super::{INPUT_INJECTION_IOCTLS, SYS_FCHMODAT2};
+use crate::landlock_tier::{attributes, targets};
+use crate::sys::exempt;
+
+const F_SETOWN_EX: u32 = 15;
+/// These name a process to signal, or change a file that is only open for reading.
+const OTHER_IOCTLS: [u32; 4] = [0x8901, 0x8902, 0x4008_6602, 0x401c_5820];
+
+/// Programs do without these where the kernel lacks them.
+const ABSENT: &[i64] = &[
+    libc::SYS_shmget,
+    libc::SYS_shmat,
+    libc::SYS_shmctl,
+    libc::SYS_msgget,
+    libc::SYS_msgsnd,
+    libc::SYS_msgrcv,
+    libc::SYS_msgctl,
+    libc::SYS_semget,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_semctl,
+    libc::SYS_mq_open,
+    libc::SYS_mq_unlink,
+    libc::SYS_pidfd_send_signal,
+    libc::SYS_ioprio_set,
+    SYS_FCHMODAT2,
+    // It would tell of the names in any directory.
+    libc::SYS_inotify_init1,
+    libc::SYS_inotify_add_watch,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_inotify_init,
+];
+
+/// With one user and one group, there is no other owner to give a file to.
+const OWNER_SETTERS: &[i64] = &[
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chown,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_lchown,
+];
+
+/// With the argument that holds their flags.
+const OPEN_CALLS: &[(i64, u32)] = &[
+    (libc::SYS_openat, 2),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_open, 1),
+];
+
+pub(super) fn tighten(filter: &mut Filter, guest: (Test, Verdict)) {
+    ATTRIBUTES.iter().for_each(|&number| filter.rule(number, &[], Fail(EOPNOTSUPP)));
+    OWNER_SETTERS.iter().for_each(|&number| filter.rule(number, &[], Fail(0)));
+    attributes::CALLS.iter().for_each(|&number| filter.rule(number, &[guest], Notify));
+    ABSENT.iter().for_each(|&number| filter.rule(number, &[], Fail(ENOSYS)));
+    // Before Linux 6.2, Landlock lets a file be emptied by opening it for reading.
+    for &(number, flags) in OPEN_CALLS {
+        let tests = [
+            (NoBit(flags, libc::O_TRUNC as u32), Allow),
+            (NoBit(flags, libc::O_WRONLY as u32), Allow),
+        ];
+        let reading = (NoBit(flags, libc::O_ACCMODE as u32), Fail(EACCES));
+        filter.rule(
+            number,
+            &[tests[0], reading, tests[1], (NoBit(flags, libc::O_RDWR as u32), Allow)],
+            Fail(EACCES),
+        );
+    }
+    filter.rule(libc::SYS_openat2, &[guest], Fail(ENOSYS));
+
+    for number in [libc::SYS_socket, libc::SYS_connect, libc::SYS_bind] {
+        filter.rule(number, &[], Fail(EACCES));
+    }
+    // One of a pair of datagram sockets can still send to any path.
+    let streams =
+        [0, libc::SOCK_CLOEXEC, libc::SOCK_NONBLOCK, libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK]
+            .into_iter()
+            .flat_map(|flags| {
+                [libc::SOCK_STREAM, libc::SOCK_SEQPACKET]
+                    .map(|kind| (Equals(1, (kind | flags) as u32), Allow))
+            });
+    let other_family = (AnyBit(0, !libc::AF_UNIX as u32), Fail(EACCES));
+    filter.rule(
+        libc::SYS_socketpair,
+        &Vec::from_iter([other_family].into_iter().chain(streams)),
+        Fail(EACCES),
+    );
+
+    targets::CALLS
+        .into_iter()
+        .for_each(|number| filter.rule(number, &[guest, (Equals(0, 0), Allow)], Notify));
+    let tag = (Equals(1, *exempt::TAG as _), Fail(EPERM));
+    filter.rule(
+        libc::SYS_prlimit64,
+        &[guest, (NullPointer(2), Allow), tag, (Equals(0, 0), Allow)],
+        Fail(EPERM),
+    );
+    filter.rule(
+        libc::SYS_setpriority,
+        &[(AnyBit(0, !0), Fail(EPERM)), (Equals(1, 0), Allow)],
+        Fail(EPERM),
+    );
+    filter.rule(
+        libc::SYS_fcntl,
+        &[libc::F_SETOWN as u32, F_SETOWN_EX].map(|command| (Equals(1, command), Fail(EPERM))),
+        Allow,
+    );
+    let refused = INPUT_INJECTION_IOCTLS.iter().map(|code| *code as u32).chain(OTHER_IOCTLS);
+    filter.rule(
+        libc::SYS_ioctl,
+        &Vec::from_iter(refused.map(|code| (Equals(1, code), Fail(EPERM)))),
+        Allow,
+    );
+}

@@ -1,0 +1,235 @@
+//! Turns a backend's byte stream into a ready sandbox.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cofferdam_core::backend::{Info, Spec};
+use cofferdam_core::{Error, Result, Sandbox};
+use cofferdam_wire::{Config, Failure, Lane, OsBytes, Request, VERSION};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::channel::egress::{self, Setup};
+use crate::channel::{Channel, Closed, Phase, Purpose};
+use crate::isolation::WithDirectories;
+use crate::launch::Role;
+use crate::sandbox::GuestSandbox;
+use crate::supply::{self, MirroredVolume};
+use crate::work::Work;
+use crate::{Isolation, Launch, assessment, contained};
+
+/// A helper gets at least this long, however short the sandbox's own lifetime is.
+const SHORTEST_HELPER_LIFETIME: Duration = Duration::from_secs(3600);
+
+/// Keep the first frames small, so that a new guest need not allocate a large buffer.
+const SMALL_FRAME: usize = 30 << 10;
+
+/// Why there is no sandbox. Nothing of it is left.
+#[derive(Debug)]
+pub enum LaunchError {
+    /// The guest could not build the isolation. The backend may know a fix, or another way.
+    Isolation(Failure),
+    /// Something else has failed.
+    Other(Error),
+}
+
+impl fmt::Display for LaunchError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Isolation(failure) => formatter.write_str(&failure.message),
+            Self::Other(error) => error.fmt(formatter),
+        }
+    }
+}
+
+/// Ends a sandbox whose creation is abandoned.
+struct CloseOnDrop(Option<Arc<Channel>>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        if let Some(channel) = &self.0 {
+            channel.close(Closed::Destroyed);
+        }
+    }
+}
+
+/// Greets the guest at the other end of the byte stream, and copies in what the backend has not mounted.
+pub async fn connect(
+    spec: &Spec,
+    mut launch: Launch,
+    (reader, writer): (
+        impl AsyncRead + Send + Unpin + 'static,
+        impl AsyncWrite + Send + Unpin + 'static,
+    ),
+    isolation: impl Isolation + 'static,
+) -> Result<Box<dyn Sandbox>, LaunchError> {
+    // Saved layers still need the clone as their base after the sandbox has gone. The saved work removes it.
+    let clone_for_saved_work = launch.clone.take_if(|_| !launch.layers.is_empty());
+    let mut directories = std::mem::take(&mut launch.temporary);
+    directories.extend(launch.clone.take());
+    let mut isolation = WithDirectories { isolation, directories };
+
+    let prepared = if launch.role == Role::Loader { Ok(None) } else { egress::prepare(spec).await };
+    let (gateway, setup) = match prepared {
+        Ok(prepared) => prepared.unzip(),
+        Err(error) => {
+            drop((reader, writer));
+            // The first error is the one that the caller can act on.
+            isolation.tear_down().await.ok();
+            return Err(LaunchError::Other(error));
+        }
+    };
+    let config = guest_config(spec, &launch, setup.as_ref());
+    let channel = Channel::start(
+        Box::new(reader),
+        Box::new(writer),
+        Box::new(isolation),
+        gateway.clone(),
+        config.lifetime,
+    );
+    if let Some(timeout) = launch.contained.as_ref().and_then(|plan| plan.silence_timeout) {
+        tokio::spawn(channel.clone().keep_alive(timeout));
+    }
+    let mut guard = CloseOnDrop(Some(channel.clone()));
+    merge_env_and_files(spec, &mut launch, setup);
+    let (work, mirrored) = start_with_work(spec, &channel, config, &mut launch).await?;
+
+    let hidden = launch.placement.workspace().map(|workspace| workspace.secrets().to_vec());
+    let info = Info::new(spec, std::mem::take(&mut launch.enforcement))
+        .with_hidden(hidden.unwrap_or_default())
+        .with_volumes()
+        .with_saved_work()
+        .with_end_signal(channel.end_signal())
+        .with_gateway(gateway.is_some())
+        .with_notes(std::mem::take(&mut launch.notes));
+    // From here on, dropping the sandbox ends it.
+    guard.0 = None;
+    if let Some(clone) = clone_for_saved_work {
+        clone.keep();
+    }
+    Ok(Box::new(GuestSandbox::new(spec, info, channel, launch, gateway, work, mirrored)))
+}
+
+fn guest_config(spec: &Spec, launch: &Launch, setup: Option<&Setup>) -> Config {
+    let limits = spec.limits();
+    let mut lifetime = limits.lifetime();
+    if launch.role != Role::Sandbox {
+        lifetime = lifetime.max(SHORTEST_HELPER_LIFETIME);
+    }
+    Config {
+        workspace: OsBytes::new(spec.workspace().path()),
+        memory: limits.memory().as_u64(),
+        disk: limits.disk().as_u64(),
+        processes: limits.processes(),
+        lifetime,
+        gateway: setup.map(|setup| setup.addresses.clone()),
+        contained: launch.contained.clone(),
+    }
+}
+
+/// Adds the gateway's variables and files, and the caller's variables, to the backend's.
+fn merge_env_and_files(spec: &Spec, launch: &mut Launch, setup: Option<Setup>) {
+    let Launch { env, files, role, .. } = launch;
+    for (name, value) in setup.iter().flat_map(|setup| &setup.env) {
+        env.insert(name.into(), value.into());
+    }
+    if *role == Role::Sandbox {
+        for (name, value) in spec.env() {
+            let merged = match env.get(name) {
+                // A caller who sets the JVM's heap size must not lose the gateway's trust store.
+                Some(ours) if name == "JAVA_TOOL_OPTIONS" && setup.is_some() => {
+                    [ours, value].join(OsStr::new(" "))
+                }
+                _ => value.into(),
+            };
+            env.insert(name.into(), merged);
+        }
+    }
+    let Some(setup) = setup else { return };
+    let directory = |name: &str| env.get(OsStr::new(name)).map(PathBuf::from);
+    let cargo_home = directory("CARGO_HOME").or_else(|| Some(directory("HOME")?.join(".cargo")));
+    if let Some((home, config)) = cargo_home.zip(setup.cargo_config) {
+        files.push((home.join("config.toml"), config.into()));
+    }
+    files.extend(setup.files.into_iter().map(|(path, content)| (path.into(), content)));
+}
+
+/// Starts the guest, and meanwhile writes down the base of its work. If either fails, both are undone.
+async fn start_with_work(
+    spec: &Spec,
+    channel: &Arc<Channel>,
+    config: Config,
+    launch: &mut Launch,
+) -> Result<(Work, Vec<MirroredVolume>), LaunchError> {
+    let beginning = Work::begin(spec, channel, launch);
+    let (work, started) = tokio::join!(beginning, start(spec, channel, config, launch));
+    let (work, error) = match (work, started) {
+        (Ok(work), Ok(mirrored)) => match work.note_supplied().await {
+            Ok(()) => return Ok((work, mirrored)),
+            Err(error) => (Some(work), error),
+        },
+        (Ok(work), Err(error)) => (Some(work), error),
+        (Err(_), Err(error)) | (Err(error), Ok(_)) => (None, error),
+    };
+    channel.close(Closed::Destroyed);
+    channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await;
+    if let Some(work) = work {
+        work.abandon().await;
+    }
+    Err(match channel.closed() {
+        Some(Closed::Failed(failure)) => LaunchError::Isolation(failure),
+        _ => LaunchError::Other(error),
+    })
+}
+
+async fn start(
+    spec: &Spec,
+    channel: &Arc<Channel>,
+    config: Config,
+    launch: &mut Launch,
+) -> Result<Vec<MirroredVolume>> {
+    channel.send_control(&Request::Hello(VERSION))?;
+    channel.send_control(&Request::Configure(config))?;
+    write_files(channel, std::mem::take(&mut launch.files)).await?;
+    if let Phase::Gone(_) = channel.reaches(|phase| !matches!(phase, Phase::Starting)).await {
+        return Err(channel.closed().unwrap_or(Closed::Destroyed).into());
+    }
+    if let Some(plan) = &launch.contained {
+        let found =
+            channel.findings().ok_or_else(|| channel.breach("it did not say what it found"))?;
+        launch.enforcement = assessment::combine(&found, plan, spec.limits(), &launch.enforcement);
+        let reported =
+            found.env.iter().map(|(name, value)| (name.as_path().into(), value.as_path().into()));
+        let of_image = std::mem::take(&mut launch.image_env).into_iter().chain(reported);
+        contained::inherit_env(&mut launch.env, of_image);
+        // Isolation that the caller does not accept must not receive any of the caller's files.
+        if launch.role != Role::SetUp {
+            spec.accepts(&launch.enforcement)?;
+        }
+    }
+    if let Some(workspace) = launch.placement.workspace() {
+        workspace.wait_until_edits_show().await;
+    }
+    supply::supply(spec, channel, launch).await
+}
+
+/// All files are sent before any answer is awaited, so that they arrive with the guest's start.
+async fn write_files(channel: &Arc<Channel>, files: Vec<(PathBuf, Vec<u8>)>) -> Result<()> {
+    let mut streams = Vec::new();
+    for (path, content) in files {
+        let mut stream =
+            channel.open(&Request::Write(OsBytes::new(&path)), Purpose("write", path))?;
+        for piece in content.chunks(SMALL_FRAME) {
+            stream.send(Lane::Content, piece).await?;
+        }
+        stream.outgoing.message(&Request::EndOfInput);
+        streams.push(stream);
+    }
+    for mut stream in streams {
+        stream.done().await?;
+    }
+    channel.forget_bytes_in();
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! Generates the files in a sandbox's `/etc`, for every backend.
+
+use std::fmt;
+
+use cofferdam_wire::NAME_SERVER;
+use cofferdam_wire::namespaces::SANDBOX_ID;
+
+/// The name of the sandbox's user and group.
+pub const USER: &str = "sandbox";
+/// That user's home directory.
+pub const HOME: &str = "/home/sandbox";
+/// The sandbox's host name.
+pub const HOSTNAME: &str = "cofferdam";
+/// The file of further patterns for git to ignore. Every backend can write it after the start.
+pub const GIT_IGNORE: &str = "/dev/shm/.cofferdam/gitignore";
+
+/// The variables that describe the sandbox's user.
+pub const USER_VARIABLES: [(&str, &str); 5] = [
+    ("HOME", HOME),
+    ("USER", USER),
+    ("LOGNAME", USER),
+    ("SHELL", "/bin/sh"),
+    // A git that was built from source would look elsewhere.
+    ("GIT_CONFIG_SYSTEM", "/etc/gitconfig"),
+];
+
+/// The files that [`Etc::account_files`] extends, in its order.
+pub const ACCOUNT_FILES: [&str; 3] = ["/etc/passwd", "/etc/group", "/etc/gitconfig"];
+
+const SYSTEM_USERS: &str = "root:x:0:0:root:/root:/bin/false\nnobody:x:65534:65534::/:/bin/false\n";
+const SYSTEM_GROUPS: &str = "root:x:0:\nnogroup:x:65534:\n";
+
+/// A file's absolute path, and its content.
+pub type EtcFile = (&'static str, String);
+
+/// A user id and a group id. It is displayed as `uid:gid`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct User {
+    /// The user id.
+    pub uid: u32,
+    /// The group id.
+    pub gid: u32,
+}
+
+impl User {
+    /// The ids that a sandbox has unless its backend needs others.
+    pub const SANDBOX: Self = Self { uid: SANDBOX_ID, gid: SANDBOX_ID };
+    /// The ids of root.
+    pub const ROOT: Self = Self { uid: 0, gid: 0 };
+}
+
+impl fmt::Display for User {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}:{}", self.uid, self.gid)
+    }
+}
+
+/// What the generated files depend on.
+#[derive(Debug, Clone, Copy)]
+pub struct Etc<'a> {
+    /// Whom commands run as.
+    pub user: User,
+    /// The file of further patterns for git to ignore.
+    pub git_ignore: &'a str,
+}
+
+impl Default for Etc<'_> {
+    fn default() -> Self {
+        Self { user: User::SANDBOX, git_ignore: GIT_IGNORE }
+    }
+}
+
+impl Etc<'_> {
+    /// Adds the sandbox's user to what an image has in its [`ACCOUNT_FILES`].
+    pub fn account_files(&self, [users, groups, git]: [&str; 3]) -> [EtcFile; 3] {
+        // The sandbox's entry comes first, so that it names the id even if another user has that too.
+        let users = format!("{USER}:x:{}:{USER}:{HOME}:/bin/sh\n{users}", self.user);
+        // A group of the image's keeps its name.
+        let mut groups = groups.trim().to_owned();
+        if !groups.is_empty() {
+            groups.push('\n');
+        }
+        groups += &format!("{USER}:x:{}:\n", self.user.gid);
+        let [users_path, groups_path, git_path] = ACCOUNT_FILES;
+        [(users_path, users), (groups_path, groups), (git_path, self.git_config() + git)]
+    }
+
+    /// The [`ACCOUNT_FILES`] for a sandbox that has no image, or cannot read those of its image.
+    pub fn own_account_files(&self) -> [EtcFile; 3] {
+        self.account_files([SYSTEM_USERS, SYSTEM_GROUPS, ""])
+    }
+
+    /// git's configuration. Inodes and owners differ from the host's, so without `checkStat` git would
+    /// read every file again.
+    pub fn git_config(&self) -> String {
+        format!(
+            "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n\texcludesFile = {}\n\
+             [user]\n\tname = cofferdam sandbox\n\temail = sandbox@cofferdam.invalid\n",
+            self.git_ignore
+        )
+    }
+}
+
+/// `/etc/hosts`.
+pub fn hosts() -> EtcFile {
+    ("/etc/hosts", format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 ip6-localhost\n"))
+}
+
+/// `/etc/resolv.conf`, which names the guest as the name server.
+pub fn resolv_conf() -> EtcFile {
+    ("/etc/resolv.conf", format!("nameserver {NAME_SERVER}\n"))
+}
+
+/// All the files on names, for a sandbox that has no image. Without a gateway, nothing answers DNS.
+pub fn name_files(has_gateway: bool) -> Vec<EtcFile> {
+    let sources = if has_gateway { "files dns" } else { "files" };
+    let mut files = vec![
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        ("/etc/nsswitch.conf", format!("passwd: files\ngroup: files\nhosts: {sources}\n")),
+        hosts(),
+    ];
+    if has_gateway {
+        files.push(resolv_conf());
+    }
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sandboxs_user_names_its_id_and_the_images_entries_stay() {
+        let etc = Etc { user: User { uid: 501, gid: 20 }, ..Etc::default() };
+        let [users, groups, git] =
+            etc.account_files(["app:x:501:20::/:\n", "staff:x:20:", "[own]"]);
+        assert_eq!(users.1, "sandbox:x:501:20:sandbox:/home/sandbox:/bin/sh\napp:x:501:20::/:\n");
+        assert_eq!(groups.1, "staff:x:20:\nsandbox:x:20:\n");
+        assert!(git.1.ends_with("invalid\n[own]"));
+    }
+}

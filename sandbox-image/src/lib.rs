@@ -1,0 +1,19 @@
+//! What a sandbox's root file system is made of: the guest's executable, the files in `/etc`, and
+//! OCI images. It may use the core, wire, guest and leftovers crates.
+//!
+//! This crate serves cofferdam's own backends, and changes with them.
+//!
+//! ```
+//! assert!(cofferdam_image::GUEST.starts_with(b"\x7fELF"));
+//! ```
+#![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "oci")]
+pub mod cache;
+pub mod etc;
+mod guest;
+#[cfg(feature = "oci")]
+pub mod oci;
+
+pub use guest::{ARCHITECTURE, GUEST, GUEST_DIGEST, GUEST_PATH, guest_command};

@@ -1,0 +1,24 @@
+//! Names directories, cgroups and containers after the process that owns them, so that what a dead
+//! process left behind can be told from what a live one uses. It may use only the core crate.
+//!
+//! This crate serves cofferdam's other crates, and changes with them.
+//!
+//! ```
+//! use cofferdam_leftovers::{OwnedDirectory, abandoned_in};
+//!
+//! let parent = tempfile::tempdir()?;
+//! let directory = OwnedDirectory::new(parent.path(), "example")?;
+//! assert!(directory.path().is_dir());
+//! assert!(abandoned_in(parent.path()).is_empty(), "its owner is alive");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
+
+mod directory;
+mod locations;
+mod owner;
+
+pub use directory::{LEASE, OwnedDirectory, abandoned_in, has_label, is_own, remove_tree};
+pub use locations::{runtime_directories, temporary_directory};
+pub use owner::{is_alive, name, owner};

@@ -1,0 +1,120 @@
+//! Starts the guest from memory, and waits for it to have cleared everything away.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream as StdStream;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use cofferdam_core::{Error, Result, async_trait};
+use cofferdam_host::wire::namespaces::NamespacePlan;
+use cofferdam_host::{Isolation, wire};
+use cofferdam_image::guest_command;
+use rustix::net::SendFlags;
+use rustix::net::sockopt::set_socket_send_buffer_size;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+
+/// The guest's first process, which stays outside the isolation. It ends when the channel does.
+pub(crate) struct Supervisor {
+    channel: StdStream,
+    isolation: SupervisorProcess,
+}
+
+pub(crate) struct SupervisorProcess {
+    process: Option<Child>,
+    /// The supervisor removes these directories and cgroups. If it was killed, we do.
+    directories: Vec<PathBuf>,
+    cgroups: Vec<PathBuf>,
+}
+
+impl Supervisor {
+    pub(crate) fn start(argument: Option<&str>) -> Result<Self> {
+        let start = || -> io::Result<_> {
+            let (channel, theirs) = StdStream::pair()?;
+            // Room for a few whole frames, or for all of a gateway's trust files.
+            for end in [&channel, &theirs] {
+                set_socket_send_buffer_size(end, 512 << 10).ok();
+            }
+            let process = Command::from(guest_command()?)
+                .args(argument)
+                .stdin(OwnedFd::from(theirs))
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()?;
+            Ok(Self {
+                channel,
+                isolation: SupervisorProcess {
+                    process: Some(process),
+                    directories: Vec::new(),
+                    cgroups: Vec::new(),
+                },
+            })
+        };
+        start().map_err(|error| Error::Unavailable {
+            reason: format!("cannot start the guest: {error}"),
+            fix: "it needs /proc, free descriptors and processes, and vm.memfd_noexec below 2"
+                .into(),
+        })
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.isolation.process.as_ref().and_then(Child::id).unwrap_or_default()
+    }
+
+    /// If sending fails, the supervisor has, and its reason is waiting on the channel.
+    pub(crate) fn send_plan(&mut self, plan: &NamespacePlan) {
+        let directories =
+            plan.temporary.iter().chain([&plan.scratch]).map(|path| path.as_path().into());
+        self.isolation.directories = directories.collect();
+        self.isolation.cgroups =
+            plan.cgroups.iter().map(|group| group.path.as_path().into()).collect();
+        rustix::net::send(&self.channel, &wire::encode_plan(plan), SendFlags::NOSIGNAL).ok();
+    }
+
+    /// A directory to remove if the supervisor has not.
+    pub(crate) fn remove_if_killed(&mut self, directory: PathBuf) {
+        self.isolation.directories.push(directory);
+    }
+
+    /// The last of what precedes the frames.
+    pub(crate) async fn send_last(
+        self,
+        encoded_plan: Vec<u8>,
+    ) -> Result<(UnixStream, SupervisorProcess)> {
+        let channel =
+            self.channel.set_nonblocking(true).and_then(|()| UnixStream::from_std(self.channel));
+        let mut channel = channel.map_err(|error| Error::Other(error.into()))?;
+        // If this fails, the supervisor has, and its reason is waiting on the channel.
+        channel.write_all(&encoded_plan).await.ok();
+        Ok((channel, self.isolation))
+    }
+
+    /// Waits until what it has built so far is gone.
+    pub(crate) async fn abandon(mut self) {
+        self.channel.shutdown(Shutdown::Both).ok();
+        self.isolation.tear_down().await.ok();
+    }
+}
+
+#[async_trait]
+impl Isolation for SupervisorProcess {
+    async fn tear_down(&mut self) -> Result<()> {
+        let Some(mut process) = self.process.take() else { return Ok(()) };
+        if let Some(output) = &mut process.stdout
+            && output.read_u8().await.is_ok()
+        {
+            tokio::spawn(async move { process.wait().await });
+            return Ok(());
+        }
+        process.wait().await.ok();
+        let directories = std::mem::take(&mut self.directories);
+        let cgroups = std::mem::take(&mut self.cgroups);
+        let clearing = tokio::task::spawn_blocking(move || {
+            crate::scratch::clear_leftovers(&directories, &cgroups)
+        });
+        clearing.await.map_err(|error| Error::Other(error.into()))?
+    }
+}

@@ -1,0 +1,127 @@
+//! A private directory of named things, each a directory with a versioned JSON file.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use cofferdam_core::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+
+pub(crate) const VERSION: u64 = 1;
+const LARGEST_FILE: u64 = 256 << 20;
+
+#[derive(Debug, Clone)]
+pub(crate) struct NamedStore {
+    root: PathBuf,
+    /// The JSON file of each thing.
+    file: &'static str,
+}
+
+impl NamedStore {
+    pub(crate) fn open(root: &Path, file: &'static str) -> Result<Self> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(root);
+        let root = made
+            .and_then(|()| root.canonicalize())
+            .map_err(|error| Error::io("open the store", root, error))?;
+        Ok(Self { root, file })
+    }
+
+    pub(crate) fn place(&self, name: &str) -> Result<PathBuf> {
+        let is_plain =
+            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        if is_plain && (1..=128).contains(&name.len()) && !name.starts_with(['.', '-']) {
+            return Ok(self.root.join(name));
+        }
+        let reason = format!(
+            "\"{name:.140}\" must be up to 128 letters, digits, dots, dashes and underscores, and not begin with a dot or a dash"
+        );
+        Err(Error::invalid("name", reason))
+    }
+
+    pub(crate) fn names(&self) -> Result<Vec<String>> {
+        let entries = self.root.read_dir().map_err(|error| Error::io("list", &self.root, error))?;
+        let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let mut names = Vec::from_iter(
+            names.filter(|name| self.place(name).is_ok_and(|place| place.join(self.file).exists())),
+        );
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// A directory with no name yet, that other users cannot enter.
+    pub(crate) fn draft(&self) -> Result<TempDir> {
+        let made = tempfile::Builder::new()
+            .prefix(".draft-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir_in(&self.root);
+        made.map_err(|error| Error::io("write to", &self.root, error))
+    }
+
+    /// Gives a draft its name, all at once. Nothing is ever replaced.
+    pub(crate) fn publish(
+        &self,
+        draft: TempDir,
+        name: &str,
+        description: &impl Serialize,
+    ) -> Result<()> {
+        self.write(draft.path(), description)?;
+        let place = self.place(name)?;
+        fs::rename(draft.path(), &place).map(|()| drop(draft.keep())).map_err(|error| {
+            match error.kind() {
+                ErrorKind::DirectoryNotEmpty => {
+                    Error::io("create", place, ErrorKind::AlreadyExists)
+                }
+                _ => Error::io("create", place, error),
+            }
+        })
+    }
+
+    pub(crate) fn write(&self, place: &Path, description: &impl Serialize) -> Result<()> {
+        let write = || -> io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(place)?;
+            file.write_all(&[serde_json::to_vec_pretty(description)?, b"\n".into()].concat())?;
+            file.as_file().sync_all()?;
+            Ok(file.persist(place.join(self.file)).map(drop)?)
+        };
+        write().map_err(|error| Error::io("write", place.join(self.file), error))
+    }
+
+    /// Also returns the file's bytes.
+    pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<(T, Vec<u8>)> {
+        let (path, mut bytes) = (self.place(name)?.join(self.file), Vec::new());
+        File::open(&path)
+            .and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes))
+            .map_err(|error| Error::io("read", &path, error))?;
+        let bad = |cause: &dyn std::fmt::Display| {
+            Error::invalid("file", format!("{}: {cause}", path.display()))
+        };
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        match serde_json::from_slice::<serde_json::Value>(text).map_err(|error| bad(&error))?["version"].as_u64() {
+            Some(VERSION) => Ok((serde_json::from_slice(text).map_err(|error| bad(&error))?, bytes)),
+            Some(other) => Err(bad(&format_args!("it has version {other}, and this release reads {VERSION}; upgrade cofferdam"))),
+            None => Err(bad(&"its version is missing, or is no whole number")),
+        }
+    }
+
+    /// It loses its name first, so that nobody finds half of it.
+    pub(crate) fn remove(&self, name: &str) -> Result<()> {
+        let (place, bin) = (self.place(name)?, self.draft()?);
+        let remove = || {
+            place.join(self.file).metadata()?;
+            fs::rename(&place, bin.path())?;
+            // A sandbox may have left directories that cannot be written.
+            let mut pending = vec![bin.path().to_owned()];
+            while let Some(directory) = pending.pop() {
+                fs::set_permissions(&directory, PermissionsExt::from_mode(0o700))?;
+                for entry in directory.read_dir()?.flatten() {
+                    pending.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+                }
+            }
+            bin.close()
+        };
+        remove().map_err(|error| Error::io("remove", place, error))
+    }
+}

@@ -1,0 +1,139 @@
+//! The plan of isolation by namespaces: drawn up by the process backend, built by the guest.
+//!
+//! It precedes all frames on the channel, in two parts, each after its length as a little-endian
+//! `u32`: the [`NamespacePlan`], and then the file system as a list of [`Item`]s, in the order to build it.
+//! The guest starts on the first while the host is still working out the second.
+//!
+//! When nothing of the sandbox is left, the guest's first process writes a byte to its output.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Limit, OsBytes};
+
+/// The largest part. The items can hold a git index.
+pub const MAX_PLAN: usize = 512 << 20;
+
+/// The user and group id of everything inside.
+pub const SANDBOX_ID: u32 = 1000;
+
+/// All of the isolation but its file system.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamespacePlan {
+    /// The host user and group to become. Set when root starts the sandbox.
+    pub host_id: Option<u32>,
+    /// The sandbox's host name.
+    pub hostname: String,
+    /// A directory to create for all that the sandbox writes, and to remove at the end.
+    pub scratch: OsBytes,
+    /// Other host directories to remove at the end.
+    pub temporary: Vec<OsBytes>,
+    /// Control groups to create, join and remove.
+    pub cgroups: Vec<Cgroup>,
+    /// The processors to run on; all of them if empty.
+    pub cpus: Vec<u32>,
+    /// Whether `cpus` is the only limit on processor time, so that it must be watched.
+    pub watch_cpus: bool,
+    /// The most threads, counting each process as one.
+    pub threads: u64,
+    /// The size of `/dev/shm`, in bytes.
+    pub shared_memory: u64,
+    /// Whether to apply Landlock.
+    pub landlock: bool,
+    /// Whether each program that a command starts waits for the host's verdict.
+    pub watch_execs: bool,
+    /// Whether the sandbox has a gateway, so that the guest must listen on low ports.
+    pub has_gateway: bool,
+    /// Whether connections to an address go to the gateway, and not only those to a name.
+    pub watch_connects: bool,
+}
+
+/// One control group.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cgroup {
+    /// The directory to create.
+    pub path: OsBytes,
+    /// Whether it is on the version 2 hierarchy.
+    pub unified: bool,
+    /// Files to write, and their values, in order.
+    pub settings: Vec<(String, String)>,
+    /// Files that count how often a limit was hit: the limit, the file and the key in it.
+    pub counters: Vec<(Limit, String, String)>,
+}
+
+/// One path of the sandbox's file system.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Item {
+    /// The absolute path inside.
+    pub path: OsBytes,
+    /// What stands there.
+    pub node: Node,
+}
+
+/// What an [`Item`] is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Node {
+    /// An empty directory.
+    Directory,
+    /// A file with this content.
+    File(Vec<u8>),
+    /// A link to this target.
+    Symlink(OsBytes),
+    /// A host directory that every user can reach, read-only.
+    SystemDirectory(OsBytes),
+    /// A host file that every user can reach, read-only.
+    SystemFile(OsBytes),
+    /// An empty, writable directory on the scratch disk.
+    Scratch,
+    /// A host directory that is reached with the caller's rights.
+    Tree(Tree),
+    /// Covers a file or directory, which an earlier item showed, with an unreadable one.
+    Mask,
+    /// Covers a file, which an earlier item showed, with a read-only one of this content.
+    Cover(Vec<u8>),
+    /// Keeps a path, which an earlier item showed, from being renamed or removed.
+    Pin {
+        /// Whether it also becomes read-only.
+        read_only: bool,
+    },
+    /// Spares what the sandbox writes to an earlier item of this path, when all else is removed.
+    Keep(Keep),
+}
+
+/// What becomes of a directory that holds the sandbox's work.
+///
+/// While the directory is in the scratch directory, a link beside it, with its name and
+/// [`KEEP_SUFFIX`], leads to `record`. That tells anybody who clears away leftovers to spare it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keep {
+    /// The host directory that describes the work. If it does not exist, nothing is kept.
+    pub record: OsBytes,
+    /// Where to move the directory. It stays where it is if this is absent or on another file system.
+    pub destination: Option<OsBytes>,
+}
+
+/// See [`Keep`].
+pub const KEEP_SUFFIX: &str = ".keep";
+
+/// A host directory shown inside.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree {
+    /// The directory on the host.
+    pub source: OsBytes,
+    /// The user and group whose files become the sandbox's. Only root can ask for this.
+    pub owner: Option<(u32, u32)>,
+    /// Whether it can be written. With a layer, writes go to the scratch disk.
+    pub writable: bool,
+    /// Whether this is the workspace.
+    pub workspace: bool,
+    /// Edits to lay over it. If present, even if empty, the host directory is never written.
+    pub layer: Option<Vec<Edit>>,
+}
+
+/// One difference between a host directory and what the sandbox sees of it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edit {
+    /// Relative to the tree.
+    pub path: OsBytes,
+    /// What the file holds instead. If absent, the path does not exist.
+    pub content: Option<Vec<u8>>,
+}
