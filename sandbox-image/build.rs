@@ -49,7 +49,8 @@ fn watch(path: &Path) {
 }
 
 fn build(out: &Path) -> Result<PathBuf> {
-    let (package, target) = (out.join("package"), env::var("TARGET")?);
+    let package = out.join("package");
+    let target = env::var("TARGET")?;
     write_package(&package, out)?;
 
     let mut cargo = Command::new(env::var("CARGO")?);
@@ -84,7 +85,8 @@ fn build(out: &Path) -> Result<PathBuf> {
 }
 
 fn write_package(package: &Path, out: &Path) -> Result<()> {
-    let (guest, wire) = (env::var("DEP_COFFERDAM_GUEST_DIR")?, env::var("DEP_COFFERDAM_WIRE_DIR")?);
+    let guest = env::var("DEP_COFFERDAM_GUEST_DIR")?;
+    let wire = env::var("DEP_COFFERDAM_WIRE_DIR")?;
     for source in [&guest, &wire] {
         watch(&Path::new(source).join("src"));
         watch(&Path::new(source).join("Cargo.toml"));

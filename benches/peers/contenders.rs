@@ -39,9 +39,9 @@ impl Bench {
         for number in 0..directories {
             let directory = root.join(format!("{}/{}", number / 50, number % 50));
             fs::create_dir_all(&directory).unwrap();
-            (0..files_in_each).for_each(|file| {
+            for file in 0..files_in_each {
                 fs::write(directory.join(format!("file-{file}.txt")), "").unwrap()
-            });
+            }
         }
         root
     }

@@ -21,10 +21,8 @@ fn cli(arguments: &str) -> Program {
 pub(crate) fn start(bench: &Bench) {
     let Some(image) = busybox("", &[]) else { return };
     let builder = SandboxBuilder::new(DockerBackend::new(&image));
-    let (pool, work) = (
-        bench.runtime.block_on(async { Pool::new(builder.clone(), 1) }).unwrap(),
-        bench.workspace("small", 2, 10),
-    );
+    let pool = bench.runtime.block_on(async { Pool::new(builder.clone(), 1) }).unwrap();
+    let work = bench.workspace("small", 2, 10);
     // Nobody else is timed while the pool refills.
     let refill = || {
         bench.runtime.block_on(async {
@@ -99,7 +97,8 @@ pub(crate) fn live(bench: &Bench) {
         &[],
     );
 
-    let (tree, number) = (bench.workspace("copied", 200, 50), std::cell::Cell::new(0));
+    let tree = bench.workspace("copied", 200, 50);
+    let number = std::cell::Cell::new(0);
     let target = || format!("/workspace/{}", number.replace(number.get() + 1));
     let [ours, theirs] = medians(
         7,

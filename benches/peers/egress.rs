@@ -23,7 +23,9 @@ struct Stage {
 
 impl Stage {
     fn set() -> Option<Self> {
-        let (site, [tinyproxy], port) = (Site::start()?, programs(["tinyproxy"])?, free_port());
+        let site = Site::start()?;
+        let [tinyproxy] = programs(["tinyproxy"])?;
+        let port = free_port();
         let settings =
             format!(r"printf 'Port {port}\nListen 127.0.0.1\nLogLevel Error\n' > proxy.conf");
         site.prepare(&format!(

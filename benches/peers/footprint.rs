@@ -35,8 +35,8 @@ pub(crate) fn idle(bench: &Bench) {
     let earlier = children("self");
     let sandbox = bench.create(&bench.workspace("small", 2, 10));
     bench.exec(&*sandbox, cofferdam::Command::new("true"));
-    let mut processes =
-        Vec::from_iter(children("self").into_iter().filter(|pid| !earlier.contains(pid)));
+    let mut processes: Vec<_> =
+        children("self").into_iter().filter(|pid| !earlier.contains(pid)).collect();
     processes.extend(children(&processes[0]));
     assert_eq!(processes.len(), 2);
 

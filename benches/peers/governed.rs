@@ -29,8 +29,9 @@ pub(crate) fn decide(_: &Bench) {
     });
     let thousand = |rules: &Rules| {
         timed(|| {
-            (0..1000)
-                .for_each(|_| assert_eq!(rules.decide(black_box(&action)).verdict(), Verdict::Ask))
+            for _ in 0..1000 {
+                assert_eq!(rules.decide(black_box(&action)).verdict(), Verdict::Ask);
+            }
         })
     };
     let [many, few] = medians(101, [&mut || thousand(&many), &mut || thousand(&few)]);
@@ -103,15 +104,15 @@ pub(crate) fn verify(bench: &Bench) {
     let sink = JsonlSink::open(work.join("log")).unwrap();
     let mut record =
         AuditRecord::new(&Identity::new("agent", "task").unwrap(), "exec", Outcome::Started);
-    (record.command, record.rule) = (
-        Some("/usr/bin/cc -O2 -c src/main.c -o build/main.o".into()),
-        Some("commands.default".into()),
-    );
+    record.command = Some("/usr/bin/cc -O2 -c src/main.c -o build/main.o".into());
+    record.rule = Some("commands.default".into());
     record.details.extend(
         [("directory", "/workspace".into()), ("parent", 2.into()), ("pid", 3.into())]
             .map(|(key, value)| (key.into(), value)),
     );
-    (0..1_000_000).for_each(|_| bench.runtime.block_on(sink.record(&record)).unwrap());
+    for _ in 0..1_000_000 {
+        bench.runtime.block_on(sink.record(&record)).unwrap();
+    }
 
     let mut peak = 0.0;
     let mut verify = || {

@@ -41,10 +41,12 @@ pub(crate) fn start_and_live(bench: &Bench) {
 
     let mut spec = namespace.pod(&*sandbox)["spec"].take();
     bench.runtime.block_on(sandbox.destroy()).unwrap();
-    (spec["nodeName"], spec["containers"][0]["command"]) = (json!(null), json!(["true"]));
+    spec["nodeName"] = json!(null);
+    spec["containers"][0]["command"] = json!(["true"]);
     spec["initContainers"][0]["stdin"] = json!(false);
     spec["containers"][0]["stdin"] = json!(false);
-    let (overrides, mut count) = (json!({ "spec": spec }).to_string(), 0);
+    let overrides = json!({ "spec": spec }).to_string();
+    let mut count = 0;
     let once = || {
         let sandbox = bench.runtime.block_on(builder.create()).unwrap();
         bench.exec(&*sandbox, Command::new("true"));

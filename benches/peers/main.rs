@@ -101,7 +101,8 @@ fn start(bench: &Bench) {
             &mut || bench.sandlock(&work, &["true"]).and_then(|mut peer| timed(|| run(&mut peer))),
         ],
     );
-    let (peer, others) = (("bubblewrap", bubblewrap), [("sandlock", sandlock)]);
+    let peer = ("bubblewrap", bubblewrap);
+    let others = [("sandlock", sandlock)];
     compare("`cofferdam run -- true`", cli, peer, Target::AtMost(0.7), &others);
     compare("library: create, run `true`, destroy", library, peer, Target::AtMost(0.5), &others);
 
@@ -136,9 +137,15 @@ fn churn() {
     let names: Vec<_> = (0..5000).map(|number| format!("churn/{number}")).collect();
     let took = timed(|| {
         fs::create_dir("churn").unwrap();
-        names.iter().for_each(|name| fs::write(name, [b'x'; 1024]).unwrap());
-        names.iter().for_each(|name| assert_eq!(fs::read(name).unwrap().len(), 1024));
-        names.iter().for_each(|name| fs::remove_file(name).unwrap());
+        for name in names.iter() {
+            fs::write(name, [b'x'; 1024]).unwrap();
+        }
+        for name in names.iter() {
+            assert_eq!(fs::read(name).unwrap().len(), 1024);
+        }
+        for name in names.iter() {
+            fs::remove_file(name).unwrap();
+        }
         fs::remove_dir("churn").unwrap();
     });
     print!("{}", took.unwrap());
@@ -176,7 +183,8 @@ fn files(bench: &Bench) {
 }
 
 fn large(bench: &Bench) {
-    let (small, large) = (bench.workspace("small", 2, 10), bench.workspace("large", 2000, 50));
+    let small = bench.workspace("small", 2, 10);
+    let large = bench.workspace("large", 2000, 50);
     let edited = bench.create(&large);
     bench.exec(&*edited, Command::shell("echo more >> 0/7/file-7.txt"));
     let find = |directory: &Path| run(std::process::Command::new("find").arg(directory));
@@ -206,7 +214,8 @@ fn large(bench: &Bench) {
 
 fn fork(bench: &Bench) {
     let large = bench.workspace("large", 2000, 50);
-    let (parent, copy) = (bench.create(&large), large.with_file_name("copy"));
+    let parent = bench.create(&large);
+    let copy = large.with_file_name("copy");
     bench.exec(
         &*parent,
         Command::shell("for n in $(seq 10); do echo more >> 0/7/file-$n.txt; done"),
@@ -240,8 +249,9 @@ fn fork(bench: &Bench) {
 fn stream(bench: &Bench) {
     let sandbox = bench.create(&bench.workspace("small", 2, 10));
     let through_sandbox = async || {
-        let (mut child, mut total) =
-            (sandbox.spawn(Command::new(GIGABYTE[0]).args(&GIGABYTE[1..])).await.unwrap(), 0);
+        let mut child =
+            sandbox.spawn(Command::new(GIGABYTE[0]).args(&GIGABYTE[1..])).await.unwrap();
+        let mut total = 0;
         while let Event::Stdout(data) = child.next_event().await.unwrap() {
             total += data.len();
         }
@@ -253,8 +263,9 @@ fn stream(bench: &Bench) {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let (mut pipe, mut buffer, mut total) =
-            (child.stdout.take().unwrap(), vec![0; 128 << 10], 0);
+        let mut pipe = child.stdout.take().unwrap();
+        let mut buffer = vec![0; 128 << 10];
+        let mut total = 0;
         while let count @ 1.. = pipe.read(&mut buffer).unwrap() {
             total += count;
         }

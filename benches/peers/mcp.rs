@@ -13,7 +13,8 @@ pub(crate) fn call(bench: &Bench) {
     let mut server = bench.cli_with(&bench.workspace("small", 2, 10), "mcp --patch /dev/null", &[]);
     let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut input = server.stdin.take().unwrap();
-    let (mut replies, mut id) = (BufReader::new(server.stdout.take().unwrap()).lines(), 0);
+    let mut replies = BufReader::new(server.stdout.take().unwrap()).lines();
+    let mut id = 0;
     let mut send = |method: &str, params: Value| {
         let mut message = json!({ "jsonrpc": "2.0", "method": method, "params": params });
         let is_request = !method.starts_with("notifications/");

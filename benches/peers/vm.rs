@@ -18,11 +18,14 @@ const MACHINE: &str = "-machine microvm,acpi=on,rtc=on,pcie=off,usb=off -accel t
                        -nodefaults -no-user-config -display none -no-reboot -serial null -initrd initial";
 
 pub(crate) fn start(bench: &Bench) {
-    let (Some([qemu]), Some(directory)) = (programs(["test-qemu"]), busybox_root("")) else {
+    let Some([qemu]) = programs(["test-qemu"]) else {
         return;
     };
-    let (place, tools) =
-        (directory.path(), PathBuf::from(std::env::var_os("COFFERDAM_TOOLS").unwrap()));
+    let Some(directory) = busybox_root("") else {
+        return;
+    };
+    let place = directory.path();
+    let tools = PathBuf::from(std::env::var_os("COFFERDAM_TOOLS").unwrap());
     let kernel = on_host(&tools, "ls $PWD/debian/boot/vmlinuz-* | tail -n 1").trim().to_owned();
     let rate = on_host(
         place,

@@ -44,7 +44,8 @@ impl Request {
 pub(crate) fn serve(
     mut answer: impl FnMut(&Request) -> Result<Vec<u8>> + Send + 'static,
 ) -> Result<Mock> {
-    let (listener, (seen, requests)) = (TcpListener::bind("127.0.0.1:0")?, mpsc::channel());
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let (seen, requests) = mpsc::channel();
     let address = listener.local_addr()?;
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten() {

@@ -34,8 +34,9 @@ pub(crate) fn directory(files: &[(&str, &str)]) -> Result<TempDir> {
 pub(crate) fn on_host(directory: &Path, script: &str) -> Result<String> {
     let output =
         std::process::Command::new("sh").args(["-ec", script]).current_dir(directory).output()?;
-    match output.status.success() {
-        true => Ok(String::from_utf8(output.stdout)?),
-        false => Err(String::from_utf8_lossy(&output.stderr).into()),
+    if output.status.success() {
+        Ok(String::from_utf8(output.stdout)?)
+    } else {
+        Err(String::from_utf8_lossy(&output.stderr).into())
     }
 }

@@ -31,26 +31,31 @@ impl Model {
     pub(crate) fn stand_in(script: Vec<(&'static str, Value)>) -> Result<Self> {
         let mut script = script.into_iter().enumerate();
         let server = mock::serve(move |_| {
-            let calls = Vec::from_iter(script.next().map(|(id, (name, arguments))| {
-                let function = json!({ "name": name, "arguments": arguments.to_string() });
-                json!({ "id": id.to_string(), "type": "function", "function": function })
-            }));
+            let calls: Vec<_> = script
+                .next()
+                .map(|(id, (name, arguments))| {
+                    let function = json!({ "name": name, "arguments": arguments.to_string() });
+                    json!({ "id": id.to_string(), "type": "function", "function": function })
+                })
+                .into_iter()
+                .collect();
             mock::json(
                 json!({ "choices": [{ "message": { "role": "assistant", "tool_calls": calls } }] }),
             )
         })?;
-        let (name, url) = ("scripted stand-in".into(), format!("http://{}", server.address));
+        let name = "scripted stand-in".into();
+        let url = format!("http://{}", server.address);
         Ok(Self { name, url, key: String::new() })
     }
 
     /// Lets the model call tools until it stops. Returns what they replied.
     pub(crate) async fn work(&self, toolbox: &Toolbox, task: &str) -> Result<Vec<Reply>> {
-        let tools = Vec::from_iter(toolbox.definitions().iter().map(|tool| {
+        let tools: Vec<_> = toolbox.definitions().iter().map(|tool| {
             let function = json!({ "name": tool.name(), "description": tool.description(), "parameters": tool.schema() });
             json!({ "type": "function", "function": function })
-        }));
-        let (mut messages, mut replies) =
-            (vec![json!({ "role": "user", "content": task })], vec![]);
+        }).collect();
+        let mut messages = vec![json!({ "role": "user", "content": task })];
+        let mut replies = vec![];
         let client = reqwest::Client::new();
         for _ in 0..MOST_TURNS {
             let request =
@@ -79,8 +84,8 @@ impl Model {
     }
 
     async fn call(&self, toolbox: &Toolbox, function: &Value) -> Reply {
-        let (name, arguments) =
-            (function["name"].as_str().unwrap_or_default(), &function["arguments"]);
+        let name = function["name"].as_str().unwrap_or_default();
+        let arguments = &function["arguments"];
         let shown = cofferdam::text::printable;
         println!(
             "[{}] {}",
@@ -88,7 +93,9 @@ impl Model {
             shown(format!("{name} {}", arguments.as_str().unwrap_or_default()))
         );
         let reply = toolbox.call(name, arguments.clone()).await;
-        reply.text().lines().for_each(|line| println!("{}", shown(format!("    {line}"))));
+        for line in reply.text().lines() {
+            println!("{}", shown(format!("    {line}")));
+        }
         reply
     }
 }

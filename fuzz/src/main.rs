@@ -54,7 +54,7 @@ fn rules(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     // A path here would have it read the machine's own files.
     if let Ok(rules) = Rules::from_toml(&text.replace("extends", "#")) {
-        text.lines().take(8).for_each(|line| _ = rules.decide(&Action::run("kubectl", line.split([' ', '"']))));
+        for line in text.lines().take(8) { rules.decide(&Action::run("kubectl", line.split([' ', '"']))); }
         assert!(rules.fingerprint().is_some() && rules.limits().validate().is_ok());
     }
 }

@@ -51,7 +51,8 @@ impl Approver for TerminalApprover {
         if question.len() > LONGEST_QUESTION {
             return Err("the action is too long to show on a terminal".into());
         }
-        let (_turn, (withdrawn, _waiting)) = (TURN.lock().await, io::pipe()?);
+        let _turn = TURN.lock().await;
+        let (withdrawn, _waiting) = io::pipe()?;
         Ok(tokio::task::spawn_blocking(move || prompt(&question, &withdrawn)).await??)
     }
 }

@@ -70,10 +70,9 @@ impl Approver for WebhookApprover {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
         let id = http::unique_id()?;
         let mut question = json!({ "v": 1, "id": id, "sandbox": request.identity.sandbox().to_string(), "timeout_seconds": request.timeout.as_secs() });
-        request
-            .facts()
-            .into_iter()
-            .for_each(|(label, value)| question[label.replace(' ', "_")] = value.into());
+        for (label, value) in request.facts() {
+            question[label.replace(' ', "_")] = value.into();
+        }
         let question = question.to_string();
         loop {
             let now = UNIX_EPOCH.elapsed()?.as_secs();

@@ -38,8 +38,8 @@ impl Chain {
 
     /// Ends the body, and returns its digest.
     pub(crate) fn seal(&self, previous: &str, body: &mut Vec<u8>) -> String {
-        let (digest, name) =
-            (self.digest(previous, body), if self.is_keyed() { "hmac" } else { "hash" });
+        let digest = self.digest(previous, body);
+        let name = if self.is_keyed() { "hmac" } else { "hash" };
         body.extend(format!(",\"{name}\":\"{digest}\"}}\n").bytes());
         digest
     }

@@ -127,7 +127,9 @@ impl AuditSink for HttpSink {
                         let result = self
                             .post(batch.iter().flat_map(|queued| queued.line.clone()).collect())
                             .await;
-                        batch.into_iter().for_each(|queued| drop(queued.done.send(result.clone())));
+                        for queued in batch {
+                            drop(queued.done.send(result.clone()));
+                        }
                     }
                     tokio::task::yield_now().await;
                 }

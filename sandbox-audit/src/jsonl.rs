@@ -99,7 +99,8 @@ impl JsonlSink {
             seq: u64,
         }
         for window in [8 << 10, 1 << 20, 2 * LONGEST_LINE as u64] {
-            let (start, mut bytes) = (length.saturating_sub(window), Vec::new());
+            let start = length.saturating_sub(window);
+            let mut bytes = Vec::new();
             file.seek(SeekFrom::Start(start))
                 .and_then(|_| file.take(window).read_to_end(&mut bytes))?;
             let mut tail = Tail {

@@ -92,7 +92,8 @@ fn trouble(record: &AuditRecord) -> Option<Outcome> {
 
 /// Each program beneath the last one that its process, or else its parent, was running.
 fn process_tree(records: &[AuditRecord]) -> Vec<Row> {
-    let (mut children, mut roots) = (HashMap::<u64, Vec<&AuditRecord>>::new(), Vec::new());
+    let mut children = HashMap::<u64, Vec<&AuditRecord>>::new();
+    let mut roots = Vec::new();
     let mut running = HashMap::new();
     for record in records {
         let number = |key| record.details.get(key)?.as_u64();
@@ -108,7 +109,8 @@ fn process_tree(records: &[AuditRecord]) -> Vec<Row> {
             );
         }
     }
-    let (mut pending, mut rows) = (Vec::from_iter(roots.into_iter().rev()), Vec::new());
+    let mut pending: Vec<_> = roots.into_iter().rev().collect();
+    let mut rows = Vec::new();
     while let Some((depth, record)) = pending.pop() {
         let indent = if depth == 0 {
             String::new()

@@ -18,8 +18,8 @@ pub(crate) fn subject(record: &AuditRecord) -> String {
 
 pub(crate) fn usage(record: &AuditRecord) -> Option<String> {
     let number = |key| record.details.get("usage")?.get(key).and_then(Value::as_u64);
-    let (memory, written) =
-        (ByteSize::bytes(number("peak_memory")?), ByteSize::bytes(number("written")?));
+    let memory = ByteSize::bytes(number("peak_memory")?);
+    let written = ByteSize::bytes(number("written")?);
     Some(format!(
         "{} ms, {} ms CPU, {memory} memory, {written} written",
         number("duration_ms")?,

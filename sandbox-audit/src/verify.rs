@@ -92,8 +92,12 @@ struct Outline<'a> {
 
 /// Checks a log. It fails if the log cannot be read, is of a newer version, or needs a key.
 pub fn verify(log: impl BufRead, key: Option<&SecretString>) -> io::Result<Verification> {
-    let (chain, mut lines, mut found) = (Chain::new(key), Lines::new(log), Verification::default());
-    let (mut seq, mut open, mut damaged) = (0u64, BTreeMap::new(), Vec::new());
+    let chain = Chain::new(key);
+    let mut lines = Lines::new(log);
+    let mut found = Verification::default();
+    let mut seq = 0u64;
+    let mut open = BTreeMap::new();
+    let mut damaged = Vec::new();
     let mut ends_in_newline = true;
     while let Some(line) = lines.next()? {
         ends_in_newline = line.is_terminated;
@@ -143,7 +147,8 @@ pub fn verify(log: impl BufRead, key: Option<&SecretString>) -> io::Result<Verif
                 None => {}
             }
         }
-        (seq, found.records) = (record.seq, found.records + 1);
+        seq = record.seq;
+        found.records += 1;
         sealed.digest.clone_into(&mut found.head);
     }
     let is_cut_short = damaged.len() == 1 && !ends_in_newline;
@@ -163,5 +168,7 @@ fn note_damage(found: &mut Verification, lines: &mut Vec<u64>, is_torn: bool) {
     } else {
         (FindingKind::Edited, "it is no audit record")
     };
-    lines.drain(..).for_each(|line| found.note(line, kind, detail));
+    for line in lines.drain(..) {
+        found.note(line, kind, detail);
+    }
 }

@@ -90,12 +90,15 @@ pub(crate) fn each_record(
     file: &Path,
     mut take: impl FnMut(AuditRecord) -> Result<()>,
 ) -> Result<()> {
-    let (mut records, mut damaged, mut first_damage) = (0u64, 0u64, None);
+    let mut records = 0u64;
+    let mut damaged = 0u64;
+    let mut first_damage = None;
     for record in audit::read(open(file)?) {
         match record {
             Ok(record) => records += take(record).map(|()| 1)?,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                (damaged, first_damage) = (damaged + 1, first_damage.or(Some(error)))
+                damaged += 1;
+                first_damage = first_damage.or(Some(error));
             }
             Err(error) => return Err(Error::io("read", file, error)),
         }
@@ -176,7 +179,9 @@ pub(crate) fn run(command: &AuditCommand) -> Result<u8> {
 }
 
 fn conclude(found: &Verification, head: Option<&str>) -> Result<u8> {
-    found.findings.iter().try_for_each(|finding| print(format_args!("{finding}\n")))?;
+    for finding in &found.findings {
+        print(format_args!("{finding}\n"))?;
+    }
     let (verdict, status) = match () {
         () if !found.is_intact() => ("tampered with", status::REJECTED),
         () if head.is_some_and(|head| !head.eq_ignore_ascii_case(&found.head)) => {

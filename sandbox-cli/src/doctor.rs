@@ -23,7 +23,8 @@ struct Finding {
 
 /// Returns success if `cofferdam run`, with the same backend and image, works here with no waiver.
 pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
-    let (kind, has_image) = (backends.kind()?, backends.image.is_some());
+    let kind = backends.kind()?;
+    let has_image = backends.image.is_some();
     let findings = match kind {
         Kind::Kubernetes => vec![examine_cluster(backends).await?],
         Kind::Vm => vec![examine("vm", backends.choose(true)?).await],
@@ -48,7 +49,7 @@ pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
         let describe = |it: &Finding| json!({ "name": it.name, "ready": it.is_ready(), "error": it.error, "enforcement": it.enforcement, "notes": it.notes });
         format!(
             "{:#}\n",
-            json!({ "version": 1, "ready": is_ready, "backends": Vec::from_iter(findings.iter().map(describe)) })
+            json!({ "version": 1, "ready": is_ready, "backends": findings.iter().map(describe).collect::<Vec<_>>() })
         )
     } else {
         let verdict = if is_ready {
@@ -56,7 +57,7 @@ pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
         } else {
             "Not ready: fix what is named above; --waive RESTRICTION runs without an absent one.\n"
         };
-        String::from_iter(findings.iter().map(Finding::table))
+        findings.iter().map(Finding::table).collect::<String>()
             + &apparmor_profile(&findings[0]).unwrap_or_default()
             + verdict
     };
@@ -163,17 +164,23 @@ impl Finding {
 
     fn table(&self) -> String {
         let mut text = format!("{} backend\n", self.name);
-        for safeguard in self.enforcement.iter() {
+        for safeguard in &self.enforcement {
             writeln!(
                 text,
                 "  {:<12}{:<11}{}",
                 safeguard.restriction, safeguard.level, safeguard.mechanism
             )
             .ok();
-            safeguard.fix.iter().for_each(|fix| _ = writeln!(text, "  {:<23}fix: {fix}", ""));
+            for fix in &safeguard.fix {
+                writeln!(text, "  {:<23}fix: {fix}", "").ok();
+            }
         }
-        self.notes.iter().for_each(|note| _ = writeln!(text, "  note: {note}"));
-        self.error.iter().for_each(|error| _ = writeln!(text, "  does not work here: {error}"));
+        for note in &self.notes {
+            writeln!(text, "  note: {note}").ok();
+        }
+        for error in &self.error {
+            writeln!(text, "  does not work here: {error}").ok();
+        }
         text
     }
 }

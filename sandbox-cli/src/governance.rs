@@ -55,7 +55,8 @@ impl Governance {
     ) -> Result<(SandboxBuilder, Limits)> {
         let [policy, ceiling] =
             [&self.policy, &self.ceiling].map(|name| name.as_deref().map(policy::load).transpose());
-        let (mut policy, ceiling) = (policy?, ceiling?);
+        let mut policy = policy?;
+        let ceiling = ceiling?;
         if !self.allow.is_empty() {
             let rules = policy.iter().fold(Rules::builder(), RulesBuilder::extend);
             policy = Some(
@@ -69,10 +70,18 @@ impl Governance {
             make_room_for_connections();
         }
         let limits = policy.as_ref().map(Policy::limits).unwrap_or_default();
-        builder = policy.map(WithoutLimits).into_iter().fold(builder, SandboxBuilder::policy);
-        builder = ceiling.into_iter().fold(builder, SandboxBuilder::ceiling);
-        builder = self.agent.iter().fold(builder, SandboxBuilder::agent);
-        builder = self.task.iter().fold(builder, SandboxBuilder::task);
+        if let Some(policy) = policy.map(WithoutLimits) {
+            builder = builder.policy(policy);
+        }
+        if let Some(ceiling) = ceiling {
+            builder = builder.ceiling(ceiling);
+        }
+        for agent in &self.agent {
+            builder = builder.agent(agent);
+        }
+        for task in &self.task {
+            builder = builder.task(task);
+        }
         if let Some(log) = &self.audit {
             let shows_key = self.audit_key.as_ref().is_some_and(|key| is_inside(key, workspace));
             if shows_key || (is_written && is_inside(log, workspace)) {

@@ -134,9 +134,15 @@ impl RunOptions {
                 builder = builder.redact(value.to_string_lossy().as_ref());
             }
         }
-        builder = self.read.iter().fold(builder, SandboxBuilder::readable);
-        builder = self.waive.iter().copied().fold(builder, SandboxBuilder::waive);
-        builder = self.require_kernel.iter().copied().fold(builder, SandboxBuilder::require_kernel);
+        for readable in &self.read {
+            builder = builder.readable(readable);
+        }
+        for waive in self.waive.iter().copied() {
+            builder = builder.waive(waive);
+        }
+        for require_kernel in self.require_kernel.iter().copied() {
+            builder = builder.require_kernel(require_kernel);
+        }
         let (builder, of_policy) =
             self.governance.apply(builder, &self.workspace, self.mode == Mode::Rw)?;
         Ok((builder.workspace(self.workspace()), of_policy))
@@ -188,9 +194,15 @@ impl RunOptions {
 
     /// Overrules the limits that are not on time.
     pub(crate) fn resources(&self, mut limits: Limits) -> Limits {
-        limits = self.cpus.into_iter().fold(limits, Limits::with_cpus);
-        limits = self.memory.into_iter().fold(limits, Limits::with_memory);
-        limits = self.disk.into_iter().fold(limits, Limits::with_disk);
+        if let Some(cpus) = self.cpus {
+            limits = limits.with_cpus(cpus);
+        }
+        if let Some(memory) = self.memory {
+            limits = limits.with_memory(memory);
+        }
+        if let Some(disk) = self.disk {
+            limits = limits.with_disk(disk);
+        }
         self.processes.into_iter().fold(limits, Limits::with_processes)
     }
 }

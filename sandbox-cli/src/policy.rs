@@ -106,8 +106,8 @@ impl Explain {
             (Some(ceiling), policy) => Narrowed::new(ceiling, policy).decide(&action),
             (None, policy) => policy.decide(&action),
         };
-        let (rule, reason) =
-            (printable(decision.rule()), printable(decision.reason().unwrap_or_default()));
+        let rule = printable(decision.rule());
+        let reason = printable(decision.reason().unwrap_or_default());
         print(format_args!("{}\nrule: {rule}\nreason: {reason}\n", decision.verdict()))
     }
 }

@@ -223,7 +223,7 @@ impl Info {
             spec: spec.clone(),
             enforcement,
             hidden: Vec::new(),
-            notes: Vec::from_iter(spec.choice.clone()),
+            notes: spec.choice.clone().into_iter().collect::<Vec<_>>(),
             has_gateway: false,
             has_volumes: false,
             saves_work: false,

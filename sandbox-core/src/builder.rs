@@ -239,7 +239,8 @@ impl SandboxBuilder {
     /// Calls `has_room` once the sandbox has its share of the capacity.
     pub(crate) async fn create_after(&self, has_room: impl FnOnce()) -> Result<gate::Governed> {
         let mut spec = self.spec()?;
-        let (backend, sandbox) = (self.backend.name(), spec.identity().sandbox());
+        let backend = self.backend.name();
+        let sandbox = spec.identity().sandbox();
         let span =
             tracing::info_span!("create", %sandbox, backend, agent = self.agent, task = self.task);
         let share = match &self.capacity {
@@ -265,7 +266,9 @@ impl SandboxBuilder {
             .clone()
             .workspace(Workspace::from_snapshot(snapshot).at(self.workspace.path()))
             .task(parent.identity().task());
-        builder.volumes.iter_mut().for_each(|volume| volume.access = Access::Read);
+        for volume in builder.volumes.iter_mut() {
+            volume.access = Access::Read;
+        }
         builder.parent = Some(parent.id());
         let fork = builder.create().await?;
         if let Some(policy) = parent.gate().replacement() {
@@ -277,7 +280,9 @@ impl SandboxBuilder {
     fn spec(&self) -> Result<Spec> {
         self.limits.validate()?;
         check_duration("approval time-out", self.governance.approval_timeout)?;
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
+        for (name, value) in self.env.iter() {
+            check_variable(name, value)?;
+        }
         let path = normalize(Path::new(""), self.workspace.path())?;
         if !path.has_root() || path.parent().is_none() {
             let reason = format!(

@@ -76,7 +76,11 @@ impl Capacity {
         let _first_of_all = self.shared.front.lock().await;
         // The sender lives in `self`, so this cannot fail.
         self.shared.used.subscribe().wait_for(|used| lacking(used).is_none()).await.ok();
-        self.shared.used.send_modify(|used| (0..3).for_each(|kind| used[kind] += amount[kind]));
+        self.shared.used.send_modify(|used| {
+            for kind in 0..3 {
+                used[kind] += amount[kind];
+            }
+        });
         Ok(Reservation { amount, shared: self.shared.clone() })
     }
 
@@ -91,9 +95,11 @@ impl Capacity {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.shared
-            .used
-            .send_modify(|used| (0..3).for_each(|kind| used[kind] -= self.amount[kind]));
+        self.shared.used.send_modify(|used| {
+            for (used, own) in used.iter_mut().zip(self.amount) {
+                *used -= own;
+            }
+        });
     }
 }
 

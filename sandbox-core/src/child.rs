@@ -59,7 +59,8 @@ impl Child {
         }
         let event = self.events.next().await?;
         if let Event::Exit(exit) = &event {
-            (self.exit, self.in_use) = (Some(exit.clone()), None);
+            self.exit = Some(exit.clone());
+            self.in_use = None;
         }
         Ok(event)
     }
@@ -75,8 +76,8 @@ impl Child {
 
     /// Waits for the end, capturing the output that has not been read yet.
     pub async fn wait_with_output(mut self) -> Result<Output> {
-        let (mut stdout, mut stderr) =
-            (Capture::new(self.capture_limit), Capture::new(self.capture_limit));
+        let mut stdout = Capture::new(self.capture_limit);
+        let mut stderr = Capture::new(self.capture_limit);
         loop {
             match self.next_event().await? {
                 Event::Stdout(data) => stdout.push(&data),

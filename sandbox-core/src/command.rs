@@ -146,8 +146,12 @@ impl Command {
         if self.argv.first().is_none_or(|program| program.is_empty()) {
             return Err(Error::invalid("command", "the program's name is empty"));
         }
-        self.get_envs().try_for_each(|(name, value)| check_variable(name, value))?;
-        self.argv.iter().try_for_each(|argument| check_word("argument", argument))?;
+        for (name, value) in self.get_envs() {
+            check_variable(name, value)?;
+        }
+        for argument in &self.argv {
+            check_word("argument", argument)?;
+        }
         let words = self.argv.iter().chain(self.env.keys()).chain(self.env.values());
         if words.map(|word| word.len() + 1).sum::<usize>() > LONGEST_COMMAND {
             return Err(Error::invalid("command", "its arguments and variables exceed 2 MiB"));

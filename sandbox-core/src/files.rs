@@ -40,7 +40,8 @@ pub struct Metadata {
 impl Metadata {
     /// For backends: an empty file, whose other fields are then filled in.
     pub fn new(path: impl AsRef<Path>, file_type: FileType) -> Self {
-        let (path, modified) = (path.as_ref().into(), SystemTime::UNIX_EPOCH);
+        let path = path.as_ref().into();
+        let modified = SystemTime::UNIX_EPOCH;
         Self { path, file_type, size: 0, mode: 0, modified, link_target: None }
     }
 }

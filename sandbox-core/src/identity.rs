@@ -33,7 +33,8 @@ pub struct Identity {
 impl Identity {
     /// An identity with a fresh sandbox id. Each name has from 1 to 256 bytes.
     pub fn new(agent: impl Into<String>, task: impl Into<String>) -> Result<Self> {
-        let (agent, task) = (agent.into(), task.into());
+        let agent = agent.into();
+        let task = task.into();
         for (what, name) in [("agent name", &agent), ("task name", &task)] {
             if !(1..=256).contains(&name.len()) {
                 return Err(Error::invalid(what, "it must have from 1 to 256 bytes"));

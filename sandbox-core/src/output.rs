@@ -72,7 +72,8 @@ impl fmt::Display for Captured {
             return formatter.write_str(&String::from_utf8_lossy(&self.bytes));
         }
         let (head, tail) = self.bytes.split_at(self.head);
-        let (head, tail) = (String::from_utf8_lossy(head), String::from_utf8_lossy(tail));
+        let head = String::from_utf8_lossy(head);
+        let tail = String::from_utf8_lossy(tail);
         write!(formatter, "{head}\n[{} bytes omitted]\n{tail}", self.omitted)
     }
 }
@@ -108,7 +109,8 @@ impl Capture {
     }
 
     pub(crate) fn finish(self) -> Captured {
-        let (head, mut bytes) = (self.head.len(), self.head);
+        let head = self.head.len();
+        let mut bytes = self.head;
         bytes.extend(self.tail);
         Captured { head, omitted: self.total - bytes.len() as u64, bytes }
     }
@@ -128,8 +130,9 @@ mod tests {
         #[test]
         fn head_and_tail_do_not_depend_on_the_chunks(chunks in vec(vec(any::<u8>(), 0..30), 0..9), limit in 0usize..80) {
             let mut capture = Capture::new(ByteSize::bytes(limit as u64));
-            chunks.iter().for_each(|chunk| capture.push(chunk));
-            let (captured, mut all) = (capture.finish(), chunks.concat());
+            for chunk in chunks.iter() { capture.push(chunk); }
+            let captured = capture.finish();
+            let mut all = chunks.concat();
             let omitted = all.len().saturating_sub(limit);
             if omitted > 0 {
                 all.drain(limit.div_ceil(2)..limit.div_ceil(2) + omitted);

@@ -97,7 +97,8 @@ impl<C: Policy, P: Policy> Narrowed<C, P> {
 
 impl<C: Policy, P: Policy> Policy for Narrowed<C, P> {
     fn decide(&self, action: &Action) -> Decision {
-        let (ceiling, own) = (self.ceiling.decide(action), self.policy.decide(action));
+        let ceiling = self.ceiling.decide(action);
+        let own = self.policy.decide(action);
         // Where both ask, the ceiling's rule stands, so that the task cannot pick its approver.
         if own.verdict > ceiling.verdict || ceiling.verdict == Verdict::Allow {
             own
@@ -217,7 +218,8 @@ pub struct Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rule, reason) = (printable(&self.rule), printable(&self.reason));
+        let rule = printable(&self.rule);
+        let reason = printable(&self.reason);
         write!(formatter, "denied: {} (rule: {rule}): {reason}", self.action)
     }
 }

@@ -128,7 +128,8 @@ impl PoolState {
 }
 
 async fn keep_filled(shared: Arc<PoolState>, index: usize) {
-    let (slot, mut pause) = (&shared.slots[index], FIRST_PAUSE);
+    let slot = &shared.slots[index];
+    let mut pause = FIRST_PAUSE;
     loop {
         let sandbox = match shared.builder.create_governed().await {
             Ok(sandbox) => sandbox,

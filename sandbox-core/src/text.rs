@@ -42,7 +42,9 @@ pub fn hex(bytes: &[u8]) -> String {
 fn escape(text: &OsStr, also: &[char]) -> String {
     let mut out = String::with_capacity(text.len());
     let hex = |out: &mut String, bytes: &[u8]| {
-        bytes.iter().for_each(|byte| write!(out, "\\x{byte:02x}").unwrap_or_default());
+        for byte in bytes.iter() {
+            write!(out, "\\x{byte:02x}").unwrap_or_default();
+        }
     };
     for chunk in text.as_encoded_bytes().utf8_chunks() {
         for character in chunk.valid().chars() {

@@ -89,7 +89,8 @@ impl fmt::Display for ByteSize {
 /// The units are milliseconds, seconds, minutes, hours and days. A number without one is an error.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let bad = |cause: &str| Error::invalid("duration", format!("\"{text}\" {cause}"));
-    let (mut rest, mut seconds) = (text.trim(), 0.0);
+    let mut rest = text.trim();
+    let mut seconds = 0.0;
     loop {
         let (number, after) =
             split_number(rest).ok_or_else(|| bad("is not like \"30s\" or \"15m\""))?;

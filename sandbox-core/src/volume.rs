@@ -74,7 +74,8 @@ pub(crate) async fn claim(
     if wanted.len() > MOST_VOLUMES {
         return Err(Error::invalid("volumes", format!("a sandbox may have {MOST_VOLUMES}")));
     }
-    let (mut mounts, mut holds) = (Vec::<Mount>::new(), Vec::new());
+    let mut mounts = Vec::<Mount>::new();
+    let mut holds = Vec::new();
     for VolumeRequest { source, path, access } in wanted.iter().cloned() {
         let path = normalize(Path::new(""), &path)?;
         let overlap = mounts

@@ -151,8 +151,8 @@ async fn body(mut response: Response) -> Result<Vec<u8>, BoxError> {
 
 /// Only the fields that providers explain themselves in: the rest could repeat our own login.
 fn error_message(body: &[u8]) -> String {
-    let (json, text) =
-        (serde_json::from_slice(body).unwrap_or(Value::Null), String::from_utf8_lossy(body));
+    let json = serde_json::from_slice(body).unwrap_or(Value::Null);
+    let text = String::from_utf8_lossy(body);
     let in_json =
         ["/errors/0", "/message", "/error"].iter().find_map(|key| json.pointer(key)?.as_str());
     let in_xml = || Some(text.split_once("<Code>")?.1.split_once('<')?.0);
@@ -188,9 +188,10 @@ pub(crate) fn check_scope(request: &LeaseRequest, known: &[&str]) -> Result<(), 
 /// A name that goes into a URL's path.
 pub(crate) fn segment(name: &str) -> Result<&str, BoxError> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    match is_plain && !name.trim_matches('.').is_empty() && !name.starts_with('-') {
-        true => Ok(name),
-        false => Err(format!("\"{name}\" is no name").into()),
+    if is_plain && !name.trim_matches('.').is_empty() && !name.starts_with('-') {
+        Ok(name)
+    } else {
+        Err(format!("\"{name}\" is no name").into())
     }
 }
 

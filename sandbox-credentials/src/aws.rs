@@ -144,8 +144,8 @@ impl CredentialBroker for AwsBroker {
                 .ok_or_else(|| format!("the answer of STS has no {name}"))
         };
         let mut lease = Lease::new(field("SecretAccessKey")?);
-        (lease.user, lease.session_token) =
-            (Some(field("AccessKeyId")?.into()), Some(field("SessionToken")?.into()));
+        lease.user = Some(field("AccessKeyId")?.into());
+        lease.session_token = Some(field("SessionToken")?.into());
         lease.expires = Some(timestamp(field("Expiration")?)?);
         Ok(lease)
     }

@@ -45,7 +45,7 @@ impl OAuth2Broker {
 
     async fn post(&self, api: &Api, fields: &[(&str, &str)]) -> Result<Vec<u8>, BoxError> {
         let [user, password] = [&self.client, self.secret.expose_secret()]
-            .map(|text| String::from_iter(byte_serialize(text.as_bytes())));
+            .map(|text| byte_serialize(text.as_bytes()).collect::<String>());
         let form = Serializer::new(String::new()).extend_pairs(fields).finish();
         let request = api.request(Method::POST, "").basic_auth(user, Some(password));
         let request = request
@@ -71,8 +71,8 @@ impl CredentialBroker for OAuth2Broker {
         }
         let answer: Value =
             serde_json::from_slice(&self.post(&self.tokens, &fields).await?).unwrap_or_default();
-        let (mut lease, life) =
-            (Lease::new(field(&answer, "/access_token")?), &answer["expires_in"]);
+        let mut lease = Lease::new(field(&answer, "/access_token")?);
+        let life = &answer["expires_in"];
         lease.expires = in_seconds(life.as_u64().or_else(|| life.as_str()?.parse().ok()));
         Ok(lease)
     }

@@ -29,7 +29,8 @@ impl VaultBroker {
 
     /// From `VAULT_ADDR` and `VAULT_TOKEN`, and `VAULT_NAMESPACE` and `VAULT_CACERT` if they are set.
     pub fn from_env() -> Result<Self> {
-        let (address, ca) = (required("Vault", "VAULT_ADDR")?, setting("VAULT_CACERT"));
+        let address = required("Vault", "VAULT_ADDR")?;
+        let ca = setting("VAULT_CACERT");
         let api = Api::new(address.expose_secret(), ca.as_deref().map(Path::new))?;
         Ok(Self {
             api,
@@ -74,7 +75,7 @@ fn pick<'a>(data: &'a Map<String, Value>, wanted: Option<&str>) -> Result<&'a st
         None => usual().or(data.values().next().filter(|_| data.len() == 1)),
     };
     found.and_then(Value::as_str).ok_or_else(|| {
-        let keys = Vec::from_iter(data.keys().map(String::as_str)).join(", ");
+        let keys = data.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         format!("set scope.field to one of the secret's fields: {keys}").into()
     })
 }
@@ -98,7 +99,9 @@ impl CredentialBroker for VaultBroker {
         }
         lease.user = data["username"].as_str().or(data["access_key"].as_str()).map(Into::into);
         lease.session_token = data["security_token"].as_str().map(Into::into);
-        if let (Some(id), Some(mut seconds)) = (id, answer["lease_duration"].as_u64()) {
+        if let Some(id) = id
+            && let Some(mut seconds) = answer["lease_duration"].as_u64()
+        {
             // So that it ends on time even if this process dies.
             if seconds > request.ttl.as_secs() && answer["renewable"] == true {
                 seconds = self.extend(id, request).await.unwrap_or(seconds);
@@ -114,7 +117,8 @@ impl CredentialBroker for VaultBroker {
         lease: &Lease,
     ) -> Result<Option<Lease>, BoxError> {
         let Some(id) = &lease.id else { return Ok(None) };
-        let (seconds, mut renewed) = (self.extend(id, request).await?, lease.clone());
+        let seconds = self.extend(id, request).await?;
+        let mut renewed = lease.clone();
         renewed.expires = in_seconds(Some(seconds));
         // Near the end of its longest life, it is time for another.
         Ok((2 * seconds >= request.ttl.as_secs()).then_some(renewed))

@@ -16,7 +16,8 @@ use crate::engine::Engine;
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) async fn collect(engine: &Engine) -> Result<Vec<String>> {
-    let (labelled, mut removed) = (HashMap::from([("label", vec![OWNER_LABEL])]), Vec::new());
+    let labelled = HashMap::from([("label", vec![OWNER_LABEL])]);
+    let mut removed = Vec::new();
     let listing = engine
         .api
         .list_containers(Some(

@@ -37,8 +37,8 @@ impl AwsRequest {
         body: &mut Option<Body>,
         will_be_signed: bool,
     ) -> Result<Option<Self>, Refusal> {
-        let (query, header) =
-            (head.uri.query().unwrap_or_default(), |name| head.headers.get(name)?.to_str().ok());
+        let query = head.uri.query().unwrap_or_default();
+        let header = |name| head.headers.get(name)?.to_str().ok();
         let signature =
             header(header::AUTHORIZATION.as_str()).filter(|value| value.starts_with("AWS4-"));
         if !will_be_signed && signature.is_none() && !query.contains("X-Amz-") {
@@ -132,7 +132,10 @@ mod tests {
             let read =
                 AwsRequest::read(&head, &mut Some(full(body.into())), true).await.unwrap().unwrap();
             assert_eq!(
-                Vec::from_iter(read.operations.iter().map(|name| name.as_deref().unwrap_or("-")))
+                read.operations
+                    .iter()
+                    .map(|name| name.as_deref().unwrap_or("-"))
+                    .collect::<Vec<_>>()
                     .join(" "),
                 expected
             );

@@ -83,11 +83,11 @@ impl hyper::body::Body for Scrubbed {
                 Poll::Ready(frame) => match frame.map(Frame::into_data) {
                     Some(Ok(data)) => scrubber.push(data),
                     last => {
-                        let (rest, mut trailers) = (
-                            scrubber.finish(),
-                            last.and_then(|frame| frame.err()?.into_trailers().ok()),
-                        );
-                        trailers.iter_mut().for_each(|trailers| scrub_headers(trailers, scrubber));
+                        let rest = scrubber.finish();
+                        let mut trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
+                        for trailers in trailers.iter_mut() {
+                            scrub_headers(trailers, scrubber);
+                        }
                         *end = Some(trailers);
                         rest
                     }
@@ -152,7 +152,8 @@ pub(crate) async fn pump_scrubbed(
     let Some(mut scrubber) = scrubber else {
         return pump(from, to, Vec::with_capacity(4096)).await;
     };
-    let (mut buffer, mut has_ended) = (BytesMut::new(), false);
+    let mut buffer = BytesMut::new();
+    let mut has_ended = false;
     while !has_ended {
         buffer.reserve(32 << 10);
         let reading = from.read_buf(&mut buffer);

@@ -40,7 +40,8 @@ pub(crate) async fn serve(
     mut connection_permit: ConnectionPermit,
 ) {
     let endpoint = state.endpoint(state.names.host_at(to.ip()), to.port());
-    let (link, began) = (Link::new(state, endpoint, client), Instant::now());
+    let link = Link::new(state, endpoint, client);
+    let began = Instant::now();
     let mut permit = None;
     let work = async {
         let admitted = match connection_permit.breach.take() {
@@ -84,8 +85,11 @@ async fn forward(
     mut stream: Stream,
     approved: Option<Approved>,
 ) -> Result<(), Refusal> {
-    let (is_inspected, is_web) = (link.is_inspected(), [80, 443].contains(&link.endpoint.port));
-    let (mut seen, mut dialled, mut was_greeted) = (Vec::with_capacity(2048), None, false);
+    let is_inspected = link.is_inspected();
+    let is_web = [80, 443].contains(&link.endpoint.port);
+    let mut seen = Vec::with_capacity(2048);
+    let mut dialled = None;
+    let mut was_greeted = false;
     // On any other port, the server may be the one to speak first.
     if !is_web {
         match link.dial(false).await {
@@ -169,7 +173,9 @@ async fn sniff_beside_greeting(
     client: &mut (impl io::AsyncWrite + Unpin),
 ) -> Result<(Preface, bool), Refusal> {
     tokio::pin!(sniffing);
-    let (mut buffer, mut was_greeted, mut listens) = (Vec::new(), false, true);
+    let mut buffer = Vec::new();
+    let mut was_greeted = false;
+    let mut listens = true;
     loop {
         let mut start = [0; 9];
         let length = tokio::select! {
@@ -211,8 +217,8 @@ async fn check_hello(link: &Link, preface: &Preface, is_opened: bool) -> Result<
 }
 
 async fn relay(link: &Link, client: impl Duplex, server: Metered) -> Result<(), Refusal> {
-    let ((mut from_client, mut to_client), (from_server, mut to_server)) =
-        (io::split(client), io::split(server));
+    let (mut from_client, mut to_client) = io::split(client);
+    let (from_server, mut to_server) = io::split(server);
     let up = async {
         let mut buffer = Vec::with_capacity(16 << 10);
         for _ in 0..MOST_MESSAGES_BEFORE_TLS {
@@ -234,10 +240,8 @@ async fn relay(link: &Link, client: impl Duplex, server: Metered) -> Result<(), 
 async fn explain(link: &Arc<Link>, mut stream: Stream, refusal: Refusal) -> Result<(), Refusal> {
     let mut seen = Vec::with_capacity(2048);
     let preface = timeout(SNIFF_TIMEOUT, sniff(&mut stream, &mut seen)).await;
-    let (stream, service) = (
-        Replayed { seen: seen.into(), rest: stream },
-        Service::new(link.clone(), Err(refusal.clone()), None),
-    );
+    let stream = Replayed { seen: seen.into(), rest: stream };
+    let service = Service::new(link.clone(), Err(refusal.clone()), None);
     let told = async {
         match preface {
             Ok(Ok(Preface::Tls(hello))) => {

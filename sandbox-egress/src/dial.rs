@@ -56,7 +56,8 @@ impl Link {
     }
 
     async fn open(&self, is_plain_http: bool) -> Result<(TcpStream, Path), Refusal> {
-        let (endpoint, dialler) = (&self.endpoint, &self.state.dialler);
+        let endpoint = &self.endpoint;
+        let dialler = &self.state.dialler;
         let failed =
             |error: io::Error| Refusal::upstream(format_args!("cannot reach {endpoint}: {error}"));
         let pin = match &endpoint.host {
@@ -74,7 +75,8 @@ impl Link {
         let found =
             if proxy.is_some() { found.unwrap_or_default() } else { found.map_err(failed)? };
 
-        let (mut permitted, mut objected) = (Vec::new(), None);
+        let mut permitted = Vec::new();
+        let mut objected = None;
         for address in found.into_iter().take(MOST_ADDRESSES).map(|address| address.to_canonical())
         {
             match self.objection(address, pin.is_some()) {
@@ -99,7 +101,8 @@ impl Link {
 
     /// The rule and the reason against dialling one of the endpoint's addresses.
     fn objection(&self, address: IpAddr, is_pinned: bool) -> Option<(String, String)> {
-        let (state, mut resolved) = (&self.state, self.endpoint.clone());
+        let state = &self.state;
+        let mut resolved = self.endpoint.clone();
         let decide = |endpoint| state.traffic.gate().decide(&Action::Connect(endpoint));
         resolved.address = Some(address);
         let decision = decide(resolved);
@@ -109,7 +112,8 @@ impl Link {
                 format!("it leads to {address}, which is denied"),
             ));
         }
-        let (host, is_index) = (Host::Address(address), state.registries.is_index(&self.endpoint));
+        let host = Host::Address(address);
+        let is_index = state.registries.is_index(&self.endpoint);
         let network = state.traffic.network();
         let is_named =
             network.routes_to(&host).any(|route| route.open_ports().contains(&self.endpoint.port));

@@ -37,12 +37,16 @@ impl Query {
         if decoder.index() != HEADER + spelt_out + 5 {
             return None;
         }
-        let plain = |byte: &u8| match byte.is_ascii_alphanumeric() || b"-_".contains(byte) {
-            true => char::from(*byte),
-            false => '?',
+        let plain = |byte: &u8| {
+            if byte.is_ascii_alphanumeric() || b"-_".contains(byte) {
+                char::from(*byte)
+            } else {
+                '?'
+            }
         };
-        let labels = question.name().iter().map(|label| String::from_iter(label.iter().map(plain)));
-        Some(Self { name: Vec::from_iter(labels).join("."), metadata, question })
+        let labels =
+            question.name().iter().map(|label| label.iter().map(plain).collect::<String>());
+        Some(Self { name: labels.into_iter().collect::<Vec<_>>().join("."), metadata, question })
     }
 
     pub(crate) fn wants_ipv4(&self) -> bool {
@@ -52,11 +56,13 @@ impl Query {
     pub(crate) fn reply(&self, reply: &Reply) -> Option<Vec<u8>> {
         let mut message = Message::response(self.metadata.id, OpCode::Query);
         message.metadata.recursion_desired = self.metadata.recursion_desired;
-        (message.metadata.authoritative, message.metadata.recursion_available) = (true, true);
+        message.metadata.authoritative = true;
+        message.metadata.recursion_available = true;
         message.add_query(self.question.clone());
         match reply {
             Reply::Address(address) => {
-                let (name, data) = (self.question.name().clone(), RData::A((*address).into()));
+                let name = self.question.name().clone();
+                let data = RData::A((*address).into());
                 message.add_answer(Record::from_rdata(name, SECONDS_TO_LIVE, data));
             }
             Reply::NoRecord => {}

@@ -31,7 +31,8 @@ impl Gateway {
     /// It reads files and may run the host's package clients, so call it where it may block.
     pub fn prepare(spec: &Spec, brokers: Brokers) -> Result<Option<(Self, Setup)>> {
         let Some(traffic) = spec.traffic() else { return Ok(None) };
-        let (network, registries) = (traffic.network(), Registries::locate(&traffic.network())?);
+        let network = traffic.network();
+        let registries = Registries::locate(&traffic.network())?;
         let state = GatewayState {
             names: Names::default(),
             meter: Arc::new(Meter::new(&network.limits)),

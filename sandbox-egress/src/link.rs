@@ -49,8 +49,8 @@ impl Link {
 
     /// Whether rules must see each request.
     pub(crate) fn is_inspected(&self) -> bool {
-        let (Endpoint { host, port, registry, .. }, network) =
-            (&self.endpoint, self.state.traffic.network());
+        let Endpoint { host, port, registry, .. } = &self.endpoint;
+        let network = self.state.traffic.network();
         registry.is_some()
             || network
                 .routes

@@ -41,8 +41,9 @@ async fn permit(
     name: String,
     is_recorded: bool,
 ) -> Option<(Ipv4Addr, Vec<u16>)> {
-    let (traffic, host, action) =
-        (&state.traffic, Host::Name(name.clone()), Action::Resolve(name.clone()));
+    let traffic = &state.traffic;
+    let host = Host::Name(name.clone());
+    let action = Action::Resolve(name.clone());
     let verdict = traffic.gate().decide(&action).verdict();
     let mut ports: BTreeSet<_> = state.registries.ports_at(&host).into_iter().collect();
     match verdict {

@@ -42,8 +42,8 @@ pub(crate) struct ConnectionPermit {
 
 impl Meter {
     pub(crate) fn new(limits: &TrafficLimits) -> Self {
-        let (connections, rate) =
-            (limits.connections.unwrap_or(1024), limits.rate.unwrap_or(50_000));
+        let connections = limits.connections.unwrap_or(1024);
+        let rate = limits.rate.unwrap_or(50_000);
         Self {
             connections,
             connection_permits: Arc::new(Semaphore::new(connections as usize)),
@@ -74,8 +74,9 @@ impl Meter {
         if self.sent.load(Relaxed) >= self.most_sent.as_u64() {
             return Err(self.spent());
         }
-        let ((tokens, since), now, rate) =
-            (&mut *lock(&self.bucket), Instant::now(), f64::from(self.rate));
+        let (tokens, since) = &mut *lock(&self.bucket);
+        let now = Instant::now();
+        let rate = f64::from(self.rate);
         *tokens = rate.min(*tokens + rate * (now - std::mem::replace(since, now)).as_secs_f64());
         if *tokens < 1.0 {
             return Err((RATE_RULE, format!("the limit is {rate} requests in a second")));
@@ -125,7 +126,8 @@ impl AsyncWrite for Metered {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         // Reserved first, so that connections side by side cannot overshoot together.
-        let (wanted, most) = (data.len() as u64, self.meter.most_sent.as_u64());
+        let wanted = data.len() as u64;
+        let most = self.meter.most_sent.as_u64();
         let reserve = |sent: u64| (sent < most).then(|| most.min(sent + wanted));
         let Ok(before) = self.meter.sent.fetch_update(Relaxed, Relaxed, reserve) else {
             self.counts.is_cut_off.store(true, Relaxed);

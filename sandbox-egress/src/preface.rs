@@ -92,7 +92,8 @@ pub(crate) async fn sniff(
     if client.read_buf(seen).await? == 0 {
         return Ok(Preface::Unknown);
     }
-    let (is_tls, began) = (seen[0] == 0x16, tokio::time::Instant::now());
+    let is_tls = seen[0] == 0x16;
+    let began = tokio::time::Instant::now();
     loop {
         if let Some(preface) = classify(seen) {
             return Ok(preface);

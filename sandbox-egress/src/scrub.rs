@@ -75,7 +75,9 @@ impl Scrubber {
         let needles = lock(&self.secrets.0).clone();
         let text: Bytes =
             if self.held.is_empty() { piece } else { [&self.held, &piece[..]].concat().into() };
-        let (mut out, mut copied, mut searched) = (Vec::new(), self.released, 0);
+        let mut out = Vec::new();
+        let mut copied = self.released;
+        let mut searched = 0;
         let mut found: Vec<_> = needles.iter().map(|needle| needle.secret.find(&text)).collect();
         // The earliest, and of those the longest.
         let rank =
@@ -103,7 +105,8 @@ impl Scrubber {
         let unfinished =
             needles.iter().map(|needle| unfinished(&text[searched..], needle.secret.needle()));
         let hold_from = text.len() - unfinished.max().unwrap_or(0);
-        (self.held, self.released) = (text[hold_from..].into(), copied.saturating_sub(hold_from));
+        self.held = text[hold_from..].into();
+        self.released = copied.saturating_sub(hold_from);
         let rest = text.slice(copied.min(hold_from)..hold_from);
         if out.is_empty() { rest } else { [&out, &rest[..]].concat().into() }
     }
@@ -158,7 +161,8 @@ mod tests {
     fn scrub(pieces: &[String], pauses: bool, keeps_length: bool) -> String {
         let secrets = Secrets::default();
         secrets.add(1, SECRET, "<>");
-        let (mut scrubber, mut out) = (secrets.scrubber().keeping_length(keeps_length), Vec::new());
+        let mut scrubber = secrets.scrubber().keeping_length(keeps_length);
+        let mut out = Vec::new();
         for piece in pieces {
             out.extend(scrubber.push(piece.clone().into()));
             out.extend(if pauses { scrubber.release() } else { Bytes::new() });

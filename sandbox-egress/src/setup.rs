@@ -71,7 +71,9 @@ pub fn names_addresses(network: &Network) -> bool {
 pub(crate) fn describe(network: &Network, trust: &Trust, authority: &Authority) -> Setup {
     let mut setup = Setup::default();
     let bundle = setup.file("ca.pem", trust.bundle(authority.certificate()));
-    BUNDLE_VARIABLES.iter().for_each(|name| setup.set(name, &bundle));
+    for name in BUNDLE_VARIABLES.iter() {
+        setup.set(name, &bundle);
+    }
     let store = setup.file("ca.jks", trust.java_store(authority.certificate()));
     setup.set(
         "JAVA_TOOL_OPTIONS",

@@ -54,7 +54,9 @@ pub(crate) fn set_open(is_open: bool) {
 pub(crate) fn encrypt_output() -> Result<()> {
     let mut key = [0; 32];
     input()?.read_exact(&mut key).cannot("read the key")?;
-    OUTPUT_CIPHER.lock().into_iter().for_each(|mut cipher| *cipher = Some(OutputCipher::new(key)));
+    if let Ok(mut cipher) = OUTPUT_CIPHER.lock() {
+        *cipher = Some(OutputCipher::new(key));
+    }
     Ok(())
 }
 
@@ -96,9 +98,10 @@ impl Outbox {
         let is_plain = || OUTPUT_CIPHER.lock().is_ok_and(|cipher| cipher.is_none());
         // A failure shows again when the rest is flushed.
         let mut written =
-            match data.len() >= SMALLEST_UNBUFFERED_FRAME && self.is_empty() && is_plain() {
-                true => writev(output(), &parts.map(IoSlice::new)).unwrap_or(0),
-                false => 0,
+            if data.len() >= SMALLEST_UNBUFFERED_FRAME && self.is_empty() && is_plain() {
+                writev(output(), &parts.map(IoSlice::new)).unwrap_or(0)
+            } else {
+                0
             };
         for part in parts {
             let (gone, rest) = part.split_at(written.min(part.len()));
@@ -130,7 +133,8 @@ impl Outbox {
             }
         }
         self.bytes.clear();
-        (self.sent, self.veiled) = (0, 0);
+        self.sent = 0;
+        self.veiled = 0;
         Ok(())
     }
 

@@ -78,7 +78,8 @@ fn drop_root(user: u32) -> Result<()> {
 fn restrict_files(
     plan: &Confinement,
 ) -> std::result::Result<RulesetStatus, landlock::RulesetError> {
-    let (abi, use_file) = (ABI::V5, AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
+    let abi = ABI::V5;
+    let use_file = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
     let ruleset = Ruleset::default().handle_access(AccessFs::from_all(abi))?.create()?;
     let restricted = ruleset
         .add_rules(path_beneath_rules(

@@ -58,14 +58,13 @@ fn safeguard(restriction: Restriction, found: &Findings, limits: &Limits) -> Opt
         }
         Restriction::Network if !found.probes.is_empty() => {
             let list = |answered| {
-                Vec::from_iter(
-                    found
-                        .probes
-                        .iter()
-                        .filter(|probe| probe.1 == answered)
-                        .map(|probe| probe.0.to_string()),
-                )
-                .join(" and ")
+                found
+                    .probes
+                    .iter()
+                    .filter(|probe| probe.1 == answered)
+                    .map(|probe| probe.0.to_string())
+                    .collect::<Vec<_>>()
+                    .join(" and ")
             };
             match list(true).as_str() {
                 "" => {
@@ -147,7 +146,9 @@ mod tests {
 
     #[test]
     fn whatever_the_engine_has_dropped_is_not_reported_as_enforced() {
-        let (memory, cpus, threads) = (Some(4 << 30), Some(2.0), Some(1000));
+        let memory = Some(4 << 30);
+        let cpus = Some(2.0);
+        let threads = Some(1000);
         let sound = Findings {
             uid: 1000,
             is_init: true,
@@ -161,14 +162,14 @@ mod tests {
         let weakened = |change: &dyn Fn(&mut Findings)| {
             let mut found = sound.clone();
             change(&mut found);
-            let (all, now) = (assess(&sound, &Limits::new()), assess(&found, &Limits::new()));
+            let all = assess(&sound, &Limits::new());
+            let now = assess(&found, &Limits::new());
             assert!(all.iter().all(|safeguard| safeguard.level > Absent));
-            Vec::from_iter(
-                now.iter()
-                    .filter(|it| it.level < all.level(it.restriction))
-                    .map(|it| format!("{} {}", it.restriction, it.level)),
-            )
-            .join(", ")
+            now.iter()
+                .filter(|it| it.level < all.level(it.restriction))
+                .map(|it| format!("{} {}", it.restriction, it.level))
+                .collect::<Vec<_>>()
+                .join(", ")
         };
         assert_eq!(weakened(&|found| found.uid = 0), "privileges absent");
         assert_eq!(weakened(&|found| found.capabilities = 1), "privileges absent");

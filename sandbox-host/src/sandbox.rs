@@ -75,7 +75,8 @@ impl GuestSandbox {
     }
 
     fn last_report(&self) -> Report {
-        let (totals, mut report) = (self.channel.totals(), Report::default());
+        let totals = self.channel.totals();
+        let mut report = Report::default();
         report.usage = command::usage(totals.usage);
         report.commands = totals.commands;
         report.bytes_in = ByteSize::bytes(totals.bytes_in);
@@ -102,7 +103,7 @@ impl Sandbox for GuestSandbox {
                 .iter()
                 .fold(command, |command, (name, value)| command.env(name, value.expose_secret()));
             if !exposed.is_empty() {
-                let names = Vec::from_iter(exposed.iter().map(|(name, _)| name.as_str()));
+                let names: Vec<_> = exposed.iter().map(|(name, _)| name.as_str()).collect();
                 command = command.env("COFFERDAM_EXPOSED", names.join(" "));
             }
         }

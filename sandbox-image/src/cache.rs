@@ -65,7 +65,9 @@ impl Cache {
         fill(draft.path())?;
         // A crash must not leave a damaged disk under a good name.
         let publish = || {
-            draft.path().read_dir()?.try_for_each(|file| File::open(file?.path())?.sync_all())?;
+            for file in draft.path().read_dir()? {
+                File::open(file?.path())?.sync_all()?;
+            }
             fs::rename(draft.path(), entry)
         };
         publish().map_err(|error| Error::io("write", entry, error))
@@ -74,8 +76,8 @@ impl Cache {
 
 /// The key uses each file's change time, because no program can set that back.
 fn key(label: &str, sources: &[&Path]) -> String {
-    let (mut hasher, mut pending) =
-        (Sha256::new(), Vec::from_iter(sources.iter().map(|path| path.to_path_buf())));
+    let mut hasher = Sha256::new();
+    let mut pending: Vec<_> = sources.iter().map(|path| path.to_path_buf()).collect();
     hasher.update([CACHE_VERSION, label].join("\0"));
     while let Some(path) = pending.pop() {
         let Ok(metadata) = path.symlink_metadata() else { continue };

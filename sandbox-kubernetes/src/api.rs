@@ -64,12 +64,13 @@ impl Refusal {
 pub(crate) fn check_name(what: &'static str, name: &str) -> Result<()> {
     let is_plain =
         name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
-    match is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name {
-        true => Ok(()),
-        false => Err(Error::invalid(
+    if is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name {
+        Ok(())
+    } else {
+        Err(Error::invalid(
             what,
             format!("\"{name:.80}\" must be up to 63 lowercase letters, digits and inner dashes"),
-        )),
+        ))
     }
 }
 
@@ -138,8 +139,8 @@ impl Api {
             let message = answer["message"]
                 .as_str()
                 .map_or_else(|| String::from_utf8_lossy(&body), Into::into);
-            let (message, retry_after) =
-                (format!("{:.2000}", message.trim()), Duration::from_secs(seconds.unwrap_or(0)));
+            let message = format!("{:.2000}", message.trim());
+            let retry_after = Duration::from_secs(seconds.unwrap_or(0));
             Err(Refusal { code: head.status.as_u16(), message, retry_after })
         })
         .await

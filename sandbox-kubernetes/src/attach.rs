@@ -41,9 +41,10 @@ pub(crate) async fn attach(
     let mut key = [0; 32];
     getrandom::fill(&mut key).map_err(|error| Error::Other(error.to_string().into()))?;
 
-    let ((ours, theirs), stderr) = (tokio::io::duplex(4 * MAX_DATA), StderrHead::default());
-    let ((mut from_host, mut to_host), (mut sink, mut stream)) =
-        (tokio::io::split(theirs), connection.into_stream().split());
+    let (ours, theirs) = tokio::io::duplex(4 * MAX_DATA);
+    let stderr = StderrHead::default();
+    let (mut from_host, mut to_host) = tokio::io::split(theirs);
+    let (mut sink, mut stream) = connection.into_stream().split();
     let sending = async move {
         let mut message = [&[INPUT][..], &key].concat();
         while message.len() > 1 {
@@ -54,7 +55,8 @@ pub(crate) async fn attach(
         }
         sink.close().await.ok()
     };
-    let (noted, mut cipher) = (stderr.clone(), OutputCipher::new(key));
+    let noted = stderr.clone();
+    let mut cipher = OutputCipher::new(key);
     let receiving = async move {
         while let Some(Ok(message)) = stream.next().await {
             let Message::Binary(message) = message else { continue };

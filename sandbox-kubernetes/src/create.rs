@@ -54,7 +54,8 @@ pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<B
     let gap = network_policy::gap(api, &manifest["metadata"]["labels"]).await?;
     let enforcement: Enforcement = gap.into_iter().chain([disk]).collect();
 
-    let (began, mut pod) = (Instant::now(), Pod::create(api, manifest).await?);
+    let began = Instant::now();
+    let mut pod = Pod::create(api, manifest).await?;
     let attaching = async {
         if placement.with_method(Method::ReadOnlyCopy).next().is_some() {
             pod.wait_for(LOADER, began + start_timeout).await?;

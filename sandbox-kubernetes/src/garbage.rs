@@ -15,8 +15,8 @@ use crate::status::{has_ended, items};
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) async fn collect(api: &Api) -> Result<Vec<String>> {
-    let (mut removed, mut next) =
-        (blocking::run_blocking(|| sweep([temporary_directory()])).await?, String::new());
+    let mut removed = blocking::run_blocking(|| sweep([temporary_directory()])).await?;
+    let mut next = String::new();
     loop {
         let pairs = [
             ("labelSelector", &*format!("{}={}", LABEL.0, LABEL.1)),

@@ -122,8 +122,8 @@ impl PodPlan<'_> {
                 },
                 "runtimeClassName": backend.runtime_class,
                 "nodeSelector": nodes,
-                "tolerations": Vec::from_iter(tolerations),
-                "imagePullSecrets": Vec::from_iter(backend.pull_secrets.iter().map(|name| json!({ "name": name }))),
+                "tolerations": tolerations.collect::<Vec<_>>(),
+                "imagePullSecrets": backend.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
             },
         }))
     }
@@ -132,7 +132,8 @@ impl PodPlan<'_> {
         if image.trim().is_empty() {
             return Err(Error::invalid("image", "it has no name"));
         }
-        let (cpus, memory) = (self.spec.limits().cpus(), self.spec.limits().memory().as_u64());
+        let cpus = self.spec.limits().cpus();
+        let memory = self.spec.limits().memory().as_u64();
         let wanted = self
             .backend
             .requests

@@ -57,13 +57,10 @@ mod tests {
     #[test]
     fn both_directions_must_be_denied_and_nothing_allowed() {
         let policy = |selector: Value, kinds: &[&str], egress: Value| json!({ "spec": { "podSelector": selector, "policyTypes": kinds, "egress": egress } });
-        let (ours, others) = (
-            json!({ "matchLabels": { "a": "b" } }),
-            json!({ "matchExpressions": [{ "key": "a", "operator": "DoesNotExist" }] }),
-        );
-        let (both, judged) = (["Ingress", "Egress"], |policies: &[Value]| {
-            judge(policies, &json!({ "a": "b" })).unwrap_or_default()
-        });
+        let ours = json!({ "matchLabels": { "a": "b" } });
+        let others = json!({ "matchExpressions": [{ "key": "a", "operator": "DoesNotExist" }] });
+        let both = ["Ingress", "Egress"];
+        let judged = |policies: &[Value]| judge(policies, &json!({ "a": "b" })).unwrap_or_default();
         let deny = policy(json!({}), &both, json!([]));
         assert_eq!(judged(&[deny.clone(), policy(others.clone(), &both, json!([{}]))]), "");
         assert!(

@@ -78,8 +78,11 @@ impl Pod {
 
 impl Drop for Pod {
     fn drop(&mut self) {
-        if let (false, Ok(runtime)) = (self.is_deleted, tokio::runtime::Handle::try_current()) {
-            let (api, name) = (self.api.clone(), self.name.clone());
+        if !self.is_deleted
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let api = self.api.clone();
+            let name = self.name.clone();
             runtime.spawn(async move { api.delete(&name).await });
         }
     }

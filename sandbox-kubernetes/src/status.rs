@@ -21,7 +21,11 @@ fn condition<'a>(pod: &'a Value, kind: &str, status: &str) -> Option<&'a Value> 
 }
 
 fn words(state: &Value) -> String {
-    Vec::from_iter(["reason", "message"].iter().filter_map(|key| state[key].as_str())).join(": ")
+    ["reason", "message"]
+        .iter()
+        .filter_map(|key| state[key].as_str())
+        .collect::<Vec<_>>()
+        .join(": ")
 }
 
 pub(crate) fn is_running(pod: &Value, container: &str) -> bool {

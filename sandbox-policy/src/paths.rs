@@ -64,7 +64,9 @@ impl PathRule {
 impl PathRules {
     pub(crate) fn new(rules: Vec<PathRule>) -> Result<Self, String> {
         let mut globs = GlobSetBuilder::new();
-        rules.iter().flat_map(|rule| rule.globs.clone()).for_each(|glob| _ = globs.add(glob));
+        for glob in rules.iter().flat_map(|rule| rule.globs.clone()) {
+            globs.add(glob);
+        }
         Ok(Self { globs: globs.build().map_err(|error| error.to_string())?, rules })
     }
 

@@ -39,8 +39,12 @@ impl Reach {
 
     /// Absent if nothing can be reached, so that the sandbox pays for no gateway.
     pub(crate) fn network(&self, routes: Vec<Route>) -> Result<Option<Network>, String> {
-        self.credentials.values().try_for_each(check_credential)?;
-        self.registries.values().flatten().try_for_each(|index| check_index(index))?;
+        for credential in self.credentials.values() {
+            check_credential(credential)?;
+        }
+        for index in self.registries.values().flatten() {
+            check_index(index)?;
+        }
         check_limits(&self.limits)?;
         let mut network = Network::default();
         for (name, address) in &self.pins {
@@ -48,9 +52,12 @@ impl Reach {
         }
         let is_used = routes.iter().any(|route| route.is_open)
             || !(self.credentials.is_empty() && self.registries.is_empty());
-        (network.routes, network.roots, network.limits) = (routes, self.roots.clone(), self.limits);
+        network.routes = routes;
+        network.roots = self.roots.clone();
+        network.limits = self.limits;
         network.credentials = self.credentials.values().cloned().collect();
-        (network.registries, network.services) = (self.registries.clone(), self.services.clone());
+        network.registries = self.registries.clone();
+        network.services = self.services.clone();
         Ok(is_used.then_some(network))
     }
 
@@ -77,11 +84,12 @@ impl Reach {
         json!([
             self.services,
             self.pins,
-            Vec::from_iter(self.roots.iter().map(|path| path.to_string_lossy())),
-            Vec::from_iter(self.credentials.values().map(credential)),
-            Vec::from_iter(
-                self.registries.iter().map(|(name, indexes)| (name.to_string(), indexes))
-            ),
+            self.roots.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
+            self.credentials.values().map(credential).collect::<Vec<_>>(),
+            self.registries
+                .iter()
+                .map(|(name, indexes)| (name.to_string(), indexes))
+                .collect::<Vec<_>>(),
             (connections, rate, sent.map(|size| size.as_u64())),
         ])
     }
@@ -95,19 +103,20 @@ pub(crate) fn pinned_name(text: &str) -> Result<String, String> {
 }
 
 pub(crate) fn check_limits(limits: &TrafficLimits) -> Result<(), String> {
-    match [limits.connections, limits.rate].iter().flatten().all(|it| (1..=1_000_000).contains(it))
-    {
-        true => Ok(()),
-        false => Err("connections and rate must be from 1 to 1,000,000".into()),
+    if [limits.connections, limits.rate].iter().flatten().all(|it| (1..=1_000_000).contains(it)) {
+        Ok(())
+    } else {
+        Err("connections and rate must be from 1 to 1,000,000".into())
     }
 }
 
 /// The address is not quoted, since it may hold a login.
 pub(crate) fn check_index(index: &str) -> Result<(), String> {
     let index = index.trim_start_matches("sparse+").to_lowercase();
-    match index.starts_with("https://") || index.starts_with("http://") {
-        true => Ok(()),
-        false => Err("the address of an index must start with https:// or http://".into()),
+    if index.starts_with("https://") || index.starts_with("http://") {
+        Ok(())
+    } else {
+        Err("the address of an index must start with https:// or http://".into())
     }
 }
 

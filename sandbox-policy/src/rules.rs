@@ -120,9 +120,8 @@ impl Rules {
         let network =
             NetworkRules::new(of(Table::Network), &source.reach.services).map_err(invalid)?;
         let packages = |&ecosystem| {
-            let (table, spell) = (Table::Packages(ecosystem), |name: &str| {
-                Package::new(ecosystem, name).as_str().into()
-            });
+            let table = Table::Packages(ecosystem);
+            let spell = |name: &str| Package::new(ecosystem, name).as_str().into();
             (ecosystem, NameRules::new(of(table), spell, default(table)))
         };
         Ok(Self(Arc::new(Compiled {
@@ -220,7 +219,9 @@ impl Policy for Rules {
         let readable: Vec<_> = readable.iter().map(|path| path.to_string_lossy()).collect();
         let mut all =
             serde_json::json!([rules, defaults, limits, hidden, readable, reach.summary()]);
-        all.as_array_mut().into_iter().for_each(|parts| parts.extend(idle.clone()));
+        if let Some(parts) = all.as_array_mut() {
+            parts.extend(idle.clone());
+        }
         // Any crate in the application can make serde_json keep keys in the order they were written.
         all.sort_all_objects();
         let digest = Sha256::digest(all.to_string());

@@ -76,9 +76,10 @@ impl Suggestion {
                     .into();
                 return;
             }
-            ("command" | "exec", Outcome::Started) => {
-                (Table::Commands, Vec::from_iter(record.command.as_deref().and_then(command_rule)))
-            }
+            ("command" | "exec", Outcome::Started) => (
+                Table::Commands,
+                record.command.as_deref().and_then(command_rule).into_iter().collect::<Vec<_>>(),
+            ),
             ("credential", Outcome::Success) => return self.credentials.extend([resource.into()]),
             ("connect", Outcome::Started) if registry.is_none() => {
                 let known = self.connections.entry(resource.into()).or_insert(verdict);
@@ -90,12 +91,12 @@ impl Suggestion {
                 let words =
                     [detail("method"), Some(&format!("{hosts}{path}")), detail("operation")]
                         .map(|word| word.map(String::from));
-                let rule = Vec::from_iter(words.into_iter().flatten()).join(" ");
+                let rule = words.into_iter().flatten().collect::<Vec<_>>().join(" ");
                 match registry {
                     _ if result == Outcome::Denied => return,
                     Some(ecosystem) => (
                         Table::Packages(ecosystem),
-                        Vec::from_iter(detail("package").map(String::from)),
+                        detail("package").map(String::from).into_iter().collect::<Vec<_>>(),
                     ),
                     None => (Table::Network, vec![rule]),
                 }

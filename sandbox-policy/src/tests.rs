@@ -144,8 +144,8 @@ fn the_presets_let_an_operator_look_and_make_production_wait() {
 fn files_tools_and_changes_have_rules_of_their_own() {
     let policy = "[files]\ndeny = ['write .github', '*.key', '/tmp/private']\nask = ['docs/**']\nallow = ['read docs/public/**']
         [tools]\ndefault = 'deny'\nask = ['send_*']\nallow = ['send_log']\n[apply]\nask = ['Makefile']";
-    let (rules, file) =
-        (Rules::from_toml(policy).unwrap(), |access, path| Action::file(access, path, "/w"));
+    let rules = Rules::from_toml(policy).unwrap();
+    let file = |access, path| Action::file(access, path, "/w");
     for (action, verdict) in [
         (file(Access::Write, "/w/.github/workflows/a"), Deny),
         (file(Access::Read, "/w/.github/workflows/a"), Allow),
@@ -178,7 +178,8 @@ fn a_file_as_people_save_it_equals_the_builder() {
         .command(Deny, "rm")
         .because("why");
     let text = "\u{feff}extends = ['Docs']\r\n[limits]\r\nmemory = '4 GB'\r\ntimeout = '15 min'\r\ncpus = '1'\r\n[filesystem]\r\nhide = ['a/**']\r\n[commands]\r\ndefault = 'Allow'\r\ndeny = [{ rule = ' rm ', reason = 'why' }]";
-    let (directory, built) = (tempfile::tempdir().unwrap(), built.build().unwrap());
+    let directory = tempfile::tempdir().unwrap();
+    let built = built.build().unwrap();
     for bytes in [text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>()]
     {
         std::fs::write(directory.path().join("p"), bytes).unwrap();
@@ -281,7 +282,8 @@ proptest! {
 
     #[test]
     fn adding_a_deny_never_allows_more(policy in policy(), denied in rule(), actions in vec(command(), 10)) {
-        let (before, after) = (policy.clone().build().unwrap(), policy.command(Deny, &denied).build().unwrap());
+        let before = policy.clone().build().unwrap();
+        let after = policy.command(Deny, &denied).build().unwrap();
         for action in &actions {
             prop_assert!(after.decide(action).verdict() >= before.decide(action).verdict(), "{action}");
         }
@@ -289,7 +291,8 @@ proptest! {
 
     #[test]
     fn a_ceiling_is_never_exceeded(ceiling in policy(), task in policy(), action in command()) {
-        let (ceiling, task) = (ceiling.build().unwrap(), task.build().unwrap());
+        let ceiling = ceiling.build().unwrap();
+        let task = task.build().unwrap();
         let strictest = ceiling.decide(&action).verdict().max(task.decide(&action).verdict());
         prop_assert_eq!(Narrowed::new(ceiling, task).decide(&action).verdict(), strictest);
     }

@@ -92,12 +92,15 @@ impl ProcessBackend {
         clone: Option<OwnedDirectory>,
     ) -> Result<Box<dyn Sandbox>, LaunchError> {
         let request = Arc::new(request);
-        let (for_survey, for_start) = (request.clone(), request.clone());
+        let for_survey = request.clone();
+        let for_start = request.clone();
         let surveying = spawn_blocking(move || HostSurvey::take(&for_survey));
         let starting = spawn_blocking(move || -> Result<_> {
             let mut supervisor = Supervisor::start(None)?;
             let resources = ResourcePlan::plan(&for_start, supervisor.pid());
-            resources.iter().for_each(|resources| supervisor.send_plan(&resources.plan));
+            for resources in resources.iter() {
+                supervisor.send_plan(&resources.plan);
+            }
             Ok((supervisor, resources))
         });
         let (supervisor, resources) = joined(starting.await).map_err(LaunchError::Other)?;
@@ -132,7 +135,7 @@ impl Backend for ProcessBackend {
 
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         let places = self.scratch_dir.clone().into_iter().chain(scratch::candidates());
-        joined(spawn_blocking(|| scratch::sweep(&Vec::from_iter(places))).await)
+        joined(spawn_blocking(|| scratch::sweep(&places.into_iter().collect::<Vec<_>>())).await)
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {

@@ -48,13 +48,14 @@ impl Mechanisms<'_> {
                 None => by(Absent, "the kernel has no Landlock enabled")
                     .with_fix("add landlock to the kernel's lsm= boot parameter"),
             },
-            Restriction::Cpu => {
-                in_cgroup("cpu").unwrap_or_else(|| match self.pinned as f64 <= self.limits.cpus() {
-                    true => without_cgroup(Monitored, "processor affinity").with_fix(CGROUP_FIX),
-                    false => without_cgroup(Absent, "affinity cannot limit to a fraction of a CPU")
-                        .with_fix(CPU_FIX),
-                })
-            }
+            Restriction::Cpu => in_cgroup("cpu").unwrap_or_else(|| {
+                if self.pinned as f64 <= self.limits.cpus() {
+                    without_cgroup(Monitored, "processor affinity").with_fix(CGROUP_FIX)
+                } else {
+                    without_cgroup(Absent, "affinity cannot limit to a fraction of a CPU")
+                        .with_fix(CPU_FIX)
+                }
+            }),
             Restriction::Memory => in_cgroup("memory").unwrap_or_else(|| {
                 without_cgroup(Monitored, "sampled from /proc").with_fix(CGROUP_FIX)
             }),

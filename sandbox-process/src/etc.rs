@@ -55,7 +55,9 @@ pub(crate) fn add(layout: &mut Layout, has_gateway: bool) {
         let name = entry.file_name();
         let Some(name) = name.to_str() else { continue };
         let within = SHARED.iter().filter(|shared| shared.split('/').next() == Some(name));
-        within.for_each(|shared| layout.mirror(&etc.join(shared)));
+        for shared in within {
+            layout.mirror(&etc.join(shared));
+        }
         if SHARED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
             layout.mirror(&entry.path());
         } else if name == "maven" {

@@ -201,10 +201,7 @@ fn enforcement(version: i64, host_id: Option<u32>, is_pinned: bool) -> Enforceme
         weaker(Restriction::Isolation, Monitored, "the guest checks each signal; the host's processes and their arguments can be seen"),
         Safeguard::new(Restriction::Privileges, Kernel, format!("host uid {uid}, no capabilities, no_new_privs")),
         Safeguard::new(Restriction::Syscalls, Kernel, "seccomp filter"),
-        match is_pinned {
-            true => Safeguard::new(Restriction::Cpu, Monitored, "processor affinity"),
-            false => Safeguard::new(Restriction::Cpu, Absent, "affinity cannot limit to a fraction of a CPU").with_fix("ask for a whole number"),
-        },
+        if is_pinned {Safeguard::new(Restriction::Cpu, Monitored, "processor affinity")} else {Safeguard::new(Restriction::Cpu, Absent, "affinity cannot limit to a fraction of a CPU").with_fix("ask for a whole number")},
         Safeguard::new(Restriction::Memory, Monitored, "sampled from /proc"),
         Safeguard::new(Restriction::Processes, Monitored, "counted in /proc"),
         Safeguard::new(Restriction::Threads, Monitored, "counted in /proc"),

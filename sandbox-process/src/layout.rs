@@ -27,7 +27,9 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(maps_owners: bool) -> Self {
         let mut layout = Self { maps_owners, ..Self::default() };
-        SYSTEM.iter().for_each(|path| layout.mirror(path.as_ref()));
+        for path in SYSTEM.iter() {
+            layout.mirror(path.as_ref());
+        }
         layout.add("/tmp", Node::Scratch);
         layout.add(HOME, Node::Scratch);
         layout.add("/run", Node::Directory);
@@ -58,7 +60,9 @@ impl Layout {
     pub(crate) fn mirror(&mut self, path: &Path) {
         match path.symlink_metadata() {
             Ok(metadata) if metadata.is_symlink() => {
-                fs::read_link(path).into_iter().for_each(|target| self.link(path, target))
+                if let Ok(target) = fs::read_link(path) {
+                    self.link(path, target);
+                }
             }
             Ok(metadata) if metadata.is_dir() => {
                 self.show_as(path, Node::SystemDirectory(OsBytes::new(path)))
@@ -136,7 +140,8 @@ impl Layout {
                 self.nodes.entry(name.into()).or_insert_with(|| vec![instead]);
             }
         }
-        let (mut items, mut masked) = (Vec::new(), None);
+        let mut items = Vec::new();
+        let mut masked = None;
         for (path, nodes) in std::mem::take(&mut self.nodes) {
             if masked.as_ref().is_some_and(|masked| path.starts_with(masked)) {
                 continue;

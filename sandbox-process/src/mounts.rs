@@ -134,7 +134,8 @@ fn add_covers(layout: &mut Layout, placed: &Placed, covers: Covers) {
 
 /// Why an overlay would keep the sandbox from files that the caller can use.
 pub(crate) fn overlay_obstacle(workspace: &HostWorkspace) -> Option<String> {
-    let (survey, own) = (workspace.survey(), (geteuid().as_raw(), getegid().as_raw()));
+    let survey = workspace.survey();
+    let own = (geteuid().as_raw(), getegid().as_raw());
     let name = |path: &PathBuf| format!("./{}", cofferdam_core::text::printable(path));
     if let Some(mount_point) = &survey.mount_point {
         return Some(format!("{} is on another file system", name(mount_point)));

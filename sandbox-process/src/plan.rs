@@ -47,15 +47,17 @@ pub(crate) struct ResourcePlan {
 
 impl ResourcePlan {
     pub(crate) fn plan(request: &CreateRequest, supervisor: u32) -> Result<Self> {
-        let (CreateRequest { backend, spec, .. }, limits) = (request, request.spec.limits());
+        let CreateRequest { backend, spec, .. } = request;
+        let limits = request.spec.limits();
         let root = request.directory()?.and_then(|directory| directory.canonicalize().ok());
         let mut scratch = scratch::choose(backend.scratch_dir.as_deref(), root.as_deref())?;
         if let Some(store) = request.saves_in().filter(|_| backend.scratch_dir.is_none()) {
             scratch = scratch::prefer_beside_store(scratch, store);
         }
         let name = cofferdam_leftovers::name(spec.identity().sandbox());
-        let (host_id, landlock, cpus) =
-            (kernel::host_id(supervisor)?, kernel::landlock_version(), choose_cpus(spec));
+        let host_id = kernel::host_id(supervisor)?;
+        let landlock = kernel::landlock_version();
+        let cpus = choose_cpus(spec);
         let cgroups = if backend.no_cgroups {
             Cgroups::none("they are turned off")
         } else {

@@ -120,12 +120,13 @@ fn remove_when_unused(path: &Path, remove: fn(&Path) -> io::Result<()>) -> Resul
 pub(crate) fn sweep(places: &[PathBuf]) -> Result<Vec<String>> {
     let abandoned = places.iter().flat_map(|place| abandoned_in(place));
     let ended = abandoned.filter(|directory| stragglers::end(directory));
-    let ended = Vec::from_iter(ended.map(|it| format!("processes of {}", printable(it))));
+    let ended: Vec<_> = ended.map(|it| format!("processes of {}", printable(it))).collect();
     Ok([ended, sweep_cgroups(), cofferdam_workspace::sweep(places.to_vec())?].concat())
 }
 
 fn sweep_cgroups() -> Vec<String> {
-    let (mut pending, mut removed) = (vec![PathBuf::from("/sys/fs/cgroup")], Vec::new());
+    let mut pending = vec![PathBuf::from("/sys/fs/cgroup")];
+    let mut removed = Vec::new();
     while let Some(parent) = pending.pop() {
         let gone = abandoned_in(&parent).into_iter().filter(|group| fs::remove_dir(group).is_ok());
         removed.extend(gone.map(|group| format!("cgroup {}", printable(group))));

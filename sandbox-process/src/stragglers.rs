@@ -27,11 +27,15 @@ pub(crate) fn end(scratch: &Path) -> bool {
         let held = pids
             .filter(is_meant)
             .filter_map(|pid| pidfd_open(pid, PidfdFlags::empty()).ok().filter(|_| is_meant(&pid)));
-        let killed = Vec::from_iter(held.filter(|process| {
-            !has_ended(process, &Timespec::default())
-                && pidfd_send_signal(process, Signal::KILL).is_ok()
-        }));
-        killed.iter().for_each(|process| _ = has_ended(process, &EXIT_TIMEOUT));
+        let killed: Vec<_> = held
+            .filter(|process| {
+                !has_ended(process, &Timespec::default())
+                    && pidfd_send_signal(process, Signal::KILL).is_ok()
+            })
+            .collect();
+        for process in killed.iter() {
+            has_ended(process, &EXIT_TIMEOUT);
+        }
         !killed.is_empty()
     };
     (0..MOST_ROUNDS).take_while(|_| kill_all()).count() > 0

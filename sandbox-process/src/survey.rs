@@ -138,7 +138,9 @@ fn describe_machine(layout: &mut Layout, plan: &NamespacePlan) {
         online.iter().map(u32::to_string).collect::<Vec<_>>().join(",") + "\n",
     );
     let possible = "/sys/devices/system/cpu/possible";
-    std::fs::read(possible).into_iter().for_each(|content| layout.file(possible, content));
+    if let Ok(content) = std::fs::read(possible) {
+        layout.file(possible, content);
+    }
     if let Some(unified) = plan.cgroups.iter().find(|group| group.unified) {
         layout.add("/sys/fs/cgroup", Node::SystemDirectory(unified.path.clone()));
     }

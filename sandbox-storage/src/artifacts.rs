@@ -71,7 +71,8 @@ impl ArtifactStore {
             return Err(Error::invalid("pattern", "no file of the workspace matches it"));
         }
         paths.sort_unstable();
-        let (store, name) = (self.clone(), name.to_owned());
+        let store = self.clone();
+        let name = name.to_owned();
         let AuditRecord { agent, task_id: task, sandbox, timestamp: created, .. } =
             AuditRecord::new(sandbox.identity(), "artifacts", Outcome::Success);
         off_the_runtime(move || {
@@ -111,9 +112,11 @@ impl ArtifactStore {
 
     /// A set's manifest, if its directory has exactly those files with exactly that content.
     pub async fn verify(&self, name: &str) -> Result<Manifest> {
-        let (store, name) = (self.clone(), name.to_owned());
+        let store = self.clone();
+        let name = name.to_owned();
         off_the_runtime(move || {
-            let (manifest, root) = (store.manifest(&name)?, store.directory(&name)?);
+            let manifest = store.manifest(&name)?;
+            let root = store.directory(&name)?;
             let mut present = files_in(&root).map_err(|error| Error::io("list", &root, error))?;
             let differs = |path: &Path| {
                 Error::invalid(
@@ -147,7 +150,8 @@ async fn off_the_runtime(
 
 /// All but the directories, and whether each is a regular file.
 fn files_in(root: &Path) -> io::Result<BTreeMap<PathBuf, bool>> {
-    let (mut pending, mut files) = (vec![PathBuf::new()], BTreeMap::new());
+    let mut pending = vec![PathBuf::new()];
+    let mut files = BTreeMap::new();
     while let Some(directory) = pending.pop() {
         for entry in fs::read_dir(root.join(&directory))? {
             let entry = entry?;
@@ -161,7 +165,9 @@ fn files_in(root: &Path) -> io::Result<BTreeMap<PathBuf, bool>> {
 }
 
 fn measure(root: &Path, path: PathBuf) -> Result<Artifact> {
-    let (mut hasher, mut size, mut buffer) = (Sha256::new(), 0, vec![0; 128 << 10]);
+    let mut hasher = Sha256::new();
+    let mut size = 0;
+    let mut buffer = vec![0; 128 << 10];
     let hashed = File::open(root.join(&path)).and_then(|mut file| {
         while let count @ 1.. = file.read(&mut buffer)? {
             hasher.update(&buffer[..count]);

@@ -44,9 +44,9 @@ impl NamedStore {
     pub(crate) fn names(&self) -> Result<Vec<String>> {
         let entries = self.root.read_dir().map_err(|error| Error::io("list", &self.root, error))?;
         let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-        let mut names = Vec::from_iter(
-            names.filter(|name| self.place(name).is_ok_and(|place| place.join(self.file).exists())),
-        );
+        let mut names: Vec<_> = names
+            .filter(|name| self.place(name).is_ok_and(|place| place.join(self.file).exists()))
+            .collect();
         names.sort_unstable();
         Ok(names)
     }
@@ -91,7 +91,8 @@ impl NamedStore {
 
     /// Also returns the file's bytes.
     pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<(T, Vec<u8>)> {
-        let (path, mut bytes) = (self.place(name)?.join(self.file), Vec::new());
+        let path = self.place(name)?.join(self.file);
+        let mut bytes = Vec::new();
         File::open(&path)
             .and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes))
             .map_err(|error| Error::io("read", &path, error))?;
@@ -108,7 +109,8 @@ impl NamedStore {
 
     /// It loses its name first, so that nobody finds half of it.
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
-        let (place, bin) = (self.place(name)?, self.draft()?);
+        let place = self.place(name)?;
+        let bin = self.draft()?;
         let remove = || {
             place.join(self.file).metadata()?;
             fs::rename(&place, bin.path())?;

@@ -62,10 +62,12 @@ impl Processes {
 
     /// Takes the unread output. A process is forgotten once its end has been told.
     fn report(&self, id: u32, process: &Process) -> Answer {
-        let (mut output, mut ending) = (String::new(), None);
-        process
-            .unread
-            .send_modify(|unread| (output, ending) = (unread.output.take(), unread.ending.clone()));
+        let mut output = String::new();
+        let mut ending = None;
+        process.unread.send_modify(|unread| {
+            output = unread.output.take();
+            ending = unread.ending.clone();
+        });
         let Some(ending) = ending else { return Ok(with_status(&output, "still running")) };
         self.table().by_id.remove(&id);
         ending.map(|exit| with_exit(&output, &exit)).or_else(|why| fail(with_status(&output, &why)))

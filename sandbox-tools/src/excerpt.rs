@@ -46,7 +46,8 @@ impl Excerpt {
     /// Returns what has come since the last time.
     pub(crate) fn take(&mut self) -> String {
         self.trim();
-        let (head, tail) = (std::mem::take(&mut self.head), std::mem::take(&mut self.tail));
+        let head = std::mem::take(&mut self.head);
+        let tail = std::mem::take(&mut self.tail);
         match std::mem::take(&mut self.omitted) {
             0 => head + &tail,
             omitted => format!("{head}\n[{omitted} bytes omitted]\n{tail}"),
@@ -87,7 +88,9 @@ mod tests {
 
     fn in_pieces(bytes: &[u8], size: usize, budget: usize) -> String {
         let mut excerpt = Excerpt::new(budget);
-        bytes.chunks(size).for_each(|piece| excerpt.push(piece));
+        for piece in bytes.chunks(size) {
+            excerpt.push(piece);
+        }
         excerpt.close();
         excerpt.take()
     }

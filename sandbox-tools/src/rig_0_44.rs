@@ -11,13 +11,15 @@ pub fn tools(toolbox: &Toolbox) -> Vec<DynamicTool> {
 }
 
 fn adapt(toolbox: Toolbox, tool: &Definition) -> Option<DynamicTool> {
-    let (name, schema) = (tool.name().to_owned(), tool.schema().clone());
+    let name = tool.name().to_owned();
+    let schema = tool.schema().clone();
     Some(DynamicTool::new(
         ToolName::new(&name).ok()?,
         tool.description(),
         schema,
         move |arguments| {
-            let (toolbox, name) = (toolbox.clone(), name.clone());
+            let toolbox = toolbox.clone();
+            let name = name.clone();
             // A failure is output too: the model must read all of it, and go on.
             Box::pin(async move { Ok(ToolOutput::text(toolbox.call(&name, arguments).await.text)) })
         },

@@ -90,15 +90,16 @@ impl Session {
                 .env("COFFERDAM_SESSION", prelude(shell, read.as_deref(), &written));
             sandbox.spawn(adjust(command))
         };
-        let child = match self.lacks_bash.load(Relaxed) {
-            true => spawn(&POSIX).await?,
-            false => match spawn(&BASH).await {
+        let child = if self.lacks_bash.load(Relaxed) {
+            spawn(&POSIX).await?
+        } else {
+            match spawn(&BASH).await {
                 Err(Error::ProgramNotFound { .. }) => {
                     self.lacks_bash.store(true, Relaxed);
                     spawn(&POSIX).await?
                 }
                 other => other?,
-            },
+            }
         };
         Ok(ShellRun { child, written, _read: read })
     }

@@ -64,8 +64,9 @@ pub(crate) struct Context<'a> {
 impl Toolbox {
     /// Tools on this sandbox, which may be boxed or shared.
     pub fn new(sandbox: impl Into<Arc<dyn Sandbox>>) -> Self {
-        let (session, processes, editing) =
-            (Session::new(), Default::default(), Default::default());
+        let session = Session::new();
+        let processes = Default::default();
+        let editing = Default::default();
         let shared = ToolboxState { sandbox: sandbox.into(), session, processes, editing };
         Self { shared: Arc::new(shared), budget: 32 << 10 }
     }
@@ -101,7 +102,7 @@ impl Toolbox {
     async fn answer(&self, name: &str, arguments: Value) -> Answer {
         let Some(tool) = ALL.iter().find(|tool| tool.name() == name) else {
             let offered = self.definitions();
-            let names = Vec::from_iter(offered.iter().map(Definition::name)).join(", ");
+            let names = offered.iter().map(Definition::name).collect::<Vec<_>>().join(", ");
             return fail(format!("There is no tool \"{}\". There are: {names}", printable(name)));
         };
         let ToolboxState { sandbox, session, processes, editing } = &*self.shared;

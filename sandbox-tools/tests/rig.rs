@@ -28,7 +28,7 @@ async fn an_agent_is_offered_the_tools_and_reads_each_reply() {
     let agent = AgentBuilder::new(model.clone()).dynamic_tools(rig_0_44::tools(&toolbox)).build();
     agent.prompt("Multiply.").max_turns(4).run().await.unwrap();
 
-    let requests = Vec::from_iter(model.requests().iter().map(|request| format!("{request:?}")));
+    let requests: Vec<_> = model.requests().iter().map(|request| format!("{request:?}")).collect();
     assert!(requests[0].contains("write_file") && !requests[0].contains("edit_file"));
     assert!(requests[1].contains("unknown field `cmd`"), "{}", requests[1]);
     assert!(requests[2].contains(r"1234\n[exit code 0]"), "{}", requests[2]);

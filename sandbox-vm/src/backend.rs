@@ -99,9 +99,10 @@ impl Backend for VmBackend {
 
     /// A machine ends with its owner, and its scratch disk has no name. Only half-made disks can be left.
     async fn collect_garbage(&self) -> Result<Vec<String>> {
-        let places = Vec::from_iter(
-            cache::location(self.cache.as_deref()).into_iter().chain([temporary_directory()]),
-        );
+        let places: Vec<_> = cache::location(self.cache.as_deref())
+            .into_iter()
+            .chain([temporary_directory()])
+            .collect();
         blocking::run_blocking(|| sweep(places)).await
     }
 }

@@ -52,10 +52,11 @@ pub(crate) struct MachineParts {
 impl MachineParts {
     /// It blocks, for minutes if a large image is new.
     pub(crate) fn gather(backend: &VmBackend) -> Result<Self> {
-        let (monitor, ext4) = (Box::new(Qemu::find(backend.qemu.as_deref())?), Ext4::find()?);
+        let monitor = Box::new(Qemu::find(backend.qemu.as_deref())?);
+        let ext4 = Ext4::find()?;
         let cache = Cache::open(backend.cache.as_deref())?;
-        let (kernel, root) =
-            (Kernel::prepare(backend, &cache)?, Root::prepare(&backend.root, &cache, &ext4)?);
+        let kernel = Kernel::prepare(backend, &cache)?;
+        let root = Root::prepare(&backend.root, &cache, &ext4)?;
         Ok(Self { monitor, ext4, kernel, root })
     }
 }
@@ -111,7 +112,8 @@ fn check_host(accelerator: Accelerator) -> Result<()> {
 }
 
 fn confinement(parts: &MachineParts, spec: &Spec, accelerator: Accelerator) -> Confinement {
-    let (MachineParts { monitor, kernel, root, .. }, limits) = (parts, spec.limits());
+    let MachineParts { monitor, kernel, root, .. } = parts;
+    let limits = spec.limits();
     let processors = match accelerator {
         Accelerator::Kvm => {
             std::thread::available_parallelism().map_or(1, |count| count.get() as u32)

@@ -55,14 +55,14 @@ impl Kernel {
                     .filter(|path| path.is_file())
             })
         };
-        let drivers = Vec::from_iter(DRIVERS.into_iter().filter_map(find));
+        let drivers: Vec<_> = DRIVERS.into_iter().filter_map(find).collect();
         let fill = |directory: &Path| {
             pack(&drivers, &directory.join("initial"))
                 .map_err(|error| Error::io("pack the guest in", directory, error))
         };
         let entry = cache.entry(
             &GUEST_DIGEST,
-            &Vec::from_iter(drivers.iter().map(PathBuf::as_path)),
+            &drivers.iter().map(PathBuf::as_path).collect::<Vec<_>>(),
             fill,
         )?;
         Ok(Self { image, initial_files: entry.join("initial") })
@@ -79,14 +79,15 @@ fn installed() -> Option<PathBuf> {
         let numbers = version
             .split(|letter: char| !letter.is_ascii_digit())
             .filter_map(|part| part.parse::<u64>().ok());
-        (version.contains("cloud"), Vec::from_iter(numbers))
+        (version.contains("cloud"), numbers.into_iter().collect::<Vec<_>>())
     };
     let all = fs::read_dir("/boot").ok()?.flatten().map(|entry| entry.path());
     all.filter(|path| version(path).is_some() && fs::File::open(path).is_ok()).max_by_key(rank)
 }
 
 fn modules_of(kernel: &Path) -> Option<PathBuf> {
-    let (top, version) = (kernel.parent()?.parent()?, version(kernel)?);
+    let top = kernel.parent()?.parent()?;
+    let version = version(kernel)?;
     ["lib/modules", "usr/lib/modules"]
         .iter()
         .map(|place| top.join(place).join(version))

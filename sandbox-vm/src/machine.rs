@@ -54,9 +54,11 @@ impl RunningMachine {
             .stdout(scratch)
             .stderr(Stdio::piped())
             .spawn()?;
-        let (stderr, mut console) = (StderrHead::default(), JoinSet::new());
+        let stderr = StderrHead::default();
+        let mut console = JoinSet::new();
         if let Some(mut output) = jailer.stderr.take() {
-            let (noted, mut buffer) = (stderr.clone(), vec![0; 4096]);
+            let noted = stderr.clone();
+            let mut buffer = vec![0; 4096];
             console.spawn(async move {
                 while let Ok(count @ 1..) = output.read(&mut buffer).await {
                     noted.add(&buffer[..count]);

@@ -13,7 +13,7 @@ pub(crate) fn find(name: &Path, fix: &str) -> Result<PathBuf> {
     let mut candidates = if name.components().count() > 1 {
         vec![name.into()]
     } else {
-        Vec::from_iter(places.map(|place| place.join(name)))
+        places.map(|place| place.join(name)).collect::<Vec<_>>()
     }
     .into_iter();
     let found = candidates

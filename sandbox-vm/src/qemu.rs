@@ -26,7 +26,7 @@ impl Qemu {
 
 /// In a list of options, a comma stands for itself only if it is doubled.
 fn option(start: &str, path: &Path) -> OsString {
-    let pieces = Vec::from_iter(path.as_os_str().as_bytes().split(|byte| *byte == b','));
+    let pieces: Vec<_> = path.as_os_str().as_bytes().split(|byte| *byte == b',').collect();
     OsString::from_vec([start.as_bytes(), &pieces.join(&b",,"[..])].concat())
 }
 

@@ -83,7 +83,8 @@ mod tests {
         for path in ["", "a", "a/b c/-d", "..a", "a.."] {
             assert!(is_safe(path), "{path}");
         }
-        let (deep, long) = ("a/".repeat(MAX_DEPTH) + "a", "a".repeat(MAX_PATH + 1));
+        let deep = "a/".repeat(MAX_DEPTH) + "a";
+        let long = "a".repeat(MAX_PATH + 1);
         for path in ["/a", "..", "a/../b", "a//b", "a/", "./a", "a\0", &deep, &long] {
             assert!(!is_safe(path), "{path}");
         }

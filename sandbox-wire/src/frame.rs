@@ -104,8 +104,8 @@ pub fn data_header(stream: u32, lane: Lane, length: usize) -> Result<[u8; HEADER
 
 fn header(stream: u32, kind: u8, length: usize) -> Result<[u8; HEADER], WireError> {
     check_size(kind, length)?;
-    let ([l0, l1, l2, l3], [s0, s1, s2, s3]) =
-        ((length as u32).to_le_bytes(), stream.to_le_bytes());
+    let [l0, l1, l2, l3] = (length as u32).to_le_bytes();
+    let [s0, s1, s2, s3] = stream.to_le_bytes();
     Ok([l0, l1, l2, l3, s0, s1, s2, s3, kind])
 }
 
@@ -143,7 +143,8 @@ impl Decoder {
         let was_full = self.end == self.buffer.len();
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         // New pages cost more than a few more reads, so a short burst gets none.
         let busy = was_full && self.buffer.len() < (4 * MAX_DATA).min(self.traffic / 16);
@@ -203,7 +204,9 @@ mod tests {
     use crate::{Entry, Event, Request};
 
     fn feed(bytes: &[u8], step: usize) -> Result<Vec<(u32, Vec<u8>)>, WireError> {
-        let (mut decoder, mut frames, mut rest) = (Decoder::new(), Vec::new(), bytes);
+        let mut decoder = Decoder::new();
+        let mut frames = Vec::new();
+        let mut rest = bytes;
         while !rest.is_empty() {
             let space = decoder.space();
             let count = space.len().min(step).min(rest.len());

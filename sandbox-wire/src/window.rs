@@ -57,7 +57,8 @@ mod tests {
 
     #[test]
     fn a_receiver_that_keeps_up_never_stalls_the_sender() {
-        let (mut sender, mut receiver) = (Window::default(), Window::default());
+        let mut sender = Window::default();
+        let mut receiver = Window::default();
         for length in (0..5000).map(|round| round * 7919 % (MAX_DATA + 1)) {
             assert!(sender.is_open());
             sender.spend(length).unwrap();

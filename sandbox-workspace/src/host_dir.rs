@@ -117,9 +117,10 @@ impl HostDir {
 
     /// Nothing if the path does not exist, or leads through a link or a file.
     pub fn status(&self, path: &Path) -> io::Result<Option<Status>> {
-        let metadata = match path.as_os_str().is_empty() {
-            true => self.0.dir_metadata(),
-            false => self.in_parent(path, |parent, name| parent.symlink_metadata(name)),
+        let metadata = if path.as_os_str().is_empty() {
+            self.0.dir_metadata()
+        } else {
+            self.in_parent(path, |parent, name| parent.symlink_metadata(name))
         };
         match metadata {
             Ok(metadata) => Ok(Some(Status::new(&metadata))),

@@ -14,7 +14,8 @@ const EDITS: &str = r#"sed -i 's/^2$/two/; s/^29$/x/' text; seq 9999 | gzip -n >
     rm -r remade; mkdir remade; echo remade/same > remade/same"#;
 
 pub(super) async fn apply_and_the_patch_both_reproduce_the_tree(harness: &Harness) {
-    let (work, twin) = (harness.directory("work", BEFORE), harness.directory("twin", BEFORE));
+    let work = harness.directory("work", BEFORE);
+    let twin = harness.directory("twin", BEFORE);
     let sandbox = harness.copy_of(&work).await;
     run(&*sandbox, EDITS).await;
     let expected = [
@@ -40,7 +41,8 @@ pub(super) async fn apply_and_the_patch_both_reproduce_the_tree(harness: &Harnes
 
     // A patch cannot say these.
     run(&*sandbox, "mkdir -p new/empty; chmod 750 remade; chmod 600 text").await;
-    let (changes, inside) = (sandbox.changes().await.unwrap(), run(&*sandbox, FINGERPRINT).await);
+    let changes = sandbox.changes().await.unwrap();
+    let inside = run(&*sandbox, FINGERPRINT).await;
     sandbox.destroy().await.unwrap();
     for _ in 0..2 {
         changes.apply_to(&work).await.unwrap();
@@ -134,7 +136,7 @@ pub(super) async fn apply_follows_no_link_and_drops_set_id_bits(harness: &Harnes
     let changes = sandbox.changes().await.unwrap();
     assert!(!String::from_utf8(changes.patch().await.unwrap()).unwrap().contains("planted"));
     assert_eq!(
-        Vec::from_iter(changes.withheld().map(|change| change.withheld)),
+        changes.withheld().map(|change| change.withheld).collect::<Vec<_>>(),
         [Some(Withheld::SpecialFile)]
     );
     changes.apply_to(&work).await.unwrap();
@@ -151,7 +153,7 @@ pub(super) async fn gits_hooks_and_configuration_are_applied_only_on_request(har
     run(&*sandbox, "echo b > a; git commit -qam second; echo : > .git/hooks/pre-push; git config core.pager evil").await;
     let changes = sandbox.changes().await.unwrap();
     assert_eq!(
-        Vec::from_iter(changes.withheld().map(ToString::to_string)),
+        changes.withheld().map(ToString::to_string).collect::<Vec<_>>(),
         ["M .git/config", "A .git/hooks/pre-push"]
     );
     let look = "git log -1 --format=%s; git config core.pager || :; cat .git/hooks/pre-push 2>/dev/null || :";
@@ -162,7 +164,8 @@ pub(super) async fn gits_hooks_and_configuration_are_applied_only_on_request(har
 }
 
 pub(super) async fn all_of_an_empty_workspace_is_a_change(harness: &Harness) {
-    let (sandbox, out) = (harness.empty().await, harness.directory("out", ""));
+    let sandbox = harness.empty().await;
+    let out = harness.directory("out", "");
     run(&*sandbox, "mkdir -p a b; echo c > a/c; touch /tmp/x ~/x").await;
     assert_eq!(changed(&*sandbox).await, ["A a/c", "A b/"]);
     sandbox.changes().await.unwrap().apply_to(&out).await.unwrap();

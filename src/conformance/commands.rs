@@ -58,8 +58,8 @@ pub(super) async fn a_command_given_no_input_reads_end_of_file(harness: &Harness
 
 pub(super) async fn a_kill_or_exit_124_is_not_taken_for_a_limit(harness: &Harness) {
     let sandbox = harness.empty().await;
-    let (killed, exited) =
-        (attempt(&*sandbox, "kill -9 $$").await, attempt(&*sandbox, "exit 124").await);
+    let killed = attempt(&*sandbox, "kill -9 $$").await;
+    let exited = attempt(&*sandbox, "exit 124").await;
     assert_eq!((killed.signal(), killed.code(), killed.limit()), (Some(9), None, None));
     assert_eq!((exited.signal(), exited.code(), exited.limit()), (None, Some(124), None));
 }
@@ -87,7 +87,8 @@ pub(super) async fn a_slow_reader_slows_its_own_command_and_no_other(harness: &H
 }
 
 pub(super) async fn fifty_megabytes_pass_through_cat_unchanged(harness: &Harness) {
-    let (sandbox, input) = (harness.empty().await, noise(50_000_000));
+    let sandbox = harness.empty().await;
+    let input = noise(50_000_000);
     let cat = Command::new("cat").stdin(input.clone()).capture_limit(ByteSize::mib(64));
     assert!(sandbox.exec(cat).await.unwrap().stdout().bytes() == input);
 
@@ -172,7 +173,8 @@ pub(super) async fn dropping_a_command_kills_it_and_detaching_does_not(harness: 
 }
 
 pub(super) async fn many_commands_run_at_once(harness: &Harness) {
-    let (sandbox, mut children) = (harness.empty().await, Vec::new());
+    let sandbox = harness.empty().await;
+    let mut children = Vec::new();
     for _ in 0..60 {
         children.push(sandbox.spawn(Command::new("cat").stdin_piped()).await.unwrap());
     }

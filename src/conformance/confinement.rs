@@ -51,7 +51,8 @@ pub(super) async fn commands_have_no_privileges_and_inherit_nothing(harness: &Ha
 }
 
 pub(super) async fn sandboxes_do_not_see_each_other(harness: &Harness) {
-    let (first, second) = (harness.empty().await, harness.empty().await);
+    let first = harness.empty().await;
+    let second = harness.empty().await;
     run(&*first, "touch mine /tmp/mine ~/mine /dev/shm/mine; sleep 3005 &").await;
     let look = "ls . /tmp ~ /dev/shm | grep -c mine; cat /proc/[0-9]*/cmdline | grep -ac '300[5]'";
     assert_eq!(attempt(&*first, look).await.stdout().bytes(), b"4\n1\n");

@@ -7,7 +7,8 @@ use super::harness::{FINGERPRINT, Harness, changed, noise, on_host, run, until};
 use crate::{ByteSize, Error, FileType, Limit, Limits, Workspace};
 
 pub(super) async fn files_are_written_read_listed_and_removed(harness: &Harness) {
-    let (sandbox, content) = (harness.empty().await, noise(3 << 20));
+    let sandbox = harness.empty().await;
+    let content = noise(3 << 20);
     sandbox.write("a/b/data", &content).await.unwrap();
     sandbox.write("a/empty", "").await.unwrap();
     run(&*sandbox, "ln -s b/data a/link; chmod 750 a/b/data").await;
@@ -18,7 +19,7 @@ pub(super) async fn files_are_written_read_listed_and_removed(harness: &Harness)
     assert_eq!((data.file_type, data.size, data.mode), (FileType::File, 3 << 20, 0o750));
     let listed = sandbox.list("a").await.unwrap();
     assert_eq!(
-        Vec::from_iter(listed.iter().map(|entry| entry.file_type)),
+        listed.iter().map(|entry| entry.file_type).collect::<Vec<_>>(),
         [FileType::Directory, FileType::File, FileType::Symlink]
     );
     assert_eq!(
@@ -58,7 +59,8 @@ pub(super) async fn a_tree_is_the_same_after_a_round_trip(harness: &Harness) {
         "tree",
         "mkdir -p a/b empty; seq 99999 > a/b/c; : > 'e e'; chmod 755 a/b/c; ln -s a/b/c link",
     );
-    let (sandbox, back) = (harness.empty().await, harness.directory("back", ""));
+    let sandbox = harness.empty().await;
+    let back = harness.directory("back", "");
     let sent = sandbox.copy_in(&tree, "deep/copy").await.unwrap();
     assert_eq!(
         run(&*sandbox, &format!("cd deep/copy; {FINGERPRINT}")).await,
@@ -74,7 +76,8 @@ pub(super) async fn a_tree_is_the_same_after_a_round_trip(harness: &Harness) {
 }
 
 pub(super) async fn artifacts_are_collected_by_glob(harness: &Harness) {
-    let (sandbox, out) = (harness.empty().await, harness.directory("out", "").join("new"));
+    let sandbox = harness.empty().await;
+    let out = harness.directory("out", "").join("new");
     run(&*sandbox, "mkdir -p r/x; touch a.xml a.log r/b.xml r/x/c.xml r/x/d.txt r/e.log; ln -s /etc/passwd r/link.xml").await;
     let collected = sandbox.collect(["r/**/*.xml", "./*.log", "none/*"], &out).await.unwrap();
     assert_eq!(collected.files, ["a.log", "r/b.xml", "r/x/c.xml"].map(PathBuf::from));
@@ -89,7 +92,8 @@ pub(super) async fn artifacts_are_collected_by_glob(harness: &Harness) {
 
 pub(super) async fn copying_out_follows_no_link_and_drops_set_id_bits(harness: &Harness) {
     let outside = harness.directory("outside", "echo planted > key");
-    let (sandbox, out) = (harness.empty().await, harness.directory("out", ""));
+    let sandbox = harness.empty().await;
+    let out = harness.directory("out", "");
     run(
         &*sandbox,
         &format!(

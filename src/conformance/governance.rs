@@ -41,7 +41,8 @@ async fn count_requests(
     command: Command,
     answer: &Approval,
 ) -> usize {
-    let (mut running, mut count) = (sandbox.exec(command), 0);
+    let mut running = sandbox.exec(command);
+    let mut count = 0;
     loop {
         tokio::select! {
             _ = &mut running => return count,
@@ -106,14 +107,15 @@ pub(super) async fn a_denied_program_says_why_on_its_stderr_and_in_the_result(ha
         "terraform destroy 2> errors; echo $?; env terraform apply; no-such; echo $?; cat errors",
     )
     .await;
-    let (stdout, stderr) = (output.stdout().to_string(), output.stderr().to_string());
+    let stdout = output.stdout().to_string();
+    let stderr = output.stderr().to_string();
     assert!(stdout.starts_with("126\n127\ncofferdam: denied: run /workspace/bin/terraform destroy (rule: terraform destroy)"), "{output:?}");
     assert!(
         stderr.contains("(rule: terraform apply): it needs approval, and there is nobody to ask\n"),
         "{output:?}"
     );
     assert_eq!(
-        Vec::from_iter(output.denials().iter().map(|denial| &denial.rule)),
+        output.denials().iter().map(|denial| &denial.rule).collect::<Vec<_>>(),
         ["terraform destroy", "terraform apply"]
     );
     assert!(matches!(sandbox.exec(Command::new("tf").arg("destroy")).await, Err(Error::Denied(_))));
@@ -178,7 +180,8 @@ pub(super) async fn live_rules_can_be_replaced_but_not_past_the_ceiling(harness:
 }
 
 pub(super) async fn a_file_rule_holds_through_links_and_inside_trees(harness: &Harness) {
-    let (out, tree) = (harness.directory("out", ""), harness.directory("tree", "touch a.key"));
+    let out = harness.directory("out", "");
+    let tree = harness.directory("tree", "touch a.key");
     let sandbox = harness
         .builder()
         .policy(Rules::builder().file(Verdict::Deny, "*.key").build().unwrap())
@@ -210,7 +213,7 @@ pub(super) async fn the_trail_has_every_program_with_its_parent_and_every_change
     sandbox.destroy().await.unwrap();
 
     let records = log.records();
-    let story = Vec::from_iter(records.iter().map(|record| record.event.as_str()));
+    let story: Vec<_> = records.iter().map(|record| record.event.as_str()).collect();
     assert_eq!(
         story,
         [

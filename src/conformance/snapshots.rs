@@ -32,9 +32,11 @@ pub(super) async fn a_fork_has_the_workspace_and_shares_no_later_write(harness: 
 
 pub(super) async fn restoring_undoes_all_that_came_after(harness: &Harness) {
     let sandbox = harness.copy_of(&harness.repository("work", TREE)).await;
-    let (start, at_start) = (sandbox.snapshot().await.unwrap(), run(&*sandbox, &look()).await);
+    let start = sandbox.snapshot().await.unwrap();
+    let at_start = run(&*sandbox, &look()).await;
     run(&*sandbox, WORK).await;
-    let (middle, at_middle) = (sandbox.snapshot().await.unwrap(), run(&*sandbox, &look()).await);
+    let middle = sandbox.snapshot().await.unwrap();
+    let at_middle = run(&*sandbox, &look()).await;
     let wreck = "git add -A; git commit -qm later; rm locked/l || chmod 0 locked; mv src moved; ln -s /tmp src; rm -rf .git kept; mkdir gone kept; touch .env gone/x";
     for (snapshot, expected) in [(&middle, &at_middle), (&start, &at_start), (&middle, &at_middle)]
     {
@@ -48,11 +50,12 @@ pub(super) async fn restoring_undoes_all_that_came_after(harness: &Harness) {
 }
 
 pub(super) async fn a_saved_snapshot_stands_alone_and_has_no_secret(harness: &Harness) {
-    let (work, file) =
-        (harness.repository("work", TREE), harness.directory("saved", "").join("s.tar"));
+    let work = harness.repository("work", TREE);
+    let file = harness.directory("saved", "").join("s.tar");
     let sandbox = harness.copy_of(&work).await;
     run(&*sandbox, WORK).await;
-    let (snapshot, seen) = (sandbox.snapshot().await.unwrap(), run(&*sandbox, &look()).await);
+    let snapshot = sandbox.snapshot().await.unwrap();
+    let seen = run(&*sandbox, &look()).await;
     sandbox.destroy().await.unwrap();
     snapshot.save(&file).await.unwrap();
     assert_eq!(
@@ -100,7 +103,8 @@ pub(super) async fn every_mode_but_read_write_can_be_forked(harness: &Harness) {
     ] {
         let parent = harness.on(workspace).await;
         attempt(&*parent, "echo b >> a").await;
-        let (snapshot, fork) = (parent.snapshot().await.unwrap(), parent.fork().await.unwrap());
+        let snapshot = parent.snapshot().await.unwrap();
+        let fork = parent.fork().await.unwrap();
         parent.destroy().await.unwrap();
         attempt(&*fork, "echo c >> a").await;
         fork.restore(&snapshot).await.unwrap();

@@ -77,14 +77,14 @@ pub(super) async fn a_volume_has_a_size_limit_of_its_own(harness: &Harness) {
 }
 
 pub(super) async fn artifacts_are_kept_with_their_hashes(harness: &Harness) {
-    let (store, sandbox) =
-        (ArtifactStore::open(harness.directory("store", "")).unwrap(), harness.empty().await);
+    let store = ArtifactStore::open(harness.directory("store", "")).unwrap();
+    let sandbox = harness.empty().await;
     run(&*sandbox, "mkdir out; echo a | tee out/a out/b other; ln -s /etc/passwd out/link").await;
     let manifest = store.collect("build-1", &*sandbox, ["out/*"]).await.unwrap();
     let directory = store.directory("build-1").unwrap();
     let listed =
         manifest.files.iter().map(|file| format!("{}  {}\n", file.sha256, file.path.display()));
-    assert_eq!(String::from_iter(listed), on_host(&directory, "sha256sum out/*"));
+    assert_eq!(listed.collect::<String>(), on_host(&directory, "sha256sum out/*"));
     assert_eq!(store.verify("build-1").await.unwrap(), manifest);
     for (name, pattern) in [("build-1", "other"), ("../out", "other"), ("build-2", "absent")] {
         assert!(store.collect(name, &*sandbox, [pattern]).await.is_err(), "{name}");
@@ -146,10 +146,12 @@ pub(super) async fn an_idle_sandbox_ends_and_a_busy_one_does_not(harness: &Harne
 pub(super) async fn a_forwarded_port_carries_connections_until_it_is_dropped(harness: &Harness) {
     let Some(sandbox) = harness.with_program("python3").await else { return };
     let port = sandbox.forward_port(8080, 0).await.unwrap();
-    let (address, sent) = (port.address(), noise(3 << 20));
+    let address = port.address();
+    let sent = noise(3 << 20);
     assert!(address.ip().is_loopback());
     let echo = async || {
-        let (mut client, mut received) = (TcpStream::connect(address).await?, Vec::new());
+        let mut client = TcpStream::connect(address).await?;
+        let mut received = Vec::new();
         client.write_all(&sent).await?;
         client.shutdown().await?;
         client.read_to_end(&mut received).await.map(|_| received == sent)

@@ -187,8 +187,11 @@ pub(super) async fn secrets_are_never_deleted_or_overwritten(harness: &Harness) 
     let sandbox = harness.copy_of(&work).await;
     run(&*sandbox, "rm -rf api keys link; cp .env.example .env").await;
     let changes = sandbox.changes().await.unwrap();
-    assert_eq!(Vec::from_iter(changes.iter().map(ToString::to_string)), ["D api/main", "D link"]);
-    assert_eq!(Vec::from_iter(changes.withheld().map(ToString::to_string)), ["A .env"]);
+    assert_eq!(
+        changes.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        ["D api/main", "D link"]
+    );
+    assert_eq!(changes.withheld().map(ToString::to_string).collect::<Vec<_>>(), ["A .env"]);
     assert!(!String::from_utf8(changes.patch().await.unwrap()).unwrap().contains("HUSH"));
     changes.apply_to(&work).await.unwrap();
     assert_eq!(on_host(&work, "grep -rl HUSH . | wc -l"), "4\n");
@@ -221,8 +224,8 @@ pub(super) async fn a_token_in_gits_configuration_is_unreadable(harness: &Harnes
 }
 
 pub(super) async fn the_root_a_home_and_a_missing_directory_are_refused(harness: &Harness) {
-    let (work, home) =
-        (harness.directory("work", "touch file; ln -s / root"), std::env::home_dir().unwrap());
+    let work = harness.directory("work", "touch file; ln -s / root");
+    let home = std::env::home_dir().unwrap();
     let cases = [
         ("/".into(), "whole file system"),
         (work.join("root"), "whole file system"),

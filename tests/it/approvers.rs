@@ -98,10 +98,10 @@ struct Slack {
 
 impl Slack {
     async fn start(bot_token: &str) -> Self {
-        let (sockets, (sender, calls)) =
-            (TcpListener::bind("127.0.0.1:0").await.unwrap(), mpsc::unbounded_channel());
-        let (socket_url, is_limited) =
-            (format!("ws://{}/link?ticket=a", sockets.local_addr().unwrap()), Mutex::new(true));
+        let sockets = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (sender, calls) = mpsc::unbounded_channel();
+        let socket_url = format!("ws://{}/link?ticket=a", sockets.local_addr().unwrap());
+        let is_limited = Mutex::new(true);
         let url = serve(move |Request { path, headers, body }| {
             let body: Value = serde_json::from_str(&body).unwrap();
             let blocks = body["blocks"].as_array().cloned().unwrap_or_default();
@@ -142,7 +142,8 @@ impl Slack {
         &self,
         argument: &str,
     ) -> tokio::task::JoinHandle<Result<Approval, cofferdam::BoxError>> {
-        let (approver, request) = (self.approver.clone(), request("rule", argument));
+        let approver = self.approver.clone();
+        let request = request("rule", argument);
         tokio::spawn(async move { approver.review(&request).await })
     }
 
@@ -217,7 +218,8 @@ async fn slack_fails_closed() {
             .to_string()
             .contains("too long")
     );
-    let (asking, _socket) = (slack.ask("a"), slack.accept().await);
+    let asking = slack.ask("a");
+    let _socket = slack.accept().await;
     assert!(asking.await.unwrap().unwrap_err().to_string().contains("invalid_auth"));
     assert!(slack.approver.for_channel("#ops", ["@name"]).is_err());
 }

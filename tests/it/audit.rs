@@ -42,7 +42,8 @@ async fn verify_finds_any_edit_removal_or_reordering_and_a_missing_end() {
 
     let lines: Vec<_> = log.split_inclusive('\n').collect();
     for at in 0..lines.len() - 1 {
-        let (mut removed, mut swapped) = (lines.clone(), lines.clone());
+        let mut removed = lines.clone();
+        let mut swapped = lines.clone();
         removed.remove(at);
         swapped.swap(at, at + 1);
         for tampered in [removed, swapped] {
@@ -63,7 +64,8 @@ async fn verify_finds_any_edit_removal_or_reordering_and_a_missing_end() {
 #[tokio::test]
 async fn a_keyed_chain_cannot_be_redone_without_its_key() {
     let directory = tempdir().unwrap();
-    let (keyed, plain) = (directory.path().join("keyed"), directory.path().join("plain"));
+    let keyed = directory.path().join("keyed");
+    let plain = directory.path().join("plain");
     tokio::join!(
         audited_run(JsonlSink::open_keyed(&keyed, KEY).unwrap()),
         audited_run(JsonlSink::open(&plain).unwrap())
@@ -112,7 +114,8 @@ async fn the_collector_gets_batches_after_retries_and_its_refusal_stops_the_acti
         async move { (status.into(), String::new()) }
     })
     .await;
-    let (memory, record) = (MemorySink::new(), record());
+    let memory = MemorySink::new();
+    let record = record();
     let sinks = FanOut::new()
         .with(HttpSink::new(&url).unwrap().with_token("token"))
         .with(memory.clone())

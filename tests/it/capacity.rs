@@ -24,7 +24,8 @@ async fn each_cap_makes_a_create_wait_until_room_is_given_back() {
         let limits = Limits::new().with_cpus(0.5).with_memory(ByteSize::mib(256));
         let builder = builder().limits(limits).capacity(capacity.clone());
         builder.clone().workspace(Workspace::copy_on_write("/absent")).create().await.unwrap_err();
-        let (first, second) = (builder.create().await.unwrap(), builder.create().await.unwrap());
+        let first = builder.create().await.unwrap();
+        let second = builder.create().await.unwrap();
         let mut third = Box::pin(builder.create());
         assert!((&mut third).now_or_never().is_none() && builder.create().now_or_never().is_none());
         assert_eq!(capacity.in_use(), 2);
@@ -48,8 +49,8 @@ async fn a_sandbox_that_can_never_fit_is_refused_at_once() {
 
 #[tokio::test]
 async fn agents_take_turns_and_a_large_sandbox_is_not_overtaken() {
-    let (builder, order) =
-        (builder().capacity(Capacity::new(9).with_cpus(2.0)), Mutex::new(vec![]));
+    let builder = builder().capacity(Capacity::new(9).with_cpus(2.0));
+    let order = Mutex::new(vec![]);
     let work = async |(agent, cpus): (&'static str, f64)| {
         let builder = builder.clone().agent(agent).limits(Limits::new().with_cpus(cpus));
         let sandbox = builder.create().await.unwrap();

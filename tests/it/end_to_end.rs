@@ -22,9 +22,11 @@ macro_rules! on_request {
 pub(crate) use on_request;
 
 pub(crate) async fn work_on(backend: impl Backend + 'static) {
-    let (host, backend) = (tempfile::tempdir().unwrap(), Arc::new(backend));
+    let host = tempfile::tempdir().unwrap();
+    let backend = Arc::new(backend);
     on_host(host.path(), "mkdir work; echo a > work/a; echo HUSH > work/.env; echo shown > file");
-    let (work, saved) = (host.path().join("work"), host.path().join("saved"));
+    let work = host.path().join("work");
+    let saved = host.path().join("saved");
     let first = builder().workspace(Workspace::copy_on_write(&work)).create().await.unwrap();
     run(&*first, "echo process >> a").await;
     first.snapshot().await.unwrap().save(&saved).await.unwrap();

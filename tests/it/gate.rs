@@ -129,7 +129,7 @@ async fn an_approval_covers_only_its_exact_action_and_all_else_means_no() {
         .iter()
         .filter(|record| record.event == "command" && record.result == Outcome::Started);
     assert_eq!(
-        Vec::from_iter(started.filter_map(|record| record.approver.as_deref())),
+        started.filter_map(|record| record.approver.as_deref()).collect::<Vec<_>>(),
         ["first", "third", "third"]
     );
 }

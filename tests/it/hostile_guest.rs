@@ -44,8 +44,8 @@ impl Backend for Liar {
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-        let ((ours, mut theirs), Self { version, answer, .. }) =
-            (tokio::io::duplex(8 << 20), self.clone());
+        let (ours, mut theirs) = tokio::io::duplex(8 << 20);
+        let Self { version, answer, .. } = self.clone();
         tokio::spawn(async move {
             for reply in [
                 [event(CONTROL, Event::Hello(version)), event(CONTROL, Event::Ready)].concat(),

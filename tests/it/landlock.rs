@@ -10,8 +10,8 @@ fn backend() -> ProcessBackend {
 
 #[tokio::test]
 async fn the_users_files_sockets_and_processes_are_out_of_reach() {
-    let (outside, server) =
-        (tempfile::tempdir().unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let outside = tempfile::tempdir().unwrap();
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let _socket = std::os::unix::net::UnixListener::bind(outside.path().join("socket")).unwrap();
     let _datagrams =
         std::os::unix::net::UnixDatagram::bind(outside.path().join("datagrams")).unwrap();
@@ -34,8 +34,9 @@ async fn the_users_files_sockets_and_processes_are_out_of_reach() {
         .args(["-c", &format!("exec {as_user} sleep 300")])
         .spawn()
         .unwrap();
-    let (place, port, pid) =
-        (outside.path().display(), server.local_addr().unwrap().port(), victim.id());
+    let place = outside.path().display();
+    let port = server.local_addr().unwrap().port();
+    let pid = victim.id();
     eventually("the victim runs", || {
         std::fs::read(format!("/proc/{pid}/comm")).unwrap() == b"sleep\n"
     })

@@ -41,10 +41,9 @@ async fn alone() {
         sandbox
     };
     once().await.destroy().await.unwrap();
-    let (baseline, live) = (
-        descriptors(),
-        stream::iter(0..10 * scale()).map(|_| once()).buffer_unordered(8).collect::<Vec<_>>().await,
-    );
+    let baseline = descriptors();
+    let live =
+        stream::iter(0..10 * scale()).map(|_| once()).buffer_unordered(8).collect::<Vec<_>>().await;
     println!("{} live: {} descriptors, {} KiB", live.len(), descriptors(), resident_kibibytes());
 
     // The caller's runtime has one thread, and one sandbox is at its limits of output, CPU and processes.
@@ -82,11 +81,9 @@ async fn alone() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn any_future_can_be_dropped_at_any_moment() {
-    let (work, scratch, sink) = (
-        tempfile::tempdir().unwrap(),
-        tempfile::tempdir_in("/var/tmp").unwrap(),
-        cofferdam::audit::MemorySink::new(),
-    );
+    let work = tempfile::tempdir().unwrap();
+    let scratch = tempfile::tempdir_in("/var/tmp").unwrap();
+    let sink = cofferdam::audit::MemorySink::new();
     on_host(scratch.path(), "chmod 755 .");
     let backend = Arc::new(cofferdam::ProcessBackend::new().scratch_dir(&scratch));
     let builder = cofferdam::SandboxBuilder::new(backend)
@@ -98,7 +95,8 @@ async fn any_future_can_be_dropped_at_any_moment() {
         let snapshot = sandbox.snapshot().await?;
         sandbox.exec(Command::shell("sleep 600 & rm a")).await?;
         sandbox.restore(&snapshot).await?;
-        let (fork, _port) = (sandbox.fork().await?, sandbox.forward_port(80, 0).await?);
+        let fork = sandbox.fork().await?;
+        let _port = sandbox.forward_port(80, 0).await?;
         assert_eq!(
             (fork.read("a").await?, fork.changes().await?.iter().count()),
             (b"new".into(), 1)
@@ -108,7 +106,8 @@ async fn any_future_can_be_dropped_at_any_moment() {
     // Dropped at its first await, then at its second, and so on, until it gets to its end.
     for _ in 0..scale() {
         for polls in 1.. {
-            let (mut future, mut left) = (Box::pin(life()), polls);
+            let mut future = Box::pin(life());
+            let mut left = polls;
             let cut = std::future::poll_fn(|context| match future.as_mut().poll(context) {
                 std::task::Poll::Pending if left == 1 => None.into(),
                 polled => (left -= 1, polled.map(Some)).1,

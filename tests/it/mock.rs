@@ -20,7 +20,8 @@ pub(crate) async fn serve<F: Future<Output = (String, String)> + Send>(
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            let (mut client, mut head) = (BufReader::new(client), String::new());
+            let mut client = BufReader::new(client);
+            let mut head = String::new();
             while client.read_line(&mut head).await.unwrap_or(0) > 2 {}
             let headers: HashMap<_, String> = head
                 .lines()

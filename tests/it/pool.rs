@@ -38,7 +38,8 @@ impl Backend for Fickle {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_pool_is_bounded_refills_and_hands_each_sandbox_out_once() {
-    let (backend, log) = (Arc::new(Fickle::default()), Arc::new(MemorySink::new()));
+    let backend = Arc::new(Fickle::default());
+    let log = Arc::new(MemorySink::new());
     let pool = Pool::new(SandboxBuilder::new(backend.clone()).audit(log.clone()), 3).unwrap();
     eventually("it is full", || pool.ready() == 3).await;
     let taken =
@@ -80,7 +81,8 @@ async fn a_pool_shows_its_backends_error_and_recovers() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn waiting_in_a_pool_takes_nothing_from_the_lifetime() {
-    let (backend, lifetime) = (Arc::new(Fickle::default()), Duration::from_secs(6));
+    let backend = Arc::new(Fickle::default());
+    let lifetime = Duration::from_secs(6);
     let pool = Pool::new(
         SandboxBuilder::new(backend.clone()).limits(Limits::new().with_lifetime(lifetime)),
         1,
@@ -89,7 +91,8 @@ async fn waiting_in_a_pool_takes_nothing_from_the_lifetime() {
     eventually("the first is replaced", || backend.made.load(Relaxed) == 2 && pool.ready() == 1)
         .await;
     tokio::time::sleep(Duration::from_millis(2500)).await;
-    let (began, sandbox) = (std::time::Instant::now(), pool.take("task").await.unwrap());
+    let began = std::time::Instant::now();
+    let sandbox = pool.take("task").await.unwrap();
     assert!(
         crate::support::shell(&*sandbox, "sleep 99").await.timed_out()
             && began.elapsed() >= lifetime

@@ -93,7 +93,8 @@ async fn dangerous_system_calls_fail_inside_and_reach_the_kernel_outside() {
 
 #[tokio::test]
 async fn landlock_refuses_a_descriptor_that_got_past_the_mounts() {
-    let (shared, outside) = (tempdir().unwrap(), tempdir().unwrap());
+    let shared = tempdir().unwrap();
+    let outside = tempdir().unwrap();
     on_host(outside.path(), "echo planted > key; chmod -R a+rX .");
     let sandbox = builder().workspace(Workspace::read_write(&shared)).create().await.unwrap();
     // The sandbox listens in its workspace, and we hand it a directory that it must not use.
@@ -155,7 +156,8 @@ async fn nothing_is_left_however_the_sandbox_ends() {
             .await
             .unwrap();
         shell(&*sandbox, "mkdir -p a/b; touch a/b/c; chmod 0 a/b a").await;
-        let ((mark, pid), find_cgroups) = (marked_process(&*sandbox).await, cgroups_of(&*sandbox));
+        let (mark, pid) = marked_process(&*sandbox).await;
+        let find_cgroups = cgroups_of(&*sandbox);
         let has_cgroup = sandbox.enforcement().level(Restriction::Memory) == Level::Kernel;
         assert!(
             !is_empty(scratch.path())
@@ -186,7 +188,8 @@ async fn nothing_is_left_however_the_sandbox_ends() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_create_that_is_cancelled_or_fails_leaves_nothing() {
-    let (scratch, work) = (tempdir().unwrap(), tempdir().unwrap());
+    let scratch = tempdir().unwrap();
+    let work = tempdir().unwrap();
     let builder = SandboxBuilder::new(ProcessBackend::new().scratch_dir(&scratch))
         .workspace(Workspace::copy_on_write(&work));
     for micros in (0..12_000).step_by(300) {
@@ -268,7 +271,8 @@ async fn an_apply_that_fails_midway_is_undone() {
     on_host(work.path(), "mkdir gone z; echo old | tee a gone/b z/c");
     let sandbox = builder().workspace(Workspace::copy_on_write(&work)).create().await.unwrap();
     shell(&*sandbox, "rm -r gone; mkdir made; echo new | tee a made/d z/c").await;
-    let (changes, look) = (sandbox.changes().await.unwrap(), "ls -AR; grep -r . . | sort");
+    let changes = sandbox.changes().await.unwrap();
+    let look = "ls -AR; grep -r . . | sort";
     let before = on_host(work.path(), &format!("chmod 555 z; {look}"));
     assert_eq!(
         changes.apply_to(&work).await.unwrap_err().io_kind(),

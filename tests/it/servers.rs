@@ -19,7 +19,8 @@ pub(crate) const SECRET: &str = "s3cr3t-0f-the-t3st";
 pub(crate) fn programs<const N: usize>(names: [&str; N]) -> Option<[PathBuf; N]> {
     let fetched =
         |part| std::env::var_os("COFFERDAM_TOOLS").map(|tools| Path::new(&tools).join(part));
-    let (unpacked, mut places) = (fetched("debian"), Vec::from_iter(fetched("conda/bin")));
+    let unpacked = fetched("debian");
+    let mut places: Vec<_> = fetched("conda/bin").into_iter().collect();
     for root in unpacked.into_iter().chain(["/".into()]) {
         let postgres =
             std::fs::read_dir(root.join("usr/lib/postgresql")).into_iter().flatten().flatten();
@@ -87,10 +88,8 @@ impl Daemon {
     }
 
     pub(crate) fn of(command: &mut Command, directory: &Path, port: u16) -> Self {
-        let (mut daemon, log) = (
-            Self::spawn(command, directory, &port.to_string()),
-            directory.join(format!("{port}.log")),
-        );
+        let mut daemon = Self::spawn(command, directory, &port.to_string());
+        let log = directory.join(format!("{port}.log"));
         for _ in 0..6000 {
             if TcpStream::connect(("127.0.0.1", port)).is_ok() {
                 return daemon;
@@ -140,8 +139,8 @@ impl Site {
 
     pub(crate) fn start_on(address: &str) -> Option<Self> {
         let [nginx, fcgiwrap, git, _] = programs(["nginx", "fcgiwrap", "git", "openssl"])?;
-        let (directory, [https, http, cgi]) =
-            (certified_directory(true), [(); 3].map(|()| free_port()));
+        let directory = certified_directory(true);
+        let [https, http, cgi] = [(); 3].map(|()| free_port());
         let root = directory.path();
         let backend = on_host(
             root,
@@ -150,7 +149,8 @@ impl Site {
                 git.display()
             ),
         );
-        let (backend, here) = (backend.trim(), root.display());
+        let backend = backend.trim();
+        let here = root.display();
         let passed =
             ["QUERY_STRING", "REQUEST_METHOD", "CONTENT_TYPE", "CONTENT_LENGTH", "REMOTE_USER"];
         let passed =

@@ -20,7 +20,7 @@ async fn version_1_of_a_snapshot_a_volume_and_a_set_of_artifacts_opens() {
     let sandbox = builder().workspace(Workspace::from_snapshot(&snapshot)).create().await.unwrap();
     assert_eq!(run(&*sandbox, "ls -A; cat link d/edited").await, "d\nkept\nlink\nkept\nnew\n");
     assert_eq!(
-        Vec::from_iter(sandbox.changed_files().await.unwrap().iter().map(ToString::to_string)),
+        sandbox.changed_files().await.unwrap().iter().map(ToString::to_string).collect::<Vec<_>>(),
         ["M d/edited", "D gone", "A link"]
     );
     assert_eq!(sandbox.hidden(), [std::path::PathBuf::from(".env")]);

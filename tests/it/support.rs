@@ -58,7 +58,7 @@ pub(crate) async fn run(sandbox: &dyn Sandbox, script: &str) -> String {
 pub(crate) async fn fail(sandbox: &dyn Sandbox, script: &str) -> String {
     let output = shell(sandbox, script).await;
     assert!(!output.success(), "{script}: {output:?}");
-    let denials = String::from_iter(output.denials().iter().map(|denial| format!("{denial}\n")));
+    let denials: String = output.denials().iter().map(|denial| format!("{denial}\n")).collect();
     format!("{}{}{denials}", output.stdout(), output.stderr())
 }
 

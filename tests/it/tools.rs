@@ -30,8 +30,8 @@ async fn run(toolbox: &Toolbox, command: &str) -> String {
 
 async fn check_session(tools: &Toolbox) {
     run(tools, "mkdir 'a b'; cd 'a b'; export A='1\n\"2'; B=\"it's\"; set -eu").await;
-    let (show, shown) =
-        ("echo \"${PWD##*/}|$B|$#\"; /bin/sh -c 'echo \"$A|$B\"'", "a b|it's|0\n1\n\"2|\n");
+    let show = "echo \"${PWD##*/}|$B|$#\"; /bin/sh -c 'echo \"$A|$B\"'";
+    let shown = "a b|it's|0\n1\n\"2|\n";
     assert_eq!(run(tools, show).await, shown);
     assert_eq!(run(tools, "echo 1; echo 2 >&2; echo 3").await, "1\n2\n3\n");
     for (command, says) in
@@ -212,7 +212,7 @@ async fn the_policy_decides_what_is_offered_and_a_denial_is_advice() {
     let approver =
         from_fn(|_| async { Ok(Approval::refused("the reviewer").with_comment("not yet")) });
     let tools = toolbox(builder().policy(rules.build().unwrap()).approver(approver)).await;
-    let offered = Vec::from_iter(tools.definitions().iter().map(|tool| tool.name().to_owned()));
+    let offered: Vec<_> = tools.definitions().iter().map(|tool| tool.name().to_owned()).collect();
     let expected =
         "run_command read_file write_file edit_file list_files search_files show_changes";
     assert_eq!(offered.join(" "), expected);

@@ -85,8 +85,9 @@ async fn the_machine_has_its_own_kernel_a_hard_disk_limit_and_ends_with_its_moni
 async fn the_monitor_reaches_no_file_socket_or_process_of_the_users() {
     let Some((directory, backend)) = small() else { return };
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (place, port, own) =
-        (directory.path().display(), server.local_addr().unwrap().port(), std::process::id());
+    let place = directory.path().display();
+    let port = server.local_addr().unwrap().port();
+    let own = std::process::id();
     let attempts = format!(
         "'cat {place}/secret' 'echo > {place}/new' 'chmod 644 {place}/secret' ': < /dev/tcp/127.0.0.1/{port}' 'kill -0 {own}' 'cat /proc/{own}/environ'"
     );

@@ -23,7 +23,7 @@ pub(super) fn question(request: &ApprovalRequest) -> Result<Vec<Value>, BoxError
     let characters: Vec<_> = format!("Approval needed\n{}", lines.join("\n")).chars().collect();
     let blocks: Vec<_> = characters
         .chunks(CHARACTERS_PER_BLOCK)
-        .map(|part| text(&String::from_iter(part)))
+        .map(|part| text(&part.iter().collect::<String>()))
         .collect();
     if blocks.len() > MOST_BLOCKS {
         Err("the action is too long to show in Slack".into())

@@ -76,7 +76,8 @@ impl SlackApprover {
 #[async_trait]
 impl Approver for SlackApprover {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
-        let (id, question) = (http::unique_id()?, message::question(request)?);
+        let id = http::unique_id()?;
+        let question = message::question(request)?;
         // Connected first, so that no click can be missed.
         let mut clicks = self.clicks.listen(&self.api, &id).await?;
         let posted = self

@@ -134,12 +134,13 @@ async fn read(socket: &mut Socket, clicks: &broadcast::Sender<Click>) -> Option<
         if let Some(id) = envelope.get("envelope_id") {
             socket.send(Message::text(json!({ "envelope_id": id }).to_string())).await.ok()?;
         }
-        let (payload, text) =
-            (&envelope["payload"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let payload = &envelope["payload"];
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         if envelope["type"] == "disconnect" {
             return None;
         } else if envelope["type"] == "interactive" && payload["type"] == "block_actions" {
-            let (action, user) = (&payload["actions"][0], &payload["user"]);
+            let action = &payload["actions"][0];
+            let user = &payload["user"];
             clicks
                 .send(Click {
                     request: text(&action["value"]),

@@ -45,10 +45,18 @@ impl DockerOptions {
             Some(PullChoice::Always) => Pull::Always,
             Some(PullChoice::Never) => Pull::Never,
         });
-        docker = self.set_up.iter().fold(docker, DockerBackend::set_up);
-        docker = self.runtime.iter().fold(docker, DockerBackend::runtime);
-        docker = self.seccomp_profile.iter().fold(docker, DockerBackend::seccomp_profile);
-        docker = self.apparmor_profile.iter().fold(docker, DockerBackend::apparmor_profile);
+        for set_up in &self.set_up {
+            docker = docker.set_up(set_up);
+        }
+        for runtime in &self.runtime {
+            docker = docker.runtime(runtime);
+        }
+        for seccomp_profile in &self.seccomp_profile {
+            docker = docker.seccomp_profile(seccomp_profile);
+        }
+        for apparmor_profile in &self.apparmor_profile {
+            docker = docker.apparmor_profile(apparmor_profile);
+        }
         if is_quiet { docker } else { docker.on_progress(reporter()) }
     }
 }

@@ -71,11 +71,21 @@ fn pair<'a>(flag: &str, text: &'a str) -> Result<(&'a str, &'a str)> {
 impl KubernetesOptions {
     pub(super) fn backend(&self, image: &str) -> Result<KubernetesBackend> {
         let mut backend = KubernetesBackend::new(image);
-        backend = self.namespace.iter().fold(backend, KubernetesBackend::namespace);
-        backend = self.context.iter().fold(backend, KubernetesBackend::context);
-        backend = self.guest_image.iter().fold(backend, KubernetesBackend::guest_image);
-        backend = self.runtime_class.iter().fold(backend, KubernetesBackend::runtime_class);
-        backend = self.pull_secret.iter().fold(backend, KubernetesBackend::pull_secret);
+        for namespace in &self.namespace {
+            backend = backend.namespace(namespace);
+        }
+        for context in &self.context {
+            backend = backend.context(context);
+        }
+        for guest_image in &self.guest_image {
+            backend = backend.guest_image(guest_image);
+        }
+        for runtime_class in &self.runtime_class {
+            backend = backend.runtime_class(runtime_class);
+        }
+        for pull_secret in &self.pull_secret {
+            backend = backend.pull_secret(pull_secret);
+        }
         for text in &self.node_selector {
             let (label, value) = pair("node-selector", text)?;
             backend = backend.node_selector(label, value);

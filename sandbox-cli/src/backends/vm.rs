@@ -26,9 +26,15 @@ pub(super) struct VmOptions {
 impl VmOptions {
     pub(super) fn backend(&self, root: &str) -> VmBackend {
         let mut backend = VmBackend::new(root);
-        backend = self.kernel.iter().fold(backend, VmBackend::kernel);
-        backend = self.modules.iter().fold(backend, VmBackend::modules);
-        backend = self.qemu.iter().fold(backend, VmBackend::qemu);
+        for kernel in &self.kernel {
+            backend = backend.kernel(kernel);
+        }
+        for modules in &self.modules {
+            backend = backend.modules(modules);
+        }
+        for qemu in &self.qemu {
+            backend = backend.qemu(qemu);
+        }
         backend.accelerator(if self.emulate { Accelerator::Emulation } else { Accelerator::Kvm })
     }
 }

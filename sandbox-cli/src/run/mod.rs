@@ -89,7 +89,9 @@ pub(crate) fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
         return;
     }
     crate::backends::clear_progress(sandbox.backend());
-    sandbox.notes().iter().for_each(say);
+    for note in sandbox.notes().iter() {
+        say(note);
+    }
     let names: Vec<_> = sandbox.hidden().iter().take(MOST_HIDDEN_SHOWN).map(printable).collect();
     let more = match sandbox.hidden().len() - names.len() {
         0 => String::new(),
@@ -107,7 +109,9 @@ pub(crate) fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
 fn list_denials(exit: &Exit) {
     let (programs, others): (Vec<_>, Vec<_>) =
         exit.denials().iter().partition(|denial| matches!(denial.action, Action::Run(_)));
-    others.iter().take(MOST_DENIALS_SHOWN).for_each(say);
+    for denial in others.iter().take(MOST_DENIALS_SHOWN) {
+        say(denial);
+    }
     if let Some(more @ 1..) = others.len().checked_sub(MOST_DENIALS_SHOWN) {
         say(format_args!("and {} more", summary::count(more, "denial")));
     }

@@ -23,9 +23,10 @@ pub(super) async fn ask(
     can_apply: bool,
     signals: &mut Signals,
 ) -> Result<Choice> {
-    let choices = match can_apply {
-        true => "[s]how, [a]pply, [c]hoose files, [l]ater or [d]iscard",
-        false => "[s]how, [l]ater or [d]iscard",
+    let choices = if can_apply {
+        "[s]how, [a]pply, [c]hoose files, [l]ater or [d]iscard"
+    } else {
+        "[s]how, [l]ater or [d]iscard"
     };
     loop {
         match read_answer(choices, signals).await?.as_deref() {

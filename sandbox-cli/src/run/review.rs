@@ -94,7 +94,9 @@ impl<'a> Review<'a> {
         let mut errors: Vec<&Error> =
             [&destroyed, &handled].into_iter().filter_map(|result| result.as_ref().err()).collect();
         errors.dedup_by_key(|error| error.to_string());
-        errors.iter().for_each(say);
+        for error in errors.iter() {
+            say(error);
+        }
         if let Err(error) = &handled {
             self.say_how_to_go_on(error);
         }
@@ -214,7 +216,9 @@ impl<'a> Review<'a> {
         if !left_out.is_empty() {
             say(summary::table("left out", &left_out, ""));
         }
-        changes.notes().iter().for_each(say);
+        for note in changes.notes().iter() {
+            say(note);
+        }
     }
 
     async fn save_patch(
@@ -296,7 +300,9 @@ impl<'a> Review<'a> {
         // The run itself has succeeded, whatever happens to older work.
         match self.watcher.run(work::prune(store)).await {
             Ok(removed) => {
-                removed.iter().for_each(|what| self.tell(format_args!("removed {what}")))
+                for what in removed.iter() {
+                    self.tell(format_args!("removed {what}"));
+                }
             }
             Err(error) => say(error),
         }

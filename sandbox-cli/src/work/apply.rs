@@ -45,9 +45,10 @@ pub(crate) async fn apply(command: &ApplyCommand) -> Result<u8> {
         }
     };
     let target = command.target(&work)?;
-    let result = match command.undo {
-        true => command.undo(&work, &target, &mut watcher).await,
-        false => command.apply(&work, &target, &mut watcher).await,
+    let result = if command.undo {
+        command.undo(&work, &target, &mut watcher).await
+    } else {
+        command.apply(&work, &target, &mut watcher).await
     };
     let Err(error) = result else { return Ok(0) };
     say(&error);
@@ -104,7 +105,9 @@ impl ApplyCommand {
                 let whole_list = format!("; \"cofferdam diff {id} --stat\" lists them all");
                 say(summary::table(&count(files.len(), "change"), &files, &whole_list));
             }
-            changes.refs().iter().map(summary::commits).for_each(say);
+            for line in changes.refs().iter().map(summary::commits) {
+                say(line);
+            }
             report_applied(&applied);
             say(format_args!(
                 "applied to {}; \"cofferdam apply {id} --undo\" takes it back",
@@ -128,7 +131,9 @@ impl ApplyCommand {
     async fn undo(&self, work: &SavedWork, target: &Path, watcher: &mut Watcher) -> Result<()> {
         let options = self.selection.options(work)?.include_ignored(true);
         let undone = watcher.run(work.undo(target, &options)).await?;
-        undone.notes.iter().for_each(say);
+        for note in &undone.notes {
+            say(note);
+        }
         say(format_args!(
             "undone; \"cofferdam apply {}\" applies the work again",
             short_id(work.id())
@@ -155,5 +160,7 @@ pub(crate) fn report_applied(applied: &Applied) {
             names(&applied.kept)
         ));
     }
-    applied.notes.iter().for_each(say);
+    for note in &applied.notes {
+        say(note);
+    }
 }

@@ -60,7 +60,9 @@ async fn show_diff(
     if !withheld.is_empty() {
         say(summary::table("left out", &withheld, ""));
     }
-    changes.notes().iter().for_each(say);
+    for note in changes.notes().iter() {
+        say(note);
+    }
     let ignored = changes
         .iter()
         .filter(|change| change.is_ignored && options.selects_path(&change.path, false));

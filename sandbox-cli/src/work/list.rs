@@ -42,7 +42,9 @@ pub(crate) async fn list(as_json: bool) -> Result<u8> {
             row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         print(format_args!("{}\n", cells.join("  ").trim_end()))?;
     }
-    all.iter().filter_map(SavedWork::problem).for_each(say);
+    for problem in all.iter().filter_map(SavedWork::problem) {
+        say(problem);
+    }
     Ok(0)
 }
 

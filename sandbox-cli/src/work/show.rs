@@ -104,9 +104,10 @@ impl<W: Write> Painter<W> {
             _ => "",
         };
         let text = line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
-        match self.has_colour && !colour.is_empty() {
-            true => writeln!(self.out, "{colour}{text}{PLAIN}"),
-            false => writeln!(self.out, "{text}"),
+        if self.has_colour && !colour.is_empty() {
+            writeln!(self.out, "{colour}{text}{PLAIN}")
+        } else {
+            writeln!(self.out, "{text}")
         }
     }
 }

@@ -17,9 +17,9 @@ const WORK: &str =
 
 pub(crate) fn children(pid: u32) -> Vec<u32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists = String::from_iter(
-        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()),
-    );
+    let lists: String = threads
+        .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
     lists.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
@@ -78,7 +78,8 @@ impl Trial {
             Isolation::Landlock => "--tier landlock".into(),
             Isolation::Docker => format!("--image {IMAGE}"),
         };
-        let (settings, work) = (self.settings(), WORK.replace("4711", &self.marker()));
+        let settings = self.settings();
+        let work = WORK.replace("4711", &self.marker());
         let run = "cofferdam run -q --apply --policy ../policy.toml --audit ../log";
         let script =
             format!("exec > ../ran; {settings}{before}\nexec {run} {isolation} -- sh -c '{work}'");
@@ -115,7 +116,8 @@ impl Trial {
         } else {
             gc += "DOCKER_HOST=unix:///none ";
         }
-        let (began, mut removed) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut removed = String::new();
         // A cgroup cannot be removed before the kernel has ended its processes.
         while let left = self.place.sh(&left).expect(0).stdout
             && !left.is_empty()
@@ -128,7 +130,8 @@ impl Trial {
 
     fn check(&self, host: u32, round: &str, tally: &mut Tally) {
         let removed = self.collect_garbage(host, round);
-        let (state, log) = (self.place.sh(LOOK).stdout, self.place.sh("cat ../log || :").stdout);
+        let state = self.place.sh(LOOK).stdout;
+        let log = self.place.sh("cat ../log || :").stdout;
         assert!(self.states.contains(&state), "{round}: {}", self.place.sh("ls -AR").stdout);
         assert!(state == self.states[0] || log.contains(r#""event":"apply""#), "{round}: {log}");
         assert!(
@@ -144,8 +147,8 @@ impl Trial {
         tally.leases_revoked_by_gc += u32::from(removed.contains("lease of"));
         if let Some(vault) = self.vault.as_ref().filter(|vault| vault.leases() > 0) {
             // Nobody can revoke a lease whose answer never arrived. Nobody has its secret, either.
-            let issues =
-                Vec::from_iter(log.lines().filter(|it| it.contains(r#""event":"credential""#)));
+            let issues: Vec<_> =
+                log.lines().filter(|it| it.contains(r#""event":"credential""#)).collect();
             let has_arrived = issues.iter().any(|line| line.contains(r#""result":"success""#));
             assert!(!issues.is_empty() && !has_arrived, "{round}: a lease is left: {log}");
             vault.revoke_all();
@@ -163,12 +166,14 @@ fn of_owner(list: &str, key: &str, host: u32) -> String {
 fn withstands_faults(place: Place, isolation: Isolation, usual_rounds: u32) {
     let rounds =
         std::env::var("COFFERDAM_ROUNDS").map_or(usual_rounds, |rounds| rounds.parse().unwrap());
-    let ((trial, whole), mut dice) = (Trial::new(place, isolation), Dice(8));
-    let (mut tally, mut hosts) = (Tally::default(), Vec::new());
+    let (trial, whole) = Trial::new(place, isolation);
+    let mut dice = Dice(8);
+    let mut tally = Tally::default();
+    let mut hosts = Vec::new();
     for round in 0..rounds {
         trial.place.sh(TREE).expect(0);
-        let (fault, moment) =
-            (dice.below(7) as usize, whole.mul_f64(dice.below(1000) as f64 / 900.0));
+        let fault = dice.below(7) as usize;
+        let moment = whole.mul_f64(dice.below(1000) as f64 / 900.0);
         let limit =
             if fault == 6 { format!("ulimit -n {}", 8 + dice.below(30)) } else { String::new() };
         let mut host = trial.start(&limit);
@@ -186,7 +191,9 @@ fn withstands_faults(place: Place, isolation: Isolation, usual_rounds: u32) {
             None => trial.lineage(host.id()),
         };
         let victims = levels.filter_map(|level| lineage.get(level));
-        victims.for_each(|pid| _ = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL));
+        for pid in victims {
+            kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL).ok();
+        }
         assert_ne!(host.wait().unwrap().code(), Some(101), "round {round} panicked under {limit}");
         // A command that is killed has still done a part of its work, and that part is applied.
         if fault == 3 {
@@ -218,7 +225,9 @@ fn nor_on_the_landlock_tier() {
 
 #[test]
 fn nor_in_docker() {
-    with_docker("").into_iter().for_each(|place| withstands_faults(place, Isolation::Docker, 10));
+    if let Some(place) = with_docker("") {
+        withstands_faults(place, Isolation::Docker, 10);
+    }
 }
 
 #[test]

@@ -57,7 +57,8 @@ fn check_and_explain_answer_in_their_first_word() {
 
 #[test]
 fn run_obeys_the_policy_and_with_nobody_to_ask_says_no() {
-    let (place, run) = (Place::new(POLICY), format!("{RUN} --policy ../p.toml"));
+    let place = Place::new(POLICY);
+    let run = format!("{RUN} --policy ../p.toml");
     place.sh(&format!("{run} -- rmdir a")).expect(126).says("rule: rmdir");
     place
         .sh(&format!("echo y | {run} -- sh -c 'mkdir a'"))
@@ -99,8 +100,8 @@ fn many_processes_share_one_log_that_verify_and_show_read() {
 
 #[test]
 fn a_suggested_policy_allows_the_same_run_and_no_more() {
-    let (place, script) =
-        (Place::new("git init -q"), "--apply -- sh -c 'git status --short; ls; date > made'");
+    let place = Place::new("git init -q");
+    let script = "--apply -- sh -c 'git status --short; ls; date > made'";
     place
         .sh(&format!(
             "{RUN} --audit ../log {script}; cofferdam policy suggest ../log > ../p.toml; rm made"

@@ -24,10 +24,8 @@ fn doctor_reports_every_restriction() {
     let place = Place::new("");
     let report: Value =
         serde_json::from_str(&place.sh("cofferdam doctor --json").expect(0).stdout).unwrap();
-    let (safeguards, table) = (
-        report["backends"][0]["enforcement"].as_array().unwrap(),
-        place.sh("cofferdam doctor").stdout,
-    );
+    let safeguards = report["backends"][0]["enforcement"].as_array().unwrap();
+    let table = place.sh("cofferdam doctor").stdout;
     assert_eq!(
         (&report["ready"], safeguards.len()),
         (&true.into(), cofferdam::Restriction::all().count())
@@ -134,10 +132,8 @@ fn a_workspace_with_a_mount_inside_is_copied() {
 #[test]
 fn root_without_the_right_to_mount_copies_and_refuses_read_write() {
     if is_root() {
-        let (place, weak) = (
-            Place::new("echo a > a; chmod 600 a"),
-            "setpriv --bounding-set -sys_admin cofferdam run",
-        );
+        let place = Place::new("echo a > a; chmod 600 a");
+        let weak = "setpriv --bounding-set -sys_admin cofferdam run";
         place
             .sh(&format!("{weak} --apply -- sh -c 'echo b >> a'; cat a"))
             .prints("a\nb\n")

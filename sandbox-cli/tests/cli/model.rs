@@ -288,25 +288,25 @@ impl Round<'_> {
         // The saved work is no place for a line of the user's: an apply must notice it, and stop.
         let (late, own): (Vec<_>, Vec<_>) =
             lines_of(&self.user).into_iter().partition(|word| self.late_lines.contains(word));
-        wrong.extend(missing(&Vec::from_iter(&own), &found));
-        wrong.extend(missing(&Vec::from_iter(&self.user.commits), &subjects));
+        wrong.extend(missing(&own.iter().collect::<Vec<_>>(), &found));
+        wrong.extend(missing(&self.user.commits.iter().collect::<Vec<_>>(), &subjects));
         if !late.is_empty() {
             let store = text_beneath(&self.place.path("home/.local"));
-            wrong.extend(missing(&Vec::from_iter(&late), &(store + &found)));
+            wrong.extend(missing(&late.iter().collect::<Vec<_>>(), &(store + &found)));
         }
 
         let sandboxs = lines_of(&self.sandbox);
-        if !missing(&Vec::from_iter(&sandboxs), &found).is_empty() {
+        if !missing(&sandboxs.iter().collect::<Vec<_>>(), &found).is_empty() {
             found += &self.output("cofferdam", &["diff"]).stdout;
         }
-        if self.has_git && !missing(&Vec::from_iter(&sandboxs), &found).is_empty() {
+        if self.has_git && !missing(&sandboxs.iter().collect::<Vec<_>>(), &found).is_empty() {
             found += &self.output("git", &["log", "--all", "-p", "--format="]).stdout;
         }
-        wrong.extend(missing(&Vec::from_iter(&sandboxs), &found));
-        if !missing(&Vec::from_iter(&self.sandbox.commits), &subjects).is_empty() {
+        wrong.extend(missing(&sandboxs.iter().collect::<Vec<_>>(), &found));
+        if !missing(&self.sandbox.commits.iter().collect::<Vec<_>>(), &subjects).is_empty() {
             subjects += &self.output("cofferdam", &["diff", "--stat"]).stdout;
         }
-        wrong.extend(missing(&Vec::from_iter(&self.sandbox.commits), &subjects));
+        wrong.extend(missing(&self.sandbox.commits.iter().collect::<Vec<_>>(), &subjects));
         if is_staging(&self.work) {
             wrong.push("an apply is left unfinished".into());
         }

@@ -6,7 +6,8 @@ use crate::Place;
 
 /// Answers each request with its own head, and reports it. Returns the port.
 fn echo_server() -> (u16, mpsc::Receiver<String>) {
-    let (server, (sender, heads)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (sender, heads) = mpsc::channel();
     let port = server.local_addr().unwrap().port();
     std::thread::spawn(move || {
         for mut client in server.incoming().flatten() {
@@ -14,7 +15,7 @@ fn echo_server() -> (u16, mpsc::Receiver<String>) {
                 .lines()
                 .map_while(Result::ok)
                 .take_while(|line| !line.is_empty());
-            let head = Vec::from_iter(lines).join("\n");
+            let head = lines.into_iter().collect::<Vec<_>>().join("\n");
             if !head.is_empty() {
                 sender.send(head.clone()).ok();
                 write!(client, "HTTP/1.0 200 OK\r\n\r\n{head}").ok();
@@ -26,7 +27,8 @@ fn echo_server() -> (u16, mpsc::Receiver<String>) {
 
 #[test]
 fn allow_opens_one_destination_and_a_refusal_names_the_rule_that_would_open_another() {
-    let (place, (port, heads)) = (Place::new(""), echo_server());
+    let place = Place::new("");
+    let (port, heads) = echo_server();
     let curl = format!("curl -fsS http://localhost:{port}");
     place.sh(&format!("cofferdam run -- {curl}/open")).expect(7);
     let allow = format!("cofferdam run --allow 'GET localhost:{port}/open' --");

@@ -32,7 +32,8 @@ impl Terminal {
     }
 
     fn shows(&mut self, text: &str) -> &mut Self {
-        let (mut seen, mut byte) = (Vec::new(), [0]);
+        let mut seen = Vec::new();
+        let mut byte = [0];
         while !seen.ends_with(text.as_bytes()) {
             let read = self.master.read_exact(&mut byte);
             assert!(read.is_ok(), "{text:?} is not in {:?}", String::from_utf8_lossy(&seen));

@@ -70,7 +70,8 @@ fn a_workspace_inside_a_shown_directory_does_not_show_its_secrets_there() {
 #[test]
 fn a_toolchain_beneath_a_path_that_is_a_link_inside_works_and_touches_no_host_path() {
     let outside = tempfile::tempdir_in("/var/tmp").unwrap();
-    let (bin, name) = (outside.path().join("bin"), outside.path().file_name().unwrap());
+    let bin = outside.path().join("bin");
+    let name = outside.path().file_name().unwrap();
     let script = format!(
         "program {0}/tool 'touch /var/tmp/a && echo found'; cd work; PATH={0}:$PATH cofferdam run -- tool",
         bin.display()

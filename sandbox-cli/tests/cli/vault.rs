@@ -50,7 +50,8 @@ impl Vault {
 
     /// The start of a script that uses it.
     pub(crate) fn settings(&self) -> String {
-        let (address, runtime) = (&self.address, self.runtime.path().display());
+        let address = &self.address;
+        let runtime = self.runtime.path().display();
         format!("export VAULT_ADDR={address} VAULT_TOKEN=root XDG_RUNTIME_DIR={runtime}; ")
     }
 

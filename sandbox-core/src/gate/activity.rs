@@ -24,7 +24,10 @@ pub struct InUse(Arc<watch::Sender<ActivityState>>);
 impl Activity {
     pub(super) fn begin(&self) -> Result<InUse> {
         let mut ended = None;
-        self.0.send_modify(|state| (state.uses, ended) = (state.uses + 1, state.ended));
+        self.0.send_modify(|state| {
+            state.uses += 1;
+            ended = state.ended;
+        });
         let in_use = InUse(self.0.clone());
         ended.map_or(Ok(in_use), |timeout| {
             Err(Error::Ended(format!("it was idle for {timeout:?}; create a new one")))

@@ -37,10 +37,11 @@ impl ChangeLog {
         if !journal.is_kept() {
             return Ok(());
         }
-        let (digests, mut recorded) = (changes.store.digests().await?, self.0.lock().await);
+        let digests = changes.store.digests().await?;
+        let mut recorded = self.0.lock().await;
         for Change { path, kind, withheld, .. } in changes.all.iter() {
-            let (kind, withheld) =
-                (format!("{kind:?}").to_lowercase(), withheld.map(|reason| reason.to_string()));
+            let kind = format!("{kind:?}").to_lowercase();
+            let withheld = withheld.map(|reason| reason.to_string());
             let details =
                 json!({ "kind": kind, "sha256": digests.get(path), "withheld": withheld });
             if recorded.get(path) != Some(&details) {

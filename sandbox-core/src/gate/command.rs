@@ -14,10 +14,13 @@ pub(super) async fn spawn(sandbox: &dyn Sandbox, mut command: Command) -> Result
     command.validate()?;
     let directory =
         paths::resolve(sandbox, command.get_current_dir().unwrap_or(".".as_ref())).await?;
-    if let (None, Some(timeout)) = (command.get_timeout(), sandbox.limits().command_timeout()) {
+    if command.get_timeout().is_none()
+        && let Some(timeout) = sandbox.limits().command_timeout()
+    {
         command = command.timeout(timeout);
     }
-    let (gate, mut command) = (sandbox.gate(), command.current_dir(&directory));
+    let gate = sandbox.gate();
+    let mut command = command.current_dir(&directory);
     let aliases = if gate.has_policy() { sandbox.aliases(&command).await? } else { Vec::new() };
     let (program, args) = command.get_argv().split_at(1);
     let invocation =
@@ -30,7 +33,8 @@ pub(super) async fn spawn(sandbox: &dyn Sandbox, mut command: Command) -> Result
         .then(|| Lineage::new(gate.clone(), permit.step(), approver.map(|by| (invocation, by))));
     command.lineage = lineage.clone();
 
-    let (input, capture_limit) = (command.input.take(), command.capture_limit);
+    let input = command.input.take();
+    let capture_limit = command.capture_limit;
     let mut child = match sandbox.spawn(command).await {
         Ok(child) => child,
         failed => return permit.conclude(failed, |_| Value::Null).await,

@@ -82,9 +82,9 @@ fn describe(backend: &dyn Backend, spec: &Spec) -> Value {
         WorkspaceSource::Git(source) => ("git", Some(source.url().into())),
     };
     let limits = &spec.limits;
-    let volumes = Vec::from_iter(spec.volumes.iter().map(|volume| {
+    let volumes: Vec<_> = spec.volumes.iter().map(|volume| {
         json!({ "name": volume.name, "path": printable(&volume.path), "access": volume.access.to_string() })
-    }));
+    }).collect();
     json!({
         "backend": backend.name(),
         "policy": spec.gate.policy().and_then(|policy| policy.fingerprint()),

@@ -86,7 +86,8 @@ impl Journal {
         self.redaction.apply(&mut record);
         let mut last_step = self.last_step.lock().await;
         *last_step += 1;
-        (record.seq, record.step) = (*last_step, *last_step);
+        record.seq = *last_step;
+        record.step = *last_step;
         self.judge(sink.record(&record).await).map(|()| record.step)
     }
 

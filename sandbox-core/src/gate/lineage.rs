@@ -98,7 +98,9 @@ impl Lineage {
                 if let Some(record) = record {
                     self.0.gate.0.journal.write(record).await?;
                 }
-                if let (Some(by), Action::Run(invocation)) = (approver, action) {
+                if let Some(by) = approver
+                    && let Action::Run(invocation) = action
+                {
                     self.state().approved.insert(key, (invocation, by));
                 }
                 Ok(())
@@ -127,7 +129,9 @@ impl RunningCommands {
     pub(super) fn tell(&self, denial: &Denial) {
         let commands: Vec<_> = self.list().iter().filter_map(Weak::upgrade).map(Lineage).collect();
         let is_news = |command: &&Lineage| !command.state().denials.contains(denial);
-        commands.iter().filter(is_news).for_each(|command| command.note(denial));
+        for command in commands.iter().filter(is_news) {
+            command.note(denial);
+        }
     }
 }
 

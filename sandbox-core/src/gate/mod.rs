@@ -123,7 +123,9 @@ impl Gate {
         let Governance { policy, ceiling, secrets, approver, approval_timeout, sink, best_effort } =
             governance;
         let journal = Arc::new(Journal::new(identity, sink, best_effort));
-        secrets.iter().for_each(|secret| journal.redaction.add(secret));
+        for secret in secrets.iter() {
+            journal.redaction.add(secret);
+        }
         let policy = policy.map(|policy| beneath(ceiling.as_ref(), policy)).or(ceiling.clone());
         Self(Arc::new(GateInner {
             in_force: RwLock::new(ActivePolicy::new(policy)),
@@ -190,7 +192,8 @@ impl Gate {
             ));
         }
         let given: Arc<dyn Policy> = Arc::new(policy);
-        let (policy, journal) = (beneath(self.0.ceiling.as_ref(), given.clone()), &self.0.journal);
+        let policy = beneath(self.0.ceiling.as_ref(), given.clone());
+        let journal = &self.0.journal;
         let mut next = ActivePolicy::new(Some(policy.clone()));
         if self.has_network() {
             next.network.get_or_insert_default();
@@ -279,7 +282,8 @@ impl Gate {
         let record = journal.is_kept().then(|| {
             let mut record = journal.describe(action, Outcome::Started).with(admission.details);
             record.event = admission.event.map_or(record.event, Into::into);
-            (record.rule, record.approver) = (Some(decision.rule().into()), approver.clone());
+            record.rule = Some(decision.rule().into());
+            record.approver = approver.clone();
             record
         });
         let Some(reason) = refusal else { return Ok((record, approver)) };

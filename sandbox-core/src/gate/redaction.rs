@@ -38,7 +38,9 @@ impl Redaction {
                 }
             }
         };
-        [&mut record.command, &mut record.resource].into_iter().flatten().for_each(clean);
+        for text in [&mut record.command, &mut record.resource].into_iter().flatten() {
+            clean(text);
+        }
         let mut pending: Vec<_> =
             record.details.values_mut().filter(|_| !known.is_empty()).collect();
         while let Some(value) = pending.pop() {

@@ -75,7 +75,8 @@ impl Governed {
         (event, details): (&str, Value),
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let (gate, sandbox) = (self.inner().gate(), self.inner().id());
+        let gate = self.inner().gate();
+        let sandbox = self.inner().id();
         let _in_use = self.in_use_for_reading();
         let permit = gate.announce(event, details).await?;
         let result = work.instrument(tracing::info_span!("call", %sandbox, event)).await;

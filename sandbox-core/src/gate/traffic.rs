@@ -53,7 +53,8 @@ impl Traffic {
 
     /// Records that the gateway itself refuses an action, and returns the error for that.
     pub async fn refuse(&self, action: &Action, rule: &str, reason: impl Into<String>) -> Error {
-        let (rule, reason) = (rule.to_owned(), reason.into());
+        let rule = rule.to_owned();
+        let reason = reason.into();
         let decision = Decision::deny(&*rule).because(&*reason);
         let refused = self.0.admit_as(action, decision, Admission::default()).await.err();
         let denial = || Error::Denied(Box::new(Denial { action: action.clone(), rule, reason }));

@@ -81,7 +81,9 @@ impl HttpRequest {
 impl fmt::Display for HttpRequest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} {}", printable(&self.method), self.location())?;
-        self.query.iter().try_for_each(|query| write!(formatter, "?{}", printable(query)))?;
+        if let Some(query) = &self.query {
+            write!(formatter, "?{}", printable(query))?;
+        }
         self.operation.iter().try_for_each(|name| write!(formatter, " {}", printable(name)))
     }
 }

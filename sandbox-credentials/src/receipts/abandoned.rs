@@ -52,13 +52,15 @@ async fn revoke(receipt: &Receipt, brokers: &OwnBrokers<'_>) -> Result<(), BoxEr
             other => other.to_string(),
         })?,
     };
-    let (request, lease) = (receipt.request()?, receipt.lease());
+    let request = receipt.request()?;
+    let lease = receipt.lease();
     if broker.revocable_at(&request, &lease).as_ref() != Some(&receipt.provider) {
         let Receipt { provider, broker, .. } = receipt;
         return Err(format!("it is from {provider}; set the {broker} broker up for that").into());
     }
-    match broker.revoke(&request, &lease).await? {
-        true => Ok(()),
-        false => Err("its broker cannot revoke it".into()),
+    if broker.revoke(&request, &lease).await? {
+        Ok(())
+    } else {
+        Err("its broker cannot revoke it".into())
     }
 }

@@ -74,14 +74,16 @@ impl Receipt {
     fn request(&self) -> Result<LeaseRequest> {
         let mut credential =
             Credential::new(&self.name, format!("{}:{}", self.broker, self.target));
-        (credential.scope, credential.ttl) = (self.scope.clone(), self.ttl);
+        credential.scope = self.scope.clone();
+        credential.ttl = self.ttl;
         let identity = Identity::new(&self.agent, &self.task)?.in_sandbox(self.sandbox);
         Ok(LeaseRequest::new(identity, &credential))
     }
 
     fn lease(&self) -> Lease {
         let mut lease = Lease::new(SecretString::from(self.secret.as_deref().unwrap_or_default()));
-        (lease.id, lease.expires) = (self.id.clone(), self.expires);
+        lease.id = self.id.clone();
+        lease.expires = self.expires;
         lease
     }
 }

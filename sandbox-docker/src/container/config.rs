@@ -146,10 +146,8 @@ fn security_options(options: &Options, engine: &Engine) -> Result<Vec<String>> {
                 ));
             }
             Some(_) if !engine.has(mechanism) => {
-                let (reason, fix) = (
-                    format!("the engine has no {mechanism}, and would ignore the profile"),
-                    "turn it on there, or name no profile".into(),
-                );
+                let reason = format!("the engine has no {mechanism}, and would ignore the profile");
+                let fix = "turn it on there, or name no profile".into();
                 return Err(Error::Unavailable { reason, fix });
             }
             value => chosen.extend(value.map(|value| format!("{key}{value}"))),

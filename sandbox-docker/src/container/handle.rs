@@ -39,11 +39,12 @@ impl Container {
         let sandbox = spec.identity().sandbox().to_string();
         let labels = json!({ OWNER_LABEL: cofferdam_leftovers::owner(), SANDBOX_LABEL: sandbox });
         let mounts = config["HostConfig"]["Mounts"].as_array_mut().into_iter().flatten();
-        mounts
-            .filter(|mount| mount["Type"] == "volume")
-            .for_each(|mount| mount["VolumeOptions"]["Labels"] = labels.clone());
+        for mount in mounts.filter(|mount| mount["Type"] == "volume") {
+            mount["VolumeOptions"]["Labels"] = labels.clone();
+        }
         config["Labels"] = labels;
-        let (engine, config) = (engine.clone(), from_json(config)?);
+        let engine = engine.clone();
+        let config = from_json(config)?;
         let creating = tokio::spawn(async move {
             let created = engine
                 .api
@@ -51,7 +52,9 @@ impl Container {
                 .await;
             let created =
                 created.map_err(|error| unavailable(engine.failed("create a container")(error)))?;
-            created.warnings.iter().for_each(|warning| tracing::debug!(warning, "from the engine"));
+            for warning in &created.warnings {
+                tracing::debug!(warning, "from the engine");
+            }
             Ok(Self { engine, id: created.id, sandbox, starting: None })
         });
         joined(creating.await)
@@ -62,7 +65,8 @@ impl Container {
     }
 
     pub(crate) async fn start(&mut self) -> Result<()> {
-        let (engine, id) = (self.engine.clone(), self.id.clone());
+        let engine = self.engine.clone();
+        let id = self.id.clone();
         let starting = async move {
             engine
                 .api
@@ -86,8 +90,9 @@ impl Container {
     /// With no runtime left, a container that runs still ends with its attachment, and removes itself.
     fn begin_removal(&mut self) -> Option<JoinHandle<Result<()>>> {
         let runtime = tokio::runtime::Handle::try_current().ok().filter(|_| !self.id.is_empty())?;
-        let (engine, id, starting) =
-            (self.engine.clone(), std::mem::take(&mut self.id), self.starting.take());
+        let engine = self.engine.clone();
+        let id = std::mem::take(&mut self.id);
+        let starting = self.starting.take();
         let label = format!("{SANDBOX_LABEL}={}", self.sandbox);
         Some(runtime.spawn(async move {
             if let Some(starting) = starting {

@@ -52,7 +52,8 @@ pub(crate) async fn launch(
 ) -> Result<Launched> {
     let mut container =
         Container::create(engine, spec, plan.config(options, engine, spec)?).await?;
-    let (id, stderr) = (container.id().to_owned(), StderrHead::default());
+    let id = container.id().to_owned();
+    let stderr = StderrHead::default();
     let started = async {
         let options = AttachContainerOptionsBuilder::new()
             .stream(true)

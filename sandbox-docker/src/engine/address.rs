@@ -41,7 +41,8 @@ fn read_json(file: &Path) -> Result<Value> {
 
 impl Address {
     pub(crate) fn find(host: Option<&str>, certificates: Option<&Path>) -> Result<Self> {
-        let (config, certificates) = (config_directory(), certificates.map(PathBuf::from));
+        let config = config_directory();
+        let certificates = certificates.map(PathBuf::from);
         if let Some(host) = host {
             return Self::parse(host, certificates);
         } else if let Some(host) = variable("DOCKER_HOST") {
@@ -67,10 +68,8 @@ impl Address {
 
     fn of_context(contexts: &Path, name: &str) -> Result<Self> {
         let id = hex(&Sha256::digest(name));
-        let (meta, tls) = (
-            read_json(&contexts.join("meta").join(&id).join("meta.json"))?,
-            contexts.join("tls").join(id).join("docker"),
-        );
+        let meta = read_json(&contexts.join("meta").join(&id).join("meta.json"))?;
+        let tls = contexts.join("tls").join(id).join("docker");
         let host =
             meta["Endpoints"]["docker"]["Host"].as_str().ok_or_else(|| Error::Unavailable {
                 reason: format!("Docker has no context named \"{name}\""),

@@ -57,10 +57,8 @@ impl Engine {
                     fix: "check DOCKER_HOST, and whether the engine wants TLS".into(),
                 },
             })?;
-        let (engine, version) = (
-            Self { api: api.clone(), address, info: info.into(), is_podman },
-            api.client_version(),
-        );
+        let engine = Self { api: api.clone(), address, info: info.into(), is_podman };
+        let version = api.client_version();
         let (lack, fix) = if (version.major_version, version.minor_version) < OLDEST_API {
             (format!("speaks API {version}"), "use Docker 20.10 or later".into())
         } else if engine.info.os_type.as_deref() != Some("linux") {
@@ -145,8 +143,8 @@ fn explain(address: &Address, action: &str, error: ApiError) -> Error {
 
 impl fmt::Display for Engine {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut runtimes =
-            Vec::from_iter(self.info.runtimes.iter().flatten().map(|(name, _)| name.as_str()));
+        let mut runtimes: Vec<_> =
+            self.info.runtimes.iter().flatten().map(|(name, _)| name.as_str()).collect();
         runtimes.sort_unstable();
         formatter.write_str(&printable(format!(
             "{} {} at {}; API {}; cgroup v{}; security: {}; runtimes: {}",
@@ -155,7 +153,7 @@ impl fmt::Display for Engine {
             self.address,
             self.api.client_version(),
             self.info.cgroup_version.map_or("?".into(), |version| version.to_string()),
-            Vec::from_iter(self.security_options()).join(", "),
+            self.security_options().collect::<Vec<_>>().join(", "),
             runtimes.join(", "),
         )))
     }

@@ -92,12 +92,13 @@ fn connector(directory: &Path) -> Result<TlsConnector, BoxError> {
     let builder =
         ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-    let config = match directory.join("cert.pem").exists() {
-        true => builder.with_client_auth_cert(
+    let config = if directory.join("cert.pem").exists() {
+        builder.with_client_auth_cert(
             certificates("cert.pem")?,
             PrivateKeyDer::from_pem_file(directory.join("key.pem"))?,
-        )?,
-        false => builder.with_no_client_auth(),
+        )?
+    } else {
+        builder.with_no_client_auth()
     };
     Ok(Arc::new(config).into())
 }

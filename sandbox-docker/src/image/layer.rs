@@ -38,7 +38,8 @@ impl Layer {
     /// Puts a file in place of each of those that is not empty, and says whether there was any. That
     /// needs a layer of its own: within one, not every storage driver hides the old content.
     pub(super) async fn clear(&self, engine: &Engine, container: &str) -> Result<bool> {
-        let (mut archive, mut is_changed) = (Archive(tar::Builder::new(Vec::new())), false);
+        let mut archive = Archive(tar::Builder::new(Vec::new()));
+        let mut is_changed = false;
         for (path, mode) in self.directories() {
             let start = download(engine, container, path, 16 << 10).await?;
             if tar::Archive::new(&start[..])
@@ -103,8 +104,8 @@ fn unprivileged(named: &str, users: &str, groups: &str) -> User {
 /// The archive of a path, or more than `enough` of its start. Empty if there is no such path.
 async fn download(engine: &Engine, container: &str, path: &str, enough: usize) -> Result<Vec<u8>> {
     let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
-    let (mut stream, mut packed) =
-        (std::pin::pin!(engine.api.download_from_container(container, Some(options))), Vec::new());
+    let mut stream = std::pin::pin!(engine.api.download_from_container(container, Some(options)));
+    let mut packed = Vec::new();
     while packed.len() <= enough
         && let Some(piece) = stream.next().await
     {
@@ -122,7 +123,8 @@ async fn read_file(engine: &Engine, container: &str, path: &str) -> Result<Strin
     if packed.len() > LARGEST_FILE {
         return Err(Error::invalid("image", format!("its {path} exceeds 4 MiB")));
     }
-    let (mut archive, mut content) = (tar::Archive::new(&packed[..]), Vec::new());
+    let mut archive = tar::Archive::new(&packed[..]);
+    let mut content = Vec::new();
     let first = archive.entries().ok().and_then(|mut entries| entries.next()?.ok());
     first
         .filter(|entry| entry.header().entry_type().is_file())
@@ -134,10 +136,8 @@ struct Archive(tar::Builder<Vec<u8>>);
 
 impl Archive {
     async fn upload(self, engine: &Engine, container: &str) -> Result<()> {
-        let (bytes, options) = (
-            self.0.into_inner().map_err(cannot_pack)?,
-            UploadToContainerOptionsBuilder::new().path("/").build(),
-        );
+        let bytes = self.0.into_inner().map_err(cannot_pack)?;
+        let options = UploadToContainerOptionsBuilder::new().path("/").build();
         let uploading = engine.api.upload_to_container(
             container,
             Some(options),
@@ -175,8 +175,8 @@ mod tests {
 
     #[test]
     fn the_images_user_is_taken_unless_it_is_root_under_any_name() {
-        let (users, groups) =
-            ("root:x:0:0::/:\ntoor:x:0:0::/:\napp:x:501:20::/:\n\nodd", "staff:x:50:\nwheel:x:0:");
+        let users = "root:x:0:0::/:\ntoor:x:0:0::/:\napp:x:501:20::/:\n\nodd";
+        let groups = "staff:x:50:\nwheel:x:0:";
         for (named, expected) in [
             ("", "1000:1000"),
             ("root", "1000:1000"),

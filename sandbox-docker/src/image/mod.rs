@@ -28,10 +28,11 @@ pub(crate) async fn prepare(
 ) -> Result<Image> {
     let mut image = find(options, engine).await?;
     if let Some(script) = &options.set_up {
-        let (base, make) = (image.clone(), async |tag: String| {
+        let base = image.clone();
+        let make = async |tag: String| {
             let with_guest = add(options, engine, spec, &image, &Layer::GuestOnly).await?;
             set_up::run(options, engine, spec, &with_guest, script, &tag).await
-        });
+        };
         // It is its maker's user that sandboxes run as, and not the script's.
         let made = cached(engine, json!([base.id, script]), make).await?;
         image = Image { user: base.user, ..made };
@@ -85,9 +86,8 @@ async fn add(
     let make = async |tag: String| {
         options.report(Progress::Preparing);
         // It never runs. What is written where the image has a volume must land in the image itself.
-        let mounts = Vec::from_iter(
-            base.volumes.iter().map(|path| json!({ "Type": "tmpfs", "Target": path })),
-        );
+        let mounts: Vec<_> =
+            base.volumes.iter().map(|path| json!({ "Type": "tmpfs", "Target": path })).collect();
         let config = |image: &str| json!({ "Image": image, "Entrypoint": [GUEST_PATH], "HostConfig": { "Mounts": mounts, "NetworkMode": "none" } });
         let mut container = Container::create(engine, spec, config(&base.id)).await?;
         if layer.clear(engine, container.id()).await? {

@@ -74,8 +74,8 @@ pub(super) async fn pull(options: &Options, engine: &Engine, name: &str) -> Resu
         .tag(tag)
         .platform(&format!("linux/{ARCHITECTURE}"))
         .build();
-    let (mut reports, mut layers) =
-        (std::pin::pin!(engine.api.create_image(Some(request), None, credentials)), HashMap::new());
+    let mut reports = std::pin::pin!(engine.api.create_image(Some(request), None, credentials));
+    let mut layers = HashMap::new();
     let failed = |cause: String| Error::Unavailable {
         reason: format!("{cause} ({name})"),
         fix: "check the image's name, and \"docker login\"".into(),

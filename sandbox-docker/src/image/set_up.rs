@@ -50,10 +50,9 @@ pub(super) async fn run(
 }
 
 async fn execute(options: &Options, builder: &dyn Sandbox, script: &str) -> Result<()> {
-    let (mut child, mut last) = (
-        builder.spawn(Command::new("/bin/sh").args(["-ec", script]).current_dir("/")).await?,
-        Vec::new(),
-    );
+    let mut child =
+        builder.spawn(Command::new("/bin/sh").args(["-ec", script]).current_dir("/")).await?;
+    let mut last = Vec::new();
     loop {
         match child.next_event().await? {
             Event::Stdout(data) | Event::Stderr(data) => {

@@ -101,7 +101,7 @@ impl Service {
         if exchange.head.version < hyper::Version::HTTP_2 {
             self.tap.open();
         }
-        let names = Vec::from_iter(exchange.credentials.iter().map(|slot| &slot.credential.name));
+        let names: Vec<_> = exchange.credentials.iter().map(|slot| &slot.credential.name).collect();
         let (outcome, details) = match &result {
             _ if !self.link.state.traffic.is_recorded() => (Outcome::Success, Value::Null),
             Ok(response) => (
@@ -143,7 +143,8 @@ impl Service {
 
     /// What the gateway itself has against a request.
     async fn check(&self, exchange: &mut Exchange) -> Result<(), Refusal> {
-        let (link, state) = (&self.link, &self.link.state);
+        let link = &self.link;
+        let state = &self.link.state;
         let is_named = matches!(link.endpoint.host, Host::Name(_))
             || link.is_inspected()
             || state.leases.go_to(&link.endpoint);
@@ -193,7 +194,8 @@ impl Service {
             if *method != reading.method {
                 reading.endpoint.registry = None;
             }
-            (reading.method, reading.operation) = (method.clone(), operation.clone());
+            reading.method = method.clone();
+            reading.operation = operation.clone();
             exchange
                 .permits
                 .push(self.link.admit(&Action::Request(reading), self.approved.as_ref()).await?.0);
@@ -202,7 +204,8 @@ impl Service {
     }
 
     async fn forward(&self, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let (link, leases) = (&self.link, &self.link.state.leases);
+        let link = &self.link;
+        let leases = &self.link.state.leases;
         let upstream = self.upstream.as_ref().map_err(Clone::clone)?;
         self.check(exchange).await?;
         let malformed = |error| Refusal::new(StatusCode::BAD_REQUEST, error);
@@ -251,15 +254,16 @@ impl Service {
             .extensions
             .remove::<hyper::upgrade::OnUpgrade>()
             .filter(|_| upgrade.is_some());
-        upgrade
-            .into_iter()
-            .for_each(|protocol| head::ask_for_upgrade(&mut exchange.head.headers, protocol));
+        if let Some(protocol) = upgrade {
+            head::ask_for_upgrade(&mut exchange.head.headers, protocol);
+        }
 
         let mut request = Request::new(exchange.body.take().unwrap_or_default());
         let Parts { method, uri, headers, extensions, .. } = &mut exchange.head;
-        (*request.method_mut(), *request.uri_mut()) = (method.clone(), std::mem::take(uri));
-        (*request.headers_mut(), *request.extensions_mut()) =
-            (std::mem::take(headers), std::mem::take(extensions));
+        *request.method_mut() = method.clone();
+        *request.uri_mut() = std::mem::take(uri);
+        *request.headers_mut() = std::mem::take(headers);
+        *request.extensions_mut() = std::mem::take(extensions);
         let responding = ready.send(request).map_err(malformed)?;
         drop(ready);
         let (response, upgrade) = plan.apply(link, responding.await?, client).await?;
@@ -271,7 +275,8 @@ impl Service {
 
     /// From its first use on, the connection ends when the credential is revoked.
     async fn note_use(&self, slot: &Arc<Slot>) -> Result<(), Refusal> {
-        let (link, name) = (&self.link, &slot.credential.name);
+        let link = &self.link;
+        let name = &slot.credential.name;
         if lock(&self.credentials_used).contains(name) {
             return Ok(());
         }
@@ -285,7 +290,8 @@ impl Service {
             )
             .await?;
         lock(&self.credentials_used).insert(name.clone());
-        let (revoked, stop) = (slot.revoked.clone(), link.stop.clone());
+        let revoked = slot.revoked.clone();
+        let stop = link.stop.clone();
         link.spawn(async move {
             revoked.cancelled().await;
             stop.cancel();

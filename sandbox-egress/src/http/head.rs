@@ -69,7 +69,8 @@ pub(super) fn foreign_host(head: &Parts, own: &Host) -> Option<String> {
 pub(super) fn describe(head: &Parts, link: &Link, is_secure: bool) -> HttpRequest {
     let target = head.uri.path_and_query().map_or("", |target| target.as_str());
     let mut request = HttpRequest::new(head.method.as_str(), link.endpoint.clone(), target);
-    (request.is_secure, request.endpoint.registry) = (is_secure, None);
+    request.is_secure = is_secure;
+    request.endpoint.registry = None;
     request
 }
 
@@ -104,8 +105,12 @@ pub(super) fn strip_hop_headers(headers: &mut HeaderMap) -> Option<HeaderValue> 
         header::CONTENT_ENCODING,
         header::TE,
     ];
-    listed.iter().filter(|name| !kept.contains(name)).for_each(|name| _ = headers.remove(name));
-    HOP_BY_HOP_HEADERS.iter().for_each(|name| _ = headers.remove(*name));
+    for name in listed.iter().filter(|name| !kept.contains(name)) {
+        headers.remove(name);
+    }
+    for name in HOP_BY_HOP_HEADERS.iter() {
+        headers.remove(*name);
+    }
     upgrade
 }
 

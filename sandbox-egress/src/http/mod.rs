@@ -38,8 +38,8 @@ pub(crate) async fn serve_tls(
     is_version_2: bool,
 ) -> Result<(), Refusal> {
     let wanted: &[u8] = if is_version_2 { b"h2" } else { b"http/1.1" };
-    let (link, protocol) =
-        (&service.link, hello.protocols.iter().any(|offered| offered == wanted).then_some(wanted));
+    let link = &service.link;
+    let protocol = hello.protocols.iter().any(|offered| offered == wanted).then_some(wanted);
     let config = link
         .state
         .authority
@@ -62,7 +62,8 @@ pub(crate) async fn serve(
     is_version_2: bool,
 ) -> Result<(), Refusal> {
     let tapped = tap::Tapped(stream, service.tap.clone());
-    let (link, stream) = (service.link.clone(), TokioIo::new(Box::new(tapped) as Box<dyn Duplex>));
+    let link = service.link.clone();
+    let stream = TokioIo::new(Box::new(tapped) as Box<dyn Duplex>);
     let handler = service_fn({
         let service = service.clone();
         move |request| service.clone().handle(request).boxed()

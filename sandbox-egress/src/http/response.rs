@@ -70,14 +70,14 @@ impl ResponsePlan {
         let is_scrubbed = link.state.leases.go_to(&link.endpoint);
         if download.as_ref().is_some_and(|download| download.is_listing) {
             request.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-            [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE, header::RANGE]
-                .iter()
-                .for_each(|name| _ = request.headers.remove(name));
+            for name in [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE, header::RANGE] {
+                request.headers.remove(name);
+            }
         } else if is_scrubbed && !is_from_aws {
             request.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            ["sec-websocket-extensions", "grpc-accept-encoding"]
-                .iter()
-                .for_each(|name| _ = request.headers.remove(*name));
+            for name in ["sec-websocket-extensions", "grpc-accept-encoding"] {
+                request.headers.remove(*name);
+            }
         }
         Self {
             is_scrubbed,
@@ -133,8 +133,8 @@ impl ResponsePlan {
         mut scrubber: Scrubber,
     ) -> Result<Body, Refusal> {
         let body = if self.is_from_aws { body } else { decoded(head, body)? };
-        let (kind, length) =
-            (text(head, &header::CONTENT_TYPE).to_ascii_lowercase(), body.size_hint().exact());
+        let kind = text(head, &header::CONTENT_TYPE).to_ascii_lowercase();
+        let length = body.size_hint().exact();
         let is_text = kind.is_empty()
             || ["text/", "json", "xml", "yaml", "urlencoded"]
                 .iter()
@@ -163,15 +163,17 @@ fn decoded(head: &mut response::Parts, body: Body) -> Result<Body, Refusal> {
     let codings = codings
         .flat_map(|value| value.to_str().unwrap_or("?").split(','))
         .map(|coding| coding.trim().to_ascii_lowercase());
-    match &Vec::from_iter(
-        codings.filter(|coding| !["", "identity", "chunked", "utf-8"].contains(&&**coding)),
-    )[..]
+    match &codings
+        .filter(|coding| !["", "identity", "chunked", "utf-8"].contains(&&**coding))
+        .collect::<Vec<_>>()[..]
     {
         [] => Ok(body),
         [coding] if coding.ends_with("gzip") => {
-            [header::CONTENT_ENCODING, header::TRANSFER_ENCODING, header::CONTENT_LENGTH]
-                .iter()
-                .for_each(|name| _ = head.headers.remove(name));
+            for name in
+                [header::CONTENT_ENCODING, header::TRANSFER_ENCODING, header::CONTENT_LENGTH].iter()
+            {
+                head.headers.remove(name);
+            }
             Ok(Unzipped::wrap(body))
         }
         _ => Err(Refusal::upstream(
@@ -188,10 +190,10 @@ async fn learn(
     body: Body,
 ) -> Result<Body, Refusal> {
     let registries = &link.state.registries;
-    if head.status.is_redirection() {
-        url.join(text(head, &header::LOCATION))
-            .into_iter()
-            .for_each(|target| registries.learn(download.clone(), &target));
+    if head.status.is_redirection()
+        && let Ok(target) = url.join(text(head, &header::LOCATION))
+    {
+        registries.learn(download.clone(), &target);
     }
     if !download.is_listing || head.status != StatusCode::OK || body.is_end_stream() {
         return Ok(body);
@@ -202,8 +204,10 @@ async fn learn(
         Refusal::upstream(format_args!("cannot read the index's page: {error}"))
     })?;
     head.headers.remove(header::TRANSFER_ENCODING);
-    let (state, download, url, page) =
-        (link.state.clone(), download.clone(), url.clone(), listing.clone());
+    let state = link.state.clone();
+    let download = download.clone();
+    let url = url.clone();
+    let page = listing.clone();
     tokio::task::spawn_blocking(move || state.registries.learn_from(&download, &url, &page))
         .await
         .map_err(Refusal::upstream)?;

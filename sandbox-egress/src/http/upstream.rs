@@ -237,12 +237,11 @@ impl Ready<'_> {
         let was_used = std::mem::replace(was_used, true);
         Ok(responding.map(move |result| {
             result.map_err(|error| {
-                match was_used && (error.is_incomplete_message() || error.is_canceled()) {
-                    true => Failure::Stale(error),
-                    false => {
-                        Refusal::upstream(format_args!("the request failed: {}", explain(&error)))
-                            .into()
-                    }
+                if was_used && (error.is_incomplete_message() || error.is_canceled()) {
+                    Failure::Stale(error)
+                } else {
+                    Refusal::upstream(format_args!("the request failed: {}", explain(&error)))
+                        .into()
                 }
             })
         }))

@@ -98,7 +98,8 @@ fn set(head: &mut Parts, name: HeaderName, value: String) -> Result<(), BoxError
 
 /// Only where a server expects a secret, and would not store it for the client to read back.
 fn automatically(slot: &Slot, lease: &Lease, head: &mut Parts) -> Result<(), BoxError> {
-    let (secret, placeholder) = (lease.secret.expose_secret(), &slot.placeholder);
+    let secret = lease.secret.expose_secret();
+    let placeholder = &slot.placeholder;
     let filled = |(name, value): (&HeaderName, &HeaderValue)| {
         let is_for_secrets = ["authorization", "api-key", "apikey", "-token"]
             .iter()
@@ -118,9 +119,10 @@ fn automatically(slot: &Slot, lease: &Lease, head: &mut Parts) -> Result<(), Box
             || ["/info/refs", "/git-upload-pack", "/git-receive-pack"]
                 .iter()
                 .any(|end| head.uri.path().ends_with(end));
-    match is_git || slot.user(lease).is_some() {
-        true => set(head, AUTHORIZATION, format!("Basic {}", login(slot, lease, secret))),
-        false => set(head, AUTHORIZATION, format!("Bearer {secret}")),
+    if is_git || slot.user(lease).is_some() {
+        set(head, AUTHORIZATION, format!("Basic {}", login(slot, lease, secret)))
+    } else {
+        set(head, AUTHORIZATION, format!("Bearer {secret}"))
     }
 }
 

@@ -98,7 +98,8 @@ impl Leases {
         let mut variables = Vec::new();
         for slot in self.slots.iter().filter(|slot| slot.credential.attach == Attach::Expose) {
             if !slot.revoked.is_cancelled() && self.verdict(slot) != Verdict::Deny {
-                let (lease, credential) = (self.current(slot, || ()).await?, &slot.credential);
+                let lease = self.current(slot, || ()).await?;
+                let credential = &slot.credential;
                 variables.extend(credential.env.clone().map(|name| (name, lease.secret.clone())));
                 variables
                     .extend(credential.user_env.clone().zip(slot.user(&lease).map(Into::into)));
@@ -121,7 +122,8 @@ impl Leases {
         slot: &Arc<Slot>,
         wait: impl FnOnce() -> W,
     ) -> Result<Arc<Lease>> {
-        let (verdict, action) = (self.verdict(slot), slot.action());
+        let verdict = self.verdict(slot);
+        let action = slot.action();
         if let Some(lease) = slot.usable().filter(|_| verdict != Verdict::Deny) {
             return Ok(lease);
         }
@@ -215,15 +217,20 @@ impl Leases {
         }
         let issued = IssuedLease::new(number, lease, slot.credential.ttl);
         let (superseded, retired) = slot.replace(issued.clone(), is_renewal);
-        superseded.into_iter().for_each(|old| self.secrets.forget(old.number));
+        if let Some(old) = superseded {
+            self.secrets.forget(old.number);
+        }
         if let Some(old) = retired {
             self.give_back(slot, &old).await.ok();
             // A server may still echo it, and its provider may be unable to revoke it.
-            slot.retire(old.number).into_iter().for_each(|oldest| self.secrets.forget(oldest));
+            if let Some(oldest) = slot.retire(old.number) {
+                self.secrets.forget(oldest);
+            }
         }
-        match issued.ends > Instant::now() {
-            true => Ok(issued),
-            false => Err("its broker issued a lease that has expired".into()),
+        if issued.ends > Instant::now() {
+            Ok(issued)
+        } else {
+            Err("its broker issued a lease that has expired".into())
         }
     }
 
@@ -258,12 +265,13 @@ impl Leases {
     }
 
     async fn give_back(&self, slot: &Slot, issued: &IssuedLease) -> Result<()> {
-        let revoked = match issued.lease.expires.is_some_and(|end| end.elapsed().is_ok()) {
-            true => Ok(true),
-            false => with_timeout(slot.broker.revoke(&slot.request(), &issued.lease)).await,
+        let revoked = if issued.lease.expires.is_some_and(|end| end.elapsed().is_ok()) {
+            Ok(true)
+        } else {
+            with_timeout(slot.broker.revoke(&slot.request(), &issued.lease)).await
         };
-        let (name, error) =
-            (&slot.credential.name, revoked.as_ref().err().map(ToString::to_string));
+        let name = &slot.credential.name;
+        let error = revoked.as_ref().err().map(ToString::to_string);
         let outcome = if revoked.is_ok() { Outcome::Success } else { Outcome::Failure };
         let details =
             json!({ "at_provider": revoked.as_ref().is_ok_and(|it| *it), "error": error });
@@ -277,7 +285,8 @@ impl Leases {
 
     async fn revoke_slot(&self, slot: &Slot) -> Result<()> {
         slot.revoked.cancel();
-        let (_turn, mut result) = (slot.turn.lock().await, Ok(()));
+        let _turn = slot.turn.lock().await;
+        let mut result = Ok(());
         let issued_leases = lock(&slot.issued_leases).clone();
         for issued in issued_leases {
             // One that could not be revoked stays, to be tried again at the end.
@@ -299,7 +308,9 @@ impl Leases {
 
     pub(crate) async fn revoke_all(&self) -> Result<()> {
         let results = join_all(self.slots.iter().map(|slot| self.revoke_slot(slot))).await;
-        self.slots.iter().for_each(|slot| lock(&slot.issued_leases).clear());
+        for slot in &self.slots {
+            lock(&slot.issued_leases).clear();
+        }
         results.into_iter().collect()
     }
 }

@@ -32,9 +32,9 @@ pub(super) fn sign(
             "its chunks are signed one by one; turn off chunked encoding in the client".into()
         );
     }
-    ["authorization", "x-amz-date", "x-amz-security-token", CONTENT_HASH]
-        .iter()
-        .for_each(|name| _ = head.headers.remove(*name));
+    for name in ["authorization", "x-amz-date", "x-amz-security-token", CONTENT_HASH] {
+        head.headers.remove(*name);
+    }
 
     let mut settings = SigningSettings::default();
     if claimed.is_some() {

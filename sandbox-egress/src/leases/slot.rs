@@ -48,7 +48,8 @@ impl IssuedLease {
     pub(super) fn new(number: u64, lease: Lease, ttl: Duration) -> Self {
         let left =
             lease.expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
-        let (life, now) = (left.unwrap_or(ttl).min(ttl), Instant::now());
+        let life = left.unwrap_or(ttl).min(ttl);
+        let now = Instant::now();
         Self {
             number,
             lease: Arc::new(lease),
@@ -77,10 +78,8 @@ impl Slot {
             credential.attach = Attach::SigV4;
         }
         if credential.attach == Attach::SigV4 && cfg!(not(feature = "aws")) {
-            let (reason, fix) = (
-                "this build cannot sign for AWS".into(),
-                "turn on cofferdam's \"aws\" feature".into(),
-            );
+            let reason = "this build cannot sign for AWS".into();
+            let fix = "turn on cofferdam's \"aws\" feature".into();
             return Err(Error::Unavailable { reason, fix });
         }
         let mut random = [0; 15];

@@ -25,10 +25,8 @@ fn download(ecosystem: Ecosystem, name: Option<&str>, is_listing: bool) -> Optio
 /// What a decoded path beneath an index's address is.
 pub(super) fn read(ecosystem: Ecosystem, path: &str) -> Option<Download> {
     let names: Vec<_> = path.trim_end_matches('/').split('/').collect();
-    let (of, general) = (
-        |name: &str, is_listing| download(ecosystem, Some(name), is_listing),
-        || download(ecosystem, None, false),
-    );
+    let of = |name: &str, is_listing| download(ecosystem, Some(name), is_listing);
+    let general = || download(ecosystem, None, false);
     match (ecosystem, &names[..]) {
         (Ecosystem::Pypi, [""]) => general(),
         (Ecosystem::Pypi, [name]) if path.ends_with('/') || !is_python_file(name) => of(name, true),
@@ -71,9 +69,10 @@ fn crate_prefix(name: &str) -> String {
 
 /// Finds the crate for which the `dl` of a Cargo index expands to this path.
 pub(super) fn read_crate_file(template: &str, path: &str) -> Option<Download> {
-    let template = match template.contains('{') {
-        true => template.to_owned(),
-        false => format!("{}/{{crate}}/{{version}}/download", template.trim_end_matches('/')),
+    let template = if template.contains('{') {
+        template.to_owned()
+    } else {
+        format!("{}/{{crate}}/{{version}}/download", template.trim_end_matches('/'))
     };
     let expands = |name: &&str| {
         let prefix = crate_prefix(name);

@@ -61,7 +61,7 @@ pub(super) fn find(ecosystem: Ecosystem, page: &[u8]) -> Vec<String> {
                 .filter_map(|dist| dist.tarball)
                 .collect()
         }
-        Ecosystem::Crates => Vec::from_iter(json::<CargoConfig>(page).dl),
+        Ecosystem::Crates => json::<CargoConfig>(page).dl.into_iter().collect::<Vec<_>>(),
         _ => Vec::new(),
     }
 }

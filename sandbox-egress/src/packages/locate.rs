@@ -165,16 +165,18 @@ pub(super) fn configure(ecosystem: Ecosystem, addresses: &[String], setup: &mut 
     let [first, more @ ..] = addresses else { return };
     match ecosystem {
         Ecosystem::Pypi => {
-            ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"].iter().for_each(|name| setup.set(name, first));
-            ["PIP_EXTRA_INDEX_URL", "UV_EXTRA_INDEX_URL"]
+            for name in ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"] {
+                setup.set(name, first);
+            }
+            for name in
+                ["PIP_EXTRA_INDEX_URL", "UV_EXTRA_INDEX_URL"].iter().filter(|_| !more.is_empty())
+            {
+                setup.set(name, more.join(" "));
+            }
+            let plain: Vec<_> = addresses
                 .iter()
-                .filter(|_| !more.is_empty())
-                .for_each(|name| setup.set(name, more.join(" ")));
-            let plain = Vec::from_iter(
-                addresses
-                    .iter()
-                    .filter_map(|address| address.strip_prefix("http://")?.split('/').next()),
-            );
+                .filter_map(|address| address.strip_prefix("http://")?.split('/').next())
+                .collect();
             if !plain.is_empty() {
                 setup.set("PIP_TRUSTED_HOST", plain.join(" "));
             }
@@ -183,9 +185,9 @@ pub(super) fn configure(ecosystem: Ecosystem, addresses: &[String], setup: &mut 
         Ecosystem::Npm => {
             setup.set("npm_config_registry", first);
             // An audit uploads the list of dependencies, which is no download.
-            ["npm_config_audit", "npm_config_update_notifier"]
-                .iter()
-                .for_each(|name| setup.set(name, "false"));
+            for name in ["npm_config_audit", "npm_config_update_notifier"] {
+                setup.set(name, "false");
+            }
         }
         Ecosystem::Crates => {
             let address = toml::Value::from(format!("sparse+{}/", first.trim_end_matches('/')));

@@ -63,7 +63,8 @@ fn decode(text: &str) -> String {
 
 impl CanonicalUrl {
     fn of_url(url: &Url) -> Option<Self> {
-        let (host, port) = (url.host_str()?.parse().ok()?, url.port_or_known_default()?);
+        let host = url.host_str()?.parse().ok()?;
+        let port = url.port_or_known_default()?;
         Some(Self {
             host,
             port,
@@ -118,7 +119,8 @@ impl Registries {
     /// The logins in the indexes' addresses, which stay on the host like any credential.
     pub(crate) fn logins(&self) -> Vec<(Credential, Lease)> {
         let login = |index: &Index| {
-            let (user, password) = (decode(index.url.username()), index.url.password().map(decode));
+            let user = decode(index.url.username());
+            let password = index.url.password().map(decode);
             let mut credential = Credential::new(format!("packages.{}", index.ecosystem), "index");
             credential.hosts = vec![
                 index
@@ -145,7 +147,7 @@ impl Registries {
             let public = |index: &Index| {
                 format!("{}{}", index.url.origin().ascii_serialization(), index.url.path())
             };
-            locate::configure(ecosystem, &Vec::from_iter(own.map(public)), setup);
+            locate::configure(ecosystem, &own.map(public).collect::<Vec<_>>(), setup);
         }
         for Index { place, .. } in &self.indexes {
             if let Host::Address(address) = place.host {
@@ -180,7 +182,8 @@ impl Registries {
         {
             return Ok(None);
         }
-        let (place, learned) = (CanonicalUrl::of_request(request), lock(&self.learned));
+        let place = CanonicalUrl::of_request(request);
+        let learned = lock(&self.learned);
         let file =
             CanonicalUrl { path: place.path.trim_end_matches(".metadata").into(), ..place.clone() };
         let linked = [&place, &file]
@@ -194,12 +197,13 @@ impl Registries {
             || place.path.contains("//")
             || place.path.split('/').any(|name| [".", ".."].contains(&name));
         if is_odd && linked.is_none() {
-            return match self.is_index(&request.endpoint) {
-                true => Err((
+            return if self.is_index(&request.endpoint) {
+                Err((
                     "gateway.protocol",
                     "a package index could read its path in more than one way".into(),
-                )),
-                false => Ok(None),
+                ))
+            } else {
+                Ok(None)
             };
         }
         let by_layout =
@@ -216,14 +220,15 @@ impl Registries {
         let download =
             download.or(linked).or_else(|| by_layout().filter(|_| place.query.is_none()));
         if let Some(download) = &download {
-            (request.endpoint.registry, request.package) =
-                (Some(download.ecosystem), download.package.clone());
+            request.endpoint.registry = Some(download.ecosystem);
+            request.package = download.package.clone();
         }
         Ok(download)
     }
 
     pub(crate) fn learn(&self, download: impl Into<Arc<Download>>, url: &Url) {
-        let (Some(place), download) = (CanonicalUrl::of_url(url), download.into()) else { return };
+        let Some(place) = CanonicalUrl::of_url(url) else { return };
+        let download = download.into();
         let mut learned = lock(&self.learned);
         if learned.links.len() >= MOST_LINKS {
             learned.links.clear();

@@ -76,7 +76,7 @@ impl Authority {
             issued.insert(host.clone(), self.issue(host)?);
         }
         let mut config = issued[host].clone();
-        config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
+        config.alpn_protocols = protocol.map(Vec::from).into_iter().collect::<Vec<_>>();
         Ok(Arc::new(config))
     }
 
@@ -90,16 +90,16 @@ impl Authority {
         };
         let (key, private_key) = Key::generate()?;
         let mut leaf = parameters(&key, &host.to_string(), names)?;
-        (leaf.is_ca, leaf.key_usages) =
-            (IsCa::ExplicitNoCa, vec![KeyUsagePurpose::DigitalSignature]);
+        leaf.is_ca = IsCa::ExplicitNoCa;
+        leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let chain = vec![leaf.signed_by(&key, &self.issuer)?.into()];
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
         let mut config =
             builder.with_no_client_auth().with_single_cert(chain, private_key.into())?;
-        (config.session_storage, config.send_tls13_tickets) =
-            (Arc::new(NoServerSessionStorage {}), 0);
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
         Ok(config)
     }
 }

@@ -101,7 +101,9 @@ impl Trust {
     pub(crate) fn bundle(&self, own: &CertificateDer<'_>) -> Vec<u8> {
         let mut bundle = Vec::new();
         append_pem(&mut bundle, own);
-        self.all().for_each(|roots| bundle.extend_from_slice(&roots.pem));
+        for roots in self.all() {
+            bundle.extend_from_slice(&roots.pem);
+        }
         bundle
     }
 
@@ -113,8 +115,8 @@ impl Trust {
         store.reserve(certificates.iter().map(|certificate| certificate.len() + 32).sum());
         for (number, certificate) in certificates.iter().enumerate() {
             // A trusted certificate, its alias, its date, its type and its length.
-            let (alias, length) =
-                (format!("{number:06}"), (certificate.len() as u32).to_be_bytes());
+            let alias = format!("{number:06}");
+            let length = (certificate.len() as u32).to_be_bytes();
             let fields: [&[u8]; 6] = [
                 b"\0\0\0\x02\0\x06",
                 alias.as_bytes(),
@@ -123,7 +125,9 @@ impl Trust {
                 &length,
                 certificate,
             ];
-            fields.iter().for_each(|field| store.extend_from_slice(field));
+            for field in fields.iter() {
+                store.extend_from_slice(field);
+            }
         }
         store
     }

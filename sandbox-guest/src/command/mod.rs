@@ -61,7 +61,9 @@ impl Commands {
             self.monitor.wake();
         }
         let alone = self.running.is_empty();
-        self.running.values_mut().for_each(|other| other.alone = false);
+        for other in self.running.values_mut() {
+            other.alone = false;
+        }
         self.running.insert(stream, RunningCommand::new(launched, timeout, hits, alone));
         Ok(())
     }
@@ -174,7 +176,9 @@ impl Commands {
 
     /// Ends every process, and waits until all are gone.
     pub(crate) fn kill_all(&mut self, limit: Option<Limit>) {
-        self.running.values_mut().for_each(|command| command.set_reached_limit(limit));
+        for command in self.running.values_mut() {
+            command.set_reached_limit(limit);
+        }
         while self.has_children {
             kill_everything();
             self.reap();

@@ -96,7 +96,8 @@ impl RunningCommand {
 
     pub(super) fn kill(&mut self, limit: Option<Limit>) {
         self.limit = self.limit.or(limit);
-        (self.stopping, self.next_check) = (Some(Instant::now()), Instant::now());
+        self.stopping = Some(Instant::now());
+        self.next_check = Instant::now();
     }
 
     /// Names the limit that is about to end it, unless it has ended by itself.

@@ -56,9 +56,10 @@ pub(super) fn open(
             [copy(&slave)?, copy(&slave)?, copy(&slave)?],
         )
     } else {
-        let (stdin, input) = match has_input {
-            true => pipe_with(PipeFlags::CLOEXEC).map(|(stdin, input)| (stdin, Some(input)))?,
-            false => (rustix::fs::open(c"/dev/null", OFlags::CLOEXEC, Mode::empty())?, None),
+        let (stdin, input) = if has_input {
+            pipe_with(PipeFlags::CLOEXEC).map(|(stdin, input)| (stdin, Some(input)))?
+        } else {
+            (rustix::fs::open(c"/dev/null", OFlags::CLOEXEC, Mode::empty())?, None)
         };
         let (out, stdout) = pipe_with(PipeFlags::CLOEXEC)?;
         let (err, stderr) = pipe_with(PipeFlags::CLOEXEC)?;
@@ -114,7 +115,9 @@ impl Stdio {
     }
 
     pub(super) fn discard(&mut self) {
-        (self.discarding, self.input, self.queue) = (true, None, Default::default());
+        self.discarding = true;
+        self.input = None;
+        self.queue = Default::default();
     }
 
     pub(super) fn is_closed(&self) -> bool {

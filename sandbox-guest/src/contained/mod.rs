@@ -74,7 +74,8 @@ fn look_around(known: Findings) -> Findings {
     let field = |key: &str| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
     let set =
         |key| field(key).and_then(|bits| u64::from_str_radix(bits, 16).ok()).unwrap_or(u64::MAX);
-    let (ipv4, ipv6) = (read("/proc/net/route"), read("/proc/net/ipv6_route"));
+    let ipv4 = read("/proc/net/route");
+    let ipv6 = read("/proc/net/ipv6_route");
     let ipv4 = ipv4.lines().skip(1).filter_map(|line| line.split_whitespace().next());
     let interfaces = ipv4.chain(ipv6.lines().filter_map(|line| line.split_whitespace().last()));
     let label =
@@ -106,16 +107,18 @@ fn cap_threads(threads: u64) -> rustix::io::Result<()> {
 fn pin(plan: &Contained) -> CpuSet {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let all: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-    let (count, spread) =
-        (all.len().min(plan.cpus.0 as usize), plan.cpus.1 as usize % all.len().max(1));
-    let (mut list, mut chosen) =
-        (Vec::from_iter(all.iter().cycle().skip(spread).take(count)), CpuSet::new());
+    let count = all.len().min(plan.cpus.0 as usize);
+    let spread = plan.cpus.1 as usize % all.len().max(1);
+    let mut list: Vec<_> = all.iter().cycle().skip(spread).take(count).collect();
+    let mut chosen = CpuSet::new();
     list.sort_unstable();
-    list.iter().for_each(|cpu| chosen.set(**cpu));
+    for cpu in list.iter() {
+        chosen.set(**cpu);
+    }
     if sched_setaffinity(None, &chosen).is_err() {
         return allowed;
     }
-    let online = Vec::from_iter(list.iter().map(ToString::to_string)).join(",");
+    let online = list.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
     for (name, content) in
         [("online", online), ("possible", format!("0-{}", all.last().unwrap_or(&0)))]
     {

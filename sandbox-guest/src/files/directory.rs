@@ -40,8 +40,9 @@ pub(crate) fn make_path(path: &Path) -> Result<OwnedFd> {
 
 /// Resolves the links in an absolute path, even those whose target does not exist.
 pub(crate) fn resolve(path: &Path) -> Result<PathBuf> {
-    let (mut resolved, mut rest, mut links) =
-        (PathBuf::new(), Vec::from_iter(path.iter().rev().map(OsStr::to_owned)), 0);
+    let mut resolved = PathBuf::new();
+    let mut rest: Vec<_> = path.iter().rev().map(OsStr::to_owned).collect();
+    let mut links = 0;
     while let Some(name) = rest.pop() {
         if name == ".." {
             resolved.pop();
@@ -73,7 +74,8 @@ pub(crate) fn split(path: &Path) -> (&Path, &OsStr) {
 pub(crate) fn names(directory: impl AsFd) -> Result<Vec<(CString, FileType)>> {
     fs::seek(&directory, SeekFrom::Start(0))?;
     let mut buffer = [MaybeUninit::uninit(); 8192];
-    let (mut entries, mut found) = (RawDir::new(&directory, &mut buffer), Vec::new());
+    let mut entries = RawDir::new(&directory, &mut buffer);
+    let mut found = Vec::new();
     while let Some(entry) = entries.next() {
         let entry = entry?;
         let name = entry.file_name();

@@ -121,7 +121,9 @@ impl Receiver {
 
     fn close_file(&mut self) -> Result<()> {
         let Some((file, entry)) = self.file.take() else { return Ok(()) };
-        if let (Replacement::Renamed(temporary), Some(entry)) = (&file, &entry) {
+        if let Replacement::Renamed(temporary) = &file
+            && let Some(entry) = &entry
+        {
             set_attributes(&temporary.file, entry)?;
         }
         file.finish()

@@ -49,9 +49,10 @@ impl Sender {
     }
 
     pub(crate) fn walk(walk: &Walk) -> Result<Self> {
-        let root = match walk.as_command {
-            true => as_command(|| Self::find_root(walk))?,
-            false => Self::find_root(walk)?,
+        let root = if walk.as_command {
+            as_command(|| Self::find_root(walk))?
+        } else {
+            Self::find_root(walk)?
         };
         let mut walker = Walker::new(root, walk.depth);
         if walk.as_command {
@@ -98,9 +99,10 @@ impl Sender {
             }
             (Lane::Content, &buffer[..count])
         } else {
-            let entry = match self.obeys_modes {
-                true => as_command(|| self.next_entry())?,
-                false => self.next_entry()?,
+            let entry = if self.obeys_modes {
+                as_command(|| self.next_entry())?
+            } else {
+                self.next_entry()?
             };
             let Some(entry) = entry else { return Ok(false) };
             encoded = encode(&entry).map_err(bad_frame)?;
@@ -160,7 +162,10 @@ fn next_named(
         let mut found = find();
         if let Err(Errno::ACCESS) = found {
             unlocked.extend(
-                Vec::from_iter(parent.ancestors())
+                parent
+                    .ancestors()
+                    .into_iter()
+                    .collect::<Vec<_>>()
                     .into_iter()
                     .rev()
                     .filter_map(|above| Unlocked::new(root, above)),

@@ -21,9 +21,10 @@ impl Unlocked {
             openat(&parent, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
                 .ok()?;
         let stat = fstat(&entry).ok().filter(|stat| !kind(stat).is_symlink())?;
-        let (needed, access) = match kind(&stat).is_dir() {
-            true => (Mode::RUSR | Mode::XUSR, Access::READ_OK | Access::EXEC_OK),
-            false => (Mode::RUSR, Access::READ_OK),
+        let (needed, access) = if kind(&stat).is_dir() {
+            (Mode::RUSR | Mode::XUSR, Access::READ_OK | Access::EXEC_OK)
+        } else {
+            (Mode::RUSR, Access::READ_OK)
         };
         accessat(&parent, name, access, AtFlags::EACCESS).err()?;
         let before = Mode::from_raw_mode(stat.st_mode);

@@ -115,7 +115,9 @@ fn serve(plan: &LandlockPlan) -> Result<()> {
         .cannot("hide the guest's memory")?;
 
     let mut cpus = CpuSet::new();
-    plan.cpus.iter().for_each(|&cpu| cpus.set(cpu as usize));
+    for &cpu in plan.cpus.iter() {
+        cpus.set(cpu as usize);
+    }
     thread::sched_setaffinity(None, &cpus).bare()?;
     // The kernel counts all of the user's threads, so this only stops a runaway between two samples.
     let everybodys = monitor::read_small("/proc/loadavg")

@@ -22,10 +22,13 @@ pub(crate) const CALLS: [i64; 9] = [
 ];
 
 pub(crate) fn judge(call: &Call) -> Answer {
-    let (target, is_kill) = (call.arguments[0] as i32, call.number == libc::SYS_kill);
+    let target = call.arguments[0] as i32;
+    let is_kill = call.number == libc::SYS_kill;
     if is_kill && target == -1 {
         let others = own_processes().into_iter().filter(|pid| *pid != call.thread);
-        others.for_each(|pid| signals::send(pid, call.arguments[1] as i32));
+        for pid in others {
+            signals::send(pid, call.arguments[1] as i32);
+        }
         return Answer::Return(Ok(()));
     }
     // A group lies within a session, and none of the host's processes is in ours.

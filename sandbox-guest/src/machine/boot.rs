@@ -37,16 +37,16 @@ fn is_connected(port: &File) -> bool {
 
 /// Their order differs between kernels, so one that needs another is tried again.
 fn load_modules() -> Result<()> {
-    let mut pending = Vec::from_iter(
-        fs::read_dir(MODULES).into_iter().flatten().flatten().map(|entry| entry.path()),
-    );
+    let mut pending: Vec<_> =
+        fs::read_dir(MODULES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     pending.sort_unstable();
     let load = |path: &Path| {
         let flags = if path.extension() == Some("ko".as_ref()) { 0 } else { COMPRESSED };
         File::open(path).and_then(|file| Ok(rustix::system::finit_module(file, c"", flags)?))
     };
     while !pending.is_empty() {
-        let (before, mut last) = (pending.len(), Ok(()));
+        let before = pending.len();
+        let mut last = Ok(());
         pending.retain(|path| {
             let loaded = load(path).cannot(format_args!("load the module {}", path.display()));
             loaded.map_err(|error| last = Err(error)).is_err()

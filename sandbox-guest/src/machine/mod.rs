@@ -85,10 +85,9 @@ fn confine(machine: &Machine) -> Result<()> {
         mount("cgroup", CGROUPS, "cgroup2", SAFE, None)?;
         fs::write(format!("{CGROUPS}/cgroup.subtree_control"), "+cpu +memory +pids")?;
         fs::create_dir(&group)?;
-        machine
-            .limits
-            .iter()
-            .try_for_each(|(file, value)| fs::write(format!("{group}/{file}"), value))?;
+        for (file, value) in machine.limits.iter() {
+            fs::write(format!("{group}/{file}"), value)?;
+        }
         fs::write(format!("{group}/cgroup.procs"), "0")?;
         sys::process::unshare(libc::CLONE_NEWCGROUP)?;
         unmount(CGROUPS, rustix::mount::UnmountFlags::DETACH)?;

@@ -32,10 +32,14 @@ pub(super) fn enter(machine: &Machine) -> Result<()> {
 
 /// The overlay is only there so that mount points and a user can be added.
 fn switch_root() -> io::Result<()> {
-    ["/lower", "/added", "/root"].iter().try_for_each(fs::create_dir_all)?;
+    for directory in ["/lower", "/added", "/root"] {
+        fs::create_dir_all(directory)?;
+    }
     mount("/dev/vda", "/lower", "ext4", SAFE | MountFlags::RDONLY, None)?;
     mount("added", "/added", "tmpfs", SAFE, None)?;
-    ["/added/upper", "/added/work"].iter().try_for_each(fs::create_dir)?;
+    for directory in ["/added/upper", "/added/work"] {
+        fs::create_dir(directory)?;
+    }
     mount(
         "root",
         "/root",

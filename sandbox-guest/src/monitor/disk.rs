@@ -45,7 +45,9 @@ impl Area {
     }
 
     fn used(&self) -> Result<u64> {
-        let (walker, mut linked, mut total) = (Walker::whole(&self.directory)?, BTreeSet::new(), 0);
+        let walker = Walker::whole(&self.directory)?;
+        let mut linked = BTreeSet::new();
+        let mut total = 0;
         let mut walker = if self.is_one_mount { walker.within_its_mount() } else { walker };
         while let Some(found) = walker.next()? {
             let stat = &found.stat;
@@ -124,9 +126,10 @@ impl Disk {
             self.measure(&processes::sample());
             self.used += buffered as u64;
         }
-        match self.used < self.limit {
-            true => Ok(()),
-            false => Err(failure(Fault::Limit(Limit::Disk), "the disk limit is reached")),
+        if self.used < self.limit {
+            Ok(())
+        } else {
+            Err(failure(Fault::Limit(Limit::Disk), "the disk limit is reached"))
         }
     }
 

@@ -46,7 +46,9 @@ impl Disks {
     }
 
     pub(crate) fn note_written(&mut self, bytes: u64) {
-        self.all().for_each(|disk| disk.note_written(bytes));
+        for disk in self.all() {
+            disk.note_written(bytes);
+        }
     }
 
     pub(super) fn check(&mut self, sample: &[Process]) -> Option<Breach> {

@@ -133,7 +133,9 @@ impl Monitor {
         let earlier = std::mem::replace(&mut self.sample, processes::sample());
         let quiet = cpu(&earlier) == cpu(&self.sample) && earlier.len() == self.sample.len();
         if let Some(cpus) = &self.cpus {
-            self.sample.iter().for_each(|process| process.confine(cpus));
+            for process in &self.sample {
+                process.confine(cpus);
+            }
         }
         if self.sample.iter().map(|process| process.threads).sum::<u64>() + 1 >= self.max_threads {
             self.times_at_max_threads += 1;

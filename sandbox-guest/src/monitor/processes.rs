@@ -187,7 +187,8 @@ pub(crate) fn signal_tagged(tag: u64, signal: i32) -> bool {
 
 fn signal_each(is_meant: impl Fn(i32) -> bool, signal: i32) -> bool {
     let newest = || read("/proc/loadavg")?.split_ascii_whitespace().last()?.parse::<i32>().ok();
-    let (mut found, mut seen) = (false, newest().unwrap_or(0));
+    let mut found = false;
+    let mut seen = newest().unwrap_or(0);
     let mut pids = ids();
     // A process that keeps forking and exiting outruns one listing, so follow the new ids too.
     for _ in 0..64 {

@@ -74,7 +74,8 @@ impl Drop for Cgroups {
 
 /// Child: joins the version 1 groups, and keeps the counters of both versions.
 pub(super) fn join(plan: &NamespacePlan, files: Vec<OwnedFd>) -> Result<Vec<Counter>> {
-    let (mut files, mut counters) = (files.into_iter(), Vec::new());
+    let mut files = files.into_iter();
+    let mut counters = Vec::new();
     for group in &plan.cgroups {
         if !group.unified {
             // Moving only the calling thread spares the kernel a global lock.

@@ -128,7 +128,9 @@ fn limit(plan: &NamespacePlan) -> rustix::io::Result<Option<CpuSet>> {
         return Ok(None);
     }
     let mut cpus = CpuSet::new();
-    plan.cpus.iter().for_each(|&cpu| cpus.set(cpu as usize));
+    for &cpu in plan.cpus.iter() {
+        cpus.set(cpu as usize);
+    }
     sched_setaffinity(None, &cpus)?;
     Ok(plan.watch_cpus.then_some(cpus))
 }
@@ -158,9 +160,10 @@ impl Workspace {
             }
             if tree.layer.is_some() {
                 let tracker = Tracker::Layer(open_child(scratch, Slot(index).data()).bare()?);
-                match tree.workspace {
-                    true => found.tracker = tracker,
-                    false => found.other_layers.push((item.path.as_path().into(), tracker)),
+                if tree.workspace {
+                    found.tracker = tracker
+                } else {
+                    found.other_layers.push((item.path.as_path().into(), tracker))
                 }
             } else if tree.workspace {
                 let directory = open_child(CWD, item.path.as_path()).bare()?;

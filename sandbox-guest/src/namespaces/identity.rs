@@ -55,7 +55,8 @@ pub(super) fn assume() -> Result<()> {
 }
 
 pub(crate) fn become_user(id: u32) -> Result<()> {
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let uid = Uid::from_raw(id);
+    let gid = Gid::from_raw(id);
     thread::set_thread_res_gid(gid, gid, gid)
         .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
         .cannot("become the sandbox's user")

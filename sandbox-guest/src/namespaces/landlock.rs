@@ -30,7 +30,8 @@ fn restrict(
     items: &[Item],
     scratch: &OwnedFd,
 ) -> std::result::Result<RulesetStatus, Box<dyn std::error::Error>> {
-    let (read, all) = (AccessFs::from_read(TARGET), AccessFs::from_all(TARGET));
+    let read = AccessFs::from_read(TARGET);
+    let all = AccessFs::from_all(TARGET);
     let write_files = AccessFs::WriteFile | AccessFs::Truncate;
     let mut rules: Vec<(&Path, BitFlags<AccessFs>)> = vec![
         ("/".as_ref(), read),

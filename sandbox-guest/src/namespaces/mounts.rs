@@ -211,7 +211,8 @@ fn place_tree(tree: &Tree, opened: &OwnedFd, slot: Slot, target: &Path) -> Resul
     options += &lower;
     if tree.writable {
         // `volatile` spares a sync of the host's disk. The host syncs a layer that it keeps.
-        let (upper, work) = (slot.data(), slot.work());
+        let upper = slot.data();
+        let work = slot.work();
         options += &format!(",upperdir={SCRATCH}/{upper},workdir={SCRATCH}/{work},volatile");
     }
     mount("overlay", target, "overlay", SAFE, CString::new(options).bare()?.as_c_str())

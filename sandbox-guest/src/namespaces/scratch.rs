@@ -100,7 +100,7 @@ impl Scratch {
         let mut imitations = Vec::new();
         for edit in edits {
             let path = edit.path.as_path();
-            for parent in Vec::from_iter(path.ancestors().skip(1)).into_iter().rev() {
+            for parent in path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
                 match self.directory(&layer.join(parent), 0o700) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                     created => imitations.push(created.map(|()| parent)?),
@@ -134,7 +134,8 @@ impl Scratch {
 
 /// The topmost layer supplies a path's mode and time, so it must have the original's.
 fn copy_attributes(original: &Path, copy: &Path) -> io::Result<()> {
-    let (original, copy) = (fs::metadata(original)?, File::open(copy)?);
+    let original = fs::metadata(original)?;
+    let copy = File::open(copy)?;
     copy.set_times(FileTimes::new().set_modified(original.modified()?))?;
     copy.set_permissions(Permissions::from_mode(original.mode() & 0o777))
 }

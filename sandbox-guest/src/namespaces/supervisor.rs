@@ -29,7 +29,8 @@ pub(crate) fn supervise() -> Result<()> {
     let plan: NamespacePlan = decode(&channel::read_part()?).map_err(bad_frame)?;
 
     let (ours, theirs) = handover::pair()?;
-    let (mut scratch, mut cgroups) = (Scratch::new(&plan), Cgroups::default());
+    let mut scratch = Scratch::new(&plan);
+    let mut cgroups = Cgroups::default();
     let unified = cgroups.create_unified(&plan)?;
     identity::prepare(&plan)?;
     let is_privileged = host_tree::is_privileged()?;

@@ -103,9 +103,13 @@ impl Network {
             (Request::Answer { client, packet, listen }, _) => {
                 for (address, ports) in listen.iter() {
                     // A server of the sandbox's own may have the port on every address.
-                    ports.iter().for_each(|&port| _ = self.listen((*address, port).into()));
+                    for &port in ports.iter() {
+                        self.listen((*address, port).into()).ok();
+                    }
                 }
-                self.names.iter().for_each(|names| _ = names.send_to(&packet, client));
+                if let Some(names) = &self.names {
+                    names.send_to(&packet, client).ok();
+                }
             }
             (Request::Accept(id), _) => match self.offered.remove(&id) {
                 Some(socket) => _ = self.connections.insert(stream, Connection::new(socket)),
@@ -115,7 +119,9 @@ impl Network {
             (Request::EndOfInput, Some(connection)) => connection.end_input(),
             (Request::Close, Some(connection)) => connection.close(),
             (Request::Cancel, _) => {
-                self.connections.remove(&stream).into_iter().for_each(Connection::reset)
+                if let Some(item) = self.connections.remove(&stream) {
+                    Connection::reset(item);
+                }
             }
             (Request::Waiting(true), Some(connection)) => {
                 self.waiting.insert(stream, Waiting::begin(connection.socket(), commands));

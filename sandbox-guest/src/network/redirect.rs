@@ -67,7 +67,8 @@ impl Redirects {
 
 /// Docker's filter forbids borrowing a socket, so the caller gets a new one, without its options.
 fn substitute(call: &Call, listener: &Listener) -> Option<OwnedFd> {
-    let (descriptor, mut protocol) = (call.arguments[0] as u32, [0; 8]);
+    let descriptor = call.arguments[0] as u32;
+    let mut protocol = [0; 8];
     let length = getxattr(
         format!("/proc/{}/fd/{descriptor}", call.thread),
         "system.sockprotoname",

@@ -44,7 +44,8 @@ impl Filter {
             let low = |argument| load(ARGUMENTS + 8 * argument);
             let whole = |argument, value: u64| {
                 let high = load(ARGUMENTS + 8 * argument + 4);
-                let (first, second) = (value as u32, (value >> 32) as u32);
+                let first = value as u32;
+                let second = (value >> 32) as u32;
                 [low(argument), jump(BPF_JEQ, first, 0, 3), high, jump(BPF_JEQ, second, 0, 1)]
             };
             match test {

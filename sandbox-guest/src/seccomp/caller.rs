@@ -73,7 +73,8 @@ impl Caller {
     }
 
     pub(super) fn arguments(&mut self, list: u64) -> Result<Vec<OsBytes>> {
-        let (mut pointers, mut room) = (Vec::new(), LONGEST_ARGUMENTS);
+        let mut pointers = Vec::new();
+        let mut room = LONGEST_ARGUMENTS;
         if list == 0 {
             return Ok(Vec::new());
         }

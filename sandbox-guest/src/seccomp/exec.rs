@@ -74,11 +74,9 @@ impl Execs {
         commands: &mut Commands,
     ) {
         let Some(Waiting { call, exec, since }) = self.waiting.remove(&id) else { return };
-        commands
-            .running
-            .get_mut(&exec.stream)
-            .into_iter()
-            .for_each(|command| command.pause_timeout_from(since + PROMPT));
+        if let Some(command) = commands.running.get_mut(&exec.stream) {
+            command.pause_timeout_from(since + PROMPT);
+        }
         let Some(line) = refusal else { return listener.answer(call, Answer::Continue) };
         if listener.is_waiting(&call)
             && let Some(appending) = Caller::new(call.thread).tell(&line)
@@ -102,11 +100,9 @@ impl Execs {
             if since.elapsed() < PROMPT && commands.has_children {
                 return true;
             }
-            commands
-                .running
-                .get_mut(&exec.stream)
-                .into_iter()
-                .for_each(|command| command.pause_timeout_from(*since + PROMPT));
+            if let Some(command) = commands.running.get_mut(&exec.stream) {
+                command.pause_timeout_from(*since + PROMPT);
+            }
             let is_waiting = listener.is_waiting(call);
             if !is_waiting {
                 outbox.event(CONTROL, &Event::Withdrawn(id));
@@ -152,7 +148,8 @@ fn inspect(id: u64, call: &Call, commands: &Commands) -> Result<Exec, Errno> {
 
 /// What each link on the way to a file says. Any of them may be the name that a rule knows.
 pub(crate) fn link_targets(file: &Path) -> Vec<OsBytes> {
-    let (mut current, mut targets) = (PathBuf::from(file), Vec::new());
+    let mut current = PathBuf::from(file);
+    let mut targets = Vec::new();
     while targets.len() < MOST_LINKS
         && let Ok(target) = std::fs::read_link(&current)
     {

@@ -57,10 +57,18 @@ const OPEN_CALLS: &[(i64, u32)] = &[
 ];
 
 pub(super) fn tighten(filter: &mut Filter, guest: (Test, Verdict)) {
-    ATTRIBUTES.iter().for_each(|&number| filter.rule(number, &[], Fail(EOPNOTSUPP)));
-    OWNER_SETTERS.iter().for_each(|&number| filter.rule(number, &[], Fail(0)));
-    attributes::CALLS.iter().for_each(|&number| filter.rule(number, &[guest], Notify));
-    ABSENT.iter().for_each(|&number| filter.rule(number, &[], Fail(ENOSYS)));
+    for &number in ATTRIBUTES.iter() {
+        filter.rule(number, &[], Fail(EOPNOTSUPP));
+    }
+    for &number in OWNER_SETTERS.iter() {
+        filter.rule(number, &[], Fail(0));
+    }
+    for &number in attributes::CALLS.iter() {
+        filter.rule(number, &[guest], Notify);
+    }
+    for &number in ABSENT.iter() {
+        filter.rule(number, &[], Fail(ENOSYS));
+    }
     // Before Linux 6.2, Landlock lets a file be emptied by opening it for reading.
     for &(number, flags) in OPEN_CALLS {
         let tests = [
@@ -90,13 +98,13 @@ pub(super) fn tighten(filter: &mut Filter, guest: (Test, Verdict)) {
     let other_family = (AnyBit(0, !libc::AF_UNIX as u32), Fail(EACCES));
     filter.rule(
         libc::SYS_socketpair,
-        &Vec::from_iter([other_family].into_iter().chain(streams)),
+        &[other_family].into_iter().chain(streams).collect::<Vec<_>>(),
         Fail(EACCES),
     );
 
-    targets::CALLS
-        .into_iter()
-        .for_each(|number| filter.rule(number, &[guest, (Equals(0, 0), Allow)], Notify));
+    for number in targets::CALLS {
+        filter.rule(number, &[guest, (Equals(0, 0), Allow)], Notify);
+    }
     let tag = (Equals(1, *exempt::TAG as _), Fail(EPERM));
     filter.rule(
         libc::SYS_prlimit64,
@@ -116,7 +124,7 @@ pub(super) fn tighten(filter: &mut Filter, guest: (Test, Verdict)) {
     let refused = INPUT_INJECTION_IOCTLS.iter().map(|code| *code as u32).chain(OTHER_IOCTLS);
     filter.rule(
         libc::SYS_ioctl,
-        &Vec::from_iter(refused.map(|code| (Equals(1, code), Fail(EPERM)))),
+        &refused.map(|code| (Equals(1, code), Fail(EPERM))).collect::<Vec<_>>(),
         Allow,
     );
 }

@@ -152,7 +152,9 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
         }
     }
     if options.watch_execs {
-        exec::CALLS.into_iter().for_each(|number| filter.rule(number, &[], Notify));
+        for number in exec::CALLS {
+            filter.rule(number, &[], Notify);
+        }
     }
     if options.keep_inspectable {
         filter.rule(libc::SYS_prctl, &[(Equals(0, libc::PR_SET_DUMPABLE as u32), Fail(0))], Allow);
@@ -165,7 +167,7 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
         for &(number, mode, flags) in MODE_SETTERS {
             let only_opens = flags.map(|flags| (NoBit(flags, creates), Allow));
             let set_id = (AnyBit(mode, libc::S_ISUID | libc::S_ISGID), Fail(EPERM));
-            filter.rule(number, &Vec::from_iter(only_opens.into_iter().chain([set_id])), Allow);
+            filter.rule(number, &only_opens.into_iter().chain([set_id]).collect::<Vec<_>>(), Allow);
         }
         filter.rule(libc::SYS_openat2, &[guest], Fail(ENOSYS));
     }

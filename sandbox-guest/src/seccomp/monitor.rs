@@ -61,7 +61,8 @@ const NETWORK_AND_PROCESS_CALLS: &[i64] = &[
 ];
 
 pub(crate) fn install() -> Result<()> {
-    let (mut filter, own) = (Filter::default(), rustix::process::getpid().as_raw_pid() as u32);
+    let mut filter = Filter::default();
+    let own = rustix::process::getpid().as_raw_pid() as u32;
     for &number in [REFUSED, ATTRIBUTES, NETWORK_AND_PROCESS_CALLS].concat().iter() {
         filter.rule(number, &[], Verdict::Fail(EPERM));
     }

@@ -269,9 +269,10 @@ impl Server {
         .into_iter()
         .flatten()
         .min();
-        let timeout = match has_work {
-            true => Some(Duration::ZERO),
-            false => deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+        let timeout = if has_work {
+            Some(Duration::ZERO)
+        } else {
+            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
         };
         match poll(&mut descriptors, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
@@ -293,9 +294,10 @@ impl Server {
         while self.outbox.has_room() && self.senders.values().any(|sender| sender.window.is_open())
         {
             self.senders.retain(|&stream, sender| {
-                let more = match sender.window.is_open() {
-                    true => sender.step(stream, &mut self.outbox, &mut self.buffer),
-                    false => Ok(true),
+                let more = if sender.window.is_open() {
+                    sender.step(stream, &mut self.outbox, &mut self.buffer)
+                } else {
+                    Ok(true)
                 };
                 match more {
                     Ok(true) => return true,

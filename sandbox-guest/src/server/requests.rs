@@ -92,7 +92,9 @@ impl Server {
                 return Ok(Some(Event::Paths(vec![OsBytes::new(resolved)])));
             }
             Request::Verdict { id, refusal } => {
-                if let (Some(execs), Some(listener)) = (&mut self.execs, &self.listener) {
+                if let Some(execs) = &mut self.execs
+                    && let Some(listener) = &self.listener
+                {
                     execs.release(id, refusal, listener, &mut self.commands);
                 }
             }
@@ -187,9 +189,11 @@ impl Server {
                 let Some(path) = receiver.counts_towards() else { return Ok(()) };
                 disks.holding(path).admit(data.len(), receiver.buffered())
             }) {
-                Ok(()) => credit
-                    .into_iter()
-                    .for_each(|credit| self.outbox.event(stream, &Event::Credit(credit))),
+                Ok(()) => {
+                    if let Some(credit) = credit {
+                        self.outbox.event(stream, &Event::Credit(credit));
+                    }
+                }
                 Err(failure) => {
                     self.receivers.remove(&stream);
                     // What had arrived is gone now, and must not count against the next command.

@@ -52,7 +52,8 @@ pub(crate) fn rename(
     (to_dir, to): (impl AsFd, &CStr),
     flags: u32,
 ) -> Result<()> {
-    let (from, to) = (from.as_ptr() as usize, to.as_ptr() as usize);
+    let from = from.as_ptr() as usize;
+    let to = to.as_ptr() as usize;
     let arguments = [raw(&from_dir), from, raw(&to_dir), to, flags as usize];
     // SAFETY: both descriptors and both strings outlive the call.
     unsafe { call(libc::SYS_renameat2, arguments) }.map(drop)
@@ -98,9 +99,9 @@ pub(super) fn kill(target: i32, signal: i32) {
 
 pub(crate) fn set_affinity(thread: i32, cpus: &CpuSet) {
     let mut mask = [0u64; CpuSet::MAX_CPU / 64];
-    (0..CpuSet::MAX_CPU)
-        .filter(|&cpu| cpus.is_set(cpu))
-        .for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)) {
+        mask[cpu / 64] |= 1 << (cpu % 64);
+    }
     let arguments = [thread as usize, size_of_val(&mask), mask.as_ptr() as usize, 0, 0];
     // SAFETY: the kernel reads as many bytes as the mask has.
     unsafe { call(libc::SYS_sched_setaffinity, arguments) }.ok();
@@ -119,7 +120,8 @@ pub(crate) fn open(
         (resolve | ResolveFlags::NO_MAGICLINKS).bits(),
     ];
     path.into_with_c_str(|name| {
-        let (path, size) = (name.as_ptr() as usize, size_of_val(&how));
+        let path = name.as_ptr() as usize;
+        let size = size_of_val(&how);
         // SAFETY: `how` has the layout of `struct open_how`, and the result is a new descriptor.
         let opened = unsafe {
             call(libc::SYS_openat2, [raw(&dir), path, how.as_ptr() as usize, size, 0])

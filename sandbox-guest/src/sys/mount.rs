@@ -26,7 +26,8 @@ pub(crate) fn restrict(dir: impl AsFd, path: impl Arg, attributes: Attributes<'_
     let request =
         libc::mount_attr { attr_set: set, attr_clr: 0, propagation: libc::MS_PRIVATE, userns_fd };
     let flags = libc::AT_EMPTY_PATH | if attributes.recursive { libc::AT_RECURSIVE } else { 0 };
-    let (dir, size) = (dir.as_fd().as_raw_fd(), size_of_val(&request));
+    let dir = dir.as_fd().as_raw_fd();
+    let size = size_of_val(&request);
     path.into_with_c_str(|path| {
         // SAFETY: the path and the request outlive the call, and the size is the request's.
         check(unsafe {

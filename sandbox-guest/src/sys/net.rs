@@ -22,7 +22,9 @@ pub(crate) fn add_second_address() -> Result<()> {
 fn configure(interface: &str, operation: libc::Ioctl, setting: Setting) -> Result<()> {
     let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: setting };
-    request.ifr_name.iter_mut().zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as _);
+    for (slot, byte) in request.ifr_name.iter_mut().zip(interface.bytes()) {
+        *slot = byte as _;
+    }
     // SAFETY: both operations read one `ifreq`.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), operation, &request) }).map(drop)
 }

@@ -58,7 +58,8 @@ impl Listener {
                 libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notice);
             check(result).ok().map(|_| notice)
         }?;
-        let (number, arguments) = (notice.data.nr.into(), notice.data.args);
+        let number = notice.data.nr.into();
+        let arguments = notice.data.args;
         Some(Call { id: notice.id, thread: notice.pid as i32, number, arguments })
     }
 

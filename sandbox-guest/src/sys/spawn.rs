@@ -57,7 +57,8 @@ pub(crate) fn spawn_watched(
     listener: &Listener,
     aside: &mut Vec<Call>,
 ) -> Result<i32> {
-    let (context, (outcome, report)) = (ChildContext::new(launch), pipe_with(PipeFlags::CLOEXEC)?);
+    let context = ChildContext::new(launch);
+    let (outcome, report) = pipe_with(PipeFlags::CLOEXEC)?;
     // SAFETY: the process has one thread, so the child's copy of memory is consistent.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) })? as i32;
     if pid == 0 {
@@ -121,7 +122,9 @@ fn exec(ChildContext { launch, argv, env, .. }: &ChildContext<'_>) -> Result<Inf
         })?;
     }
     signals::set_mask(0);
-    let (program, argv, env) = (launch.program.as_ptr(), argv.as_ptr(), env.as_ptr());
+    let program = launch.program.as_ptr();
+    let argv = argv.as_ptr();
+    let env = env.as_ptr();
     // SAFETY: the lists end in null and point to live strings. The zeros clear the registers that
     // held the pass, since /proc shows the arguments of a call in progress.
     check(unsafe { libc::syscall(libc::SYS_execve, program, argv, env, 0usize, 0usize, 0usize) })?;

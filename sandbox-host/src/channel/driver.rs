@@ -137,7 +137,9 @@ impl Driver {
             Event::Withdrawn(id) => self.channel.state().execs.withdraw(id),
             Event::Idle => {
                 let lineages = &mut self.channel.state().execs.lineages;
-                self.seen.drain().for_each(|stream| drop(lineages.remove(&stream)));
+                for stream in self.seen.drain() {
+                    drop(lineages.remove(&stream));
+                }
             }
             Event::Query { .. } | Event::Connection { .. } if self.channel.gateway.is_some() => {
                 let is_running = self.channel.check_running().is_ok();

@@ -47,10 +47,11 @@ impl Execs {
             names.next().unwrap_or_default(),
             exec.args.iter().map(|argument| argument.as_path()),
         );
-        (invocation.aliases, invocation.directory) =
-            (names.collect(), Some(exec.directory.as_path().into()));
-        let (channel, id, process) =
-            (channel.clone(), exec.id, Process::new(exec.pid, exec.parent, exec.is_first));
+        invocation.aliases = names.collect();
+        invocation.directory = Some(exec.directory.as_path().into());
+        let channel = channel.clone();
+        let id = exec.id;
+        let process = Process::new(exec.pid, exec.parent, exec.is_first);
         let task = tokio::spawn(async move {
             let refusal = lineage.admit(process, invocation).await.err().map(line);
             channel.send_control(&Request::Verdict { id, refusal }).ok();
@@ -65,13 +66,14 @@ impl Execs {
 fn line(error: Error) -> String {
     let text: Vec<_> = error.to_string().chars().collect();
     let keep = LONGEST_LINE / 8;
-    let shown = match text.len() > 2 * keep {
-        true => format!(
+    let shown = if text.len() > 2 * keep {
+        format!(
             "{} ... {}",
-            String::from_iter(&text[..keep]),
-            String::from_iter(&text[text.len() - keep..])
-        ),
-        false => String::from_iter(text),
+            text[..keep].iter().collect::<String>(),
+            text[text.len() - keep..].iter().collect::<String>()
+        )
+    } else {
+        text.into_iter().collect::<String>()
     };
     format!("cofferdam: {shown}\n")
 }

@@ -67,8 +67,8 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let (Outgoing { channel, id, .. }, data) =
-            (&self.peer.stream.outgoing, &data[..data.len().min(MAX_DATA)]);
+        let Outgoing { channel, id, .. } = &self.peer.stream.outgoing;
+        let data = &data[..data.len().min(MAX_DATA)];
         let mut state = channel.state();
         let is_congested = state.unsent() > CONGESTED;
         let slot = state.slots.get_mut(id).ok_or(io::ErrorKind::BrokenPipe)?;
@@ -91,9 +91,9 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         let mut joined =
             Vec::with_capacity(pieces.iter().map(|piece| piece.len()).sum::<usize>().min(MAX_DATA));
-        pieces.iter().for_each(|piece| {
+        for piece in pieces.iter() {
             joined.extend_from_slice(&piece[..piece.len().min(MAX_DATA - joined.len())])
-        });
+        }
         self.poll_write(context, &joined)
     }
 

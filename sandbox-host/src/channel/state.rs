@@ -87,7 +87,9 @@ pub(super) struct Slot {
 impl Slot {
     pub(super) fn wake(&mut self) {
         self.writable.notify_waiters();
-        self.writer.take().into_iter().for_each(Waker::wake);
+        if let Some(item) = self.writer.take() {
+            Waker::wake(item);
+        }
     }
 }
 
@@ -191,7 +193,9 @@ impl ChannelState {
         self.sent = 0;
         drop(Pin::new(&mut self.writer).poll_flush(&mut context));
         for stream in std::mem::take(&mut self.congested) {
-            self.slots.get_mut(&stream).into_iter().for_each(Slot::wake);
+            if let Some(item) = self.slots.get_mut(&stream) {
+                Slot::wake(item);
+            }
         }
     }
 

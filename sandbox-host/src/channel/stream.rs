@@ -55,8 +55,10 @@ impl Stream {
         state.last_stream = id;
         state.message(id, request)?;
         state.execs.lineages.extend(lineage.map(|lineage| (id, lineage)));
-        let ((sender, inbox), writable) = (mpsc::unbounded_channel(), Arc::new(Notify::new()));
-        let (receiving, sending) = (Window::default(), Window::default());
+        let (sender, inbox) = mpsc::unbounded_channel();
+        let writable = Arc::new(Notify::new());
+        let receiving = Window::default();
+        let sending = Window::default();
         state.slots.insert(
             id,
             Slot {
@@ -111,9 +113,10 @@ impl Stream {
 
     /// Sends data. If the guest has ended the stream meanwhile, returns its reason.
     pub(crate) async fn send(&mut self, lane: Lane, data: &[u8]) -> Result<()> {
-        match self.outgoing.data(lane, data).await? {
-            true => Ok(()),
-            false => self.done().await.and_then(|()| Err(self.unexpected())),
+        if self.outgoing.data(lane, data).await? {
+            Ok(())
+        } else {
+            self.done().await.and_then(|()| Err(self.unexpected()))
         }
     }
 

@@ -53,7 +53,8 @@ impl Download {
     }
 
     fn close_file(&mut self) -> io::Result<()> {
-        let (Some(partial), Some(directory)) = (&self.file, &self.directory) else { return Ok(()) };
+        let Some(partial) = &self.file else { return Ok(()) };
+        let Some(directory) = &self.directory else { return Ok(()) };
         partial.file.set_modified(partial.entry.time.to_system_time())?;
         partial.file.set_permissions(Permissions::from_mode(partial.entry.mode & 0o777))?;
         directory.rename(&partial.temporary, &partial.path)?;
@@ -84,7 +85,8 @@ impl Download {
                     .zip(absolute.file_name())
                     .ok_or(io::ErrorKind::IsADirectory)?;
                 // The parent is not the guest's to write in, so nothing may follow this file.
-                (path, self.expected) = (name.into(), Some(BTreeSet::new()));
+                path = name.into();
+                self.expected = Some(BTreeSet::new());
                 none.insert(make(parent)?)
             }
         };

@@ -162,7 +162,8 @@ fn compile(pattern: &str) -> Result<(PathBuf, globset::GlobSet)> {
 }
 
 pub(crate) async fn listing(mut stream: Stream) -> Result<Vec<Entry>> {
-    let (mut entries, mut size) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut size = 0;
     while let Some(entry) = stream.next_entry().await? {
         let target = if let EntryKind::Symlink(target) = &entry.kind { target.0.len() } else { 0 };
         size += size_of::<Entry>() + entry.path.0.len() + target;
@@ -235,8 +236,8 @@ impl Files for GuestFiles {
     async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
         self.check_target(Access::Read, path, true).await?;
         let request = Request::Read { path: OsBytes::new(path), offset, length };
-        let (mut stream, mut content) =
-            (self.channel.open(&request, Purpose("read", path.into()))?, Vec::new());
+        let mut stream = self.channel.open(&request, Purpose("read", path.into()))?;
+        let mut content = Vec::new();
         loop {
             match stream.next().await? {
                 Incoming::Content(data) if (content.len() + data.len()) as u64 <= length => {

@@ -37,11 +37,15 @@ pub(crate) async fn upload(
     let (directory, top) = open(host).map_err(|error| failed("".as_ref(), error))?;
     let mut stream =
         channel.open(&request(OsBytes::new(target)), Purpose("copy to", target.into()))?;
-    let (mut transfer, mut size, mut buffer) = (Transfer::default(), 0, vec![0; MAX_DATA]);
+    let mut transfer = Transfer::default();
+    let mut size = 0;
+    let mut buffer = vec![0; MAX_DATA];
 
     let mut told = Instant::now();
     let tell = |files: &[PathBuf], size| {
-        observer.0.iter().for_each(|observer| observer(files.len() as u64, size))
+        for observer in observer.0.iter() {
+            observer(files.len() as u64, size);
+        }
     };
     let mut pending = vec![PathBuf::new()];
     while let Some(path) = pending.pop() {

@@ -147,7 +147,8 @@ mod tests {
     use super::*;
 
     fn apply_all(root: &Path, members: &[(EntryType, &str, &str)]) -> io::Result<()> {
-        let (mut archive, file) = (tar::Builder::new(Vec::new()), root.with_extension("tar"));
+        let mut archive = tar::Builder::new(Vec::new());
+        let file = root.with_extension("tar");
         for (kind, name, target) in members {
             let mut header = tar::Header::new_gnu();
             header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
@@ -166,11 +167,14 @@ mod tests {
     #[test]
     fn layers_hide_what_they_say_and_reach_nothing_outside() {
         use EntryType::{Link, Regular, Symlink};
-        let (outside, work) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (place, root) = (outside.path().to_str().unwrap(), work.path().join("root"));
+        let outside = tempfile::tempdir().unwrap();
+        let work = tempfile::tempdir().unwrap();
+        let place = outside.path().to_str().unwrap();
+        let root = work.path().join("root");
         fs::write(outside.path().join("kept"), "").unwrap();
-        let files =
-            |names: &[&'static str]| Vec::from_iter(names.iter().map(|name| (Regular, *name, "")));
+        let files = |names: &[&'static str]| {
+            names.iter().map(|name| (Regular, *name, "")).collect::<Vec<_>>()
+        };
         apply_all(
             &root,
             &[files(&["a/old", "b/gone", "b/stays", "../../up"]), vec![(Symlink, "out", place)]]
@@ -192,9 +196,12 @@ mod tests {
         assert!(apply_all(&root, &files(&[".wh..."])).is_err());
         assert!(apply_all(&root, &[(Symlink, "loop", "loop"), (Regular, "loop/a", "")]).is_err());
         assert_eq!(
-            Vec::from_iter(
-                outside.path().read_dir().unwrap().map(|entry| entry.unwrap().file_name())
-            ),
+            outside
+                .path()
+                .read_dir()
+                .unwrap()
+                .map(|entry| entry.unwrap().file_name())
+                .collect::<Vec<_>>(),
             ["kept"]
         );
     }

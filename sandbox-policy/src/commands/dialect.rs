@@ -82,9 +82,10 @@ impl Dialect {
         let long = |flag: &str| {
             self.synonyms.iter().find(|(short, _)| *short == flag).map(|(_, long)| *long)
         };
-        match self.has_long_short_flags {
-            true => first.trim_start_matches('-') == second.trim_start_matches('-'),
-            false => long(first).unwrap_or(first) == long(second).unwrap_or(second),
+        if self.has_long_short_flags {
+            first.trim_start_matches('-') == second.trim_start_matches('-')
+        } else {
+            long(first).unwrap_or(first) == long(second).unwrap_or(second)
         }
     }
 

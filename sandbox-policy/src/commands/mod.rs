@@ -35,7 +35,9 @@ impl CommandRule {
                     .into(),
             );
         }
-        let (dialect, mut words, mut flags) = (Dialect::of(&program), Vec::new(), Vec::new());
+        let dialect = Dialect::of(&program);
+        let mut words = Vec::new();
+        let mut flags = Vec::new();
         let mut rest = rest.iter().peekable();
         while let Some(token) = rest.next() {
             if !token.starts_with('-') {
@@ -137,8 +139,8 @@ impl CommandRules {
             .filter(|(pattern, _)| word_matches(pattern, name))
             .map(|(_, program)| program);
         let programs: Vec<_> = self.named.get(name).into_iter().chain(wild).collect();
-        let (dialect, depth) =
-            (Dialect::of(name), programs.iter().map(|program| program.depth).max()?);
+        let dialect = Dialect::of(name);
+        let depth = programs.iter().map(|program| program.depth).max()?;
         let Some(readings) = readings(args, dialect, depth) else {
             // Too ambiguous to list the readings, so any rule may apply.
             let rules = programs.iter().flat_map(|program| {

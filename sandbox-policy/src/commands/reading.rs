@@ -20,7 +20,9 @@ pub(super) fn readings<'a>(
     dialect: &Dialect,
     depth: usize,
 ) -> Option<Vec<Vec<&'a str>>> {
-    let (mut pending, mut forks, mut found) = (vec![(0, Vec::new())], HashSet::new(), Vec::new());
+    let mut pending = vec![(0, Vec::new())];
+    let mut forks = HashSet::new();
+    let mut found = Vec::new();
     for _ in 0..MOST_STEPS {
         let Some((at, mut words)) = pending.pop() else { return Some(found) };
         match args.get(at).filter(|_| words.len() < depth) {
@@ -87,11 +89,10 @@ impl Flag {
                 .filter(|argument| is_letters(argument))
                 .flat_map(|argument| dialect.split(argument).0.chars().skip(1))
         };
-        let is_combined = || match is_letters(&self.name) {
-            true => {
+        let is_combined = || {
+            if is_letters(&self.name) {
                 self.name.chars().skip(1).all(|wanted| letters().any(|letter| letter == wanted))
-            }
-            false => {
+            } else {
                 letters().any(|letter| dialect.is_same_flag(&format!("-{letter}"), &self.name))
             }
         };

@@ -84,7 +84,8 @@ impl Source<'_> {
     }
 
     fn syntax_error(&self, error: &toml::de::Error) -> Error {
-        let (span, message) = (error.span().unwrap_or(0..0), error.message());
+        let span = error.span().unwrap_or(0..0);
+        let message = error.message();
         let mut quoted = message.split('`').skip(1).step_by(2);
         match quoted.next().filter(|_| message.starts_with("unknown field")) {
             Some(key) => {
@@ -199,8 +200,8 @@ impl Loader {
         std::fs::File::open(path)
             .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
             .map_err(failed)?;
-        let (name, real) =
-            (path.display().to_string(), path.canonicalize().unwrap_or_else(|_| path.into()));
+        let name = path.display().to_string();
+        let real = path.canonicalize().unwrap_or_else(|_| path.into());
         if bytes.len() as u64 > LARGEST_FILE || self.files.len() >= MOST_FILES {
             return Err(Error::invalid(
                 "policy",

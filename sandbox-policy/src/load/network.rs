@@ -114,10 +114,12 @@ impl Source<'_> {
             credential.attach = self.attach(attach)?;
         }
         credential.ttl = self.parsed(&table.ttl, parse_duration)?.unwrap_or(credential.ttl);
-        (credential.ask, credential.plain_http) = (table.ask, table.plain_http);
+        credential.ask = table.ask;
+        credential.plain_http = table.plain_http;
         credential.scope = table.scope.clone();
-        (credential.env, credential.user, credential.user_env) =
-            (table.env.clone(), table.user.clone(), table.user_env.clone());
+        credential.env = table.env.clone();
+        credential.user = table.user.clone();
+        credential.user_env = table.user_env.clone();
         Ok(credential)
     }
 

@@ -94,8 +94,8 @@ impl NetworkRules {
             let matching: Vec<_> = covering.iter().copied().filter(matches).collect();
             choose(&matching, *port, of_registry.as_ref()).unwrap_or_else(|| {
                 let operation = request.operation.iter().map(|name| format!(" {name}"));
-                let (place, operation) =
-                    (suggested(&request.endpoint), String::from_iter(operation));
+                let place = suggested(&request.endpoint);
+                let operation: String = operation.into_iter().collect();
                 self.by_default(format_args!(
                     "{} {place}{}{operation}",
                     request.method, request.path

@@ -20,7 +20,8 @@ impl Readings {
             let names = text.split(['/', '\\']).filter_map(|name| name.split([';', '\0']).next());
             without_dots(names.filter(|name| !name.is_empty()))
         };
-        let (resolved, once) = (without_dots(as_sent.iter().map(String::as_str)), decode(path));
+        let resolved = without_dots(as_sent.iter().map(String::as_str));
+        let once = decode(path);
         Self([as_sent, resolved, lenient(&once), lenient(&decode(&once))])
     }
 
@@ -32,12 +33,17 @@ impl Readings {
         reach[0] = true;
         for pattern in &self.0[reading] {
             if pattern == "**" {
-                (1..reach.len()).for_each(|count| reach[count] |= reach[count - 1]);
+                for count in 1..reach.len() {
+                    reach[count] |= reach[count - 1];
+                }
                 continue;
             }
-            let fits = |name: &str| match ignores_case {
-                true => word_matches(&pattern.to_lowercase(), &name.to_lowercase()),
-                false => word_matches(pattern, name),
+            let fits = |name: &str| {
+                if ignores_case {
+                    word_matches(&pattern.to_lowercase(), &name.to_lowercase())
+                } else {
+                    word_matches(pattern, name)
+                }
             };
             for count in (0..reach.len()).rev() {
                 reach[count] = count > 0 && reach[count - 1] && fits(&segments[count - 1]);

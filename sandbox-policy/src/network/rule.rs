@@ -52,7 +52,9 @@ pub(crate) fn parse_location(text: &str) -> Result<(HostPattern, &str), String> 
         Error::Invalid { reason, .. } => reason,
         other => other.to_string(),
     })?;
-    if let (None, Some(port)) = (hosts.port(), usual_port) {
+    if hosts.port().is_none()
+        && let Some(port) = usual_port
+    {
         hosts = hosts.with_port(port);
     }
     let is_range_gone_wrong = hosts.addresses().is_some()
@@ -131,7 +133,8 @@ impl NetworkRule {
             .map_or_else(|| everywhere.flat_map(str::parse).collect(), |hosts| vec![hosts]);
         let route = |hosts| {
             let mut route = Route::new(hosts);
-            (route.is_open, route.is_inspected) = (self.is_open(), self.is_on_requests());
+            route.is_open = self.is_open();
+            route.is_inspected = self.is_on_requests();
             route.may_be_private &= route.is_open;
             route
         };
@@ -208,7 +211,8 @@ impl NetworkRule {
     }
 
     pub(super) fn is_narrower_than(&self, other: &Self) -> bool {
-        let (own, others) = (self.narrowness(), other.narrowness());
+        let own = self.narrowness();
+        let others = other.narrowness();
         let names_port = self.port().is_some() && other.port().is_none();
         (own != others || names_port) && own.iter().zip(others).all(|(own, other)| *own >= other)
     }

@@ -182,8 +182,8 @@ fn packages_are_decided_by_name_in_any_spelling_even_on_an_allowed_host() {
         (Ecosystem::Npm, "m.test", "good", Deny),
     ] {
         let Action::Request(mut request) = action(&format!("GET {host}/x")) else { unreachable!() };
-        (request.endpoint.registry, request.package) =
-            (Some(ecosystem), Some(Package::new(ecosystem, name)));
+        request.endpoint.registry = Some(ecosystem);
+        request.package = Some(Package::new(ecosystem, name));
         assert_eq!(rules.decide(&Action::Request(request)).verdict(), verdict, "{name}");
     }
 }
@@ -206,7 +206,7 @@ fn a_task_cannot_bring_its_own_pin_root_index_or_credential_past_a_ceiling() {
     assert!(network.pins.is_empty() && network.roots.is_empty());
     assert!(network.routes.iter().all(|route| !route.may_be_private));
     assert_eq!(network.registries[&Ecosystem::Pypi], ["https://mirror.test/simple"]);
-    assert_eq!(Vec::from_iter(network.credentials.iter().map(|it| &it.name)), ["same"]);
+    assert_eq!(network.credentials.iter().map(|it| &it.name).collect::<Vec<_>>(), ["same"]);
 }
 
 #[test]
@@ -270,7 +270,8 @@ proptest! {
 
     #[test]
     fn an_uninspected_connection_is_no_more_lenient_than_any_request_on_it(rules in vec(rule(), 0..6), request in request()) {
-        let (rules, Action::Request(HttpRequest { endpoint, .. })) = (build(&rules), &request) else { unreachable!() };
+        let rules = build(&rules);
+        let Action::Request(HttpRequest { endpoint, .. }) = &request else { unreachable!() };
         let routes = rules.network().unwrap_or_default().routes;
         if !routes.iter().any(|route| route.is_inspected && route.to.matches(&endpoint.host, endpoint.port)) {
             prop_assert_eq!(rules.decide(&Action::Connect(endpoint.clone())).verdict(), rules.decide(&request).verdict());

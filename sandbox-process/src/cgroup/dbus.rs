@@ -109,7 +109,8 @@ fn read_reply(peer: &mut impl Read) -> io::Result<()> {
             u32::from_le_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
                 as usize
         };
-        let (fields, body) = (number(12).next_multiple_of(8), number(4));
+        let fields = number(12).next_multiple_of(8);
+        let body = number(4);
         if header[0] != b'l' || fields + body > LARGEST_REPLY {
             return Err(io::ErrorKind::InvalidData.into());
         }

@@ -19,7 +19,8 @@ pub(super) fn add(finder: &mut ToolchainFinder<'_>, beside_bin: &Path) {
             .chain(homes.map(|home| home.join(default)))
             .find_map(|path| path.canonicalize().ok())
     };
-    let (rustup, cargo) = (locate("RUSTUP_HOME", ".rustup"), locate("CARGO_HOME", ".cargo"));
+    let rustup = locate("RUSTUP_HOME", ".rustup");
+    let cargo = locate("CARGO_HOME", ".cargo");
     if let Some(rustup) = rustup.filter(|rustup| finder.show(rustup).is_some()) {
         finder.layout.set("RUSTUP_HOME", rustup);
     }
@@ -61,7 +62,8 @@ fn reaches_crates(network: &Network, indexes: impl Iterator<Item = OsString>) ->
 
 /// The settings that say which mirror the downloaded crates are filed under, and no others.
 fn sources(config: &str) -> String {
-    let (mut kept, mut is_wanted) = (String::new(), false);
+    let mut kept = String::new();
+    let mut is_wanted = false;
     for line in config.lines().map(str::trim) {
         if line.starts_with('[') {
             is_wanted = line.starts_with("[source.") || line.starts_with("[registries.");

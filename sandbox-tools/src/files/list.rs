@@ -29,8 +29,10 @@ impl Tool for ListFiles {
     const IS_READ_ONLY: bool = true;
 
     async fn run(self, Context { sandbox, budget, .. }: Context<'_>) -> Answer {
-        let (mut shown, mut directories) = (String::new(), std::collections::VecDeque::new());
-        let (mut entries, mut level) = (sandbox.list(&self.path).await?, 1);
+        let mut shown = String::new();
+        let mut directories = std::collections::VecDeque::new();
+        let mut entries = sandbox.list(&self.path).await?;
+        let mut level = 1;
         loop {
             for entry in entries {
                 let detail = match (entry.file_type, &entry.link_target) {

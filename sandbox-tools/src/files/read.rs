@@ -61,7 +61,10 @@ impl Tool for ReadFile {
 impl ReadFile {
     /// More than the budget, unless the file ends first.
     async fn content_from_start_line(&self, context: Context<'_>) -> Answer {
-        let (mut content, mut offset, mut line, mut is_mid_line) = (Vec::new(), 0, 1, false);
+        let mut content = Vec::new();
+        let mut offset = 0;
+        let mut line = 1;
+        let mut is_mid_line = false;
         while content.len() <= context.budget {
             if offset >= LARGEST_OFFSET {
                 return fail(
@@ -75,7 +78,8 @@ impl ReadFile {
             let mut rest = &chunk[..];
             while line < self.start_line && !rest.is_empty() {
                 let end = memchr::memchr(b'\n', rest);
-                (line, is_mid_line) = (line + u32::from(end.is_some()), end.is_none());
+                line += u32::from(end.is_some());
+                is_mid_line = end.is_none();
                 rest = end.map_or(&[], |end| &rest[end + 1..]);
             }
             content.extend_from_slice(rest);

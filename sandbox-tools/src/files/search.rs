@@ -50,8 +50,11 @@ impl Tool for SearchFiles {
         let wanted = wanted.add_line(None, &self.glob).and_then(|builder| builder.build());
         let wanted = wanted.map_err(|error| Failure(format!("glob: {error}")))?;
         let root = sandbox.stat(&self.path).await?;
-        let (root_path, mut pending) = (root.path.clone(), vec![(root, Ignores::new())]);
-        let (mut shown, mut unread, mut seen) = (String::new(), 0, 0);
+        let root_path = root.path.clone();
+        let mut pending = vec![(root, Ignores::new())];
+        let mut shown = String::new();
+        let mut unread = 0;
+        let mut seen = 0;
         while let Some((entry, ignores)) = pending.pop() {
             let is_directory = entry.file_type == FileType::Directory;
             let is_root = entry.path == root_path;
@@ -63,12 +66,13 @@ impl Tool for SearchFiles {
                 unread += 1;
                 continue;
             }
-            let outcome = match is_directory {
-                true => enter(sandbox, &entry.path, ignores).await.map(|entries| {
+            let outcome = if is_directory {
+                enter(sandbox, &entry.path, ignores).await.map(|entries| {
                     seen += entries.len();
                     pending.extend(entries.into_iter().rev());
-                }),
-                false => find(sandbox, &entry, &pattern, (&mut shown, budget)).await,
+                })
+            } else {
+                find(sandbox, &entry, &pattern, (&mut shown, budget)).await
             };
             match outcome {
                 Err(Error::Io { .. } | Error::Denied(_)) if !is_root => unread += 1,

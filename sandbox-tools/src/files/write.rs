@@ -64,7 +64,8 @@ impl Tool for EditFile {
         let is_all_crlf = count("\r\n") > 0 && count("\r\n") == count("\n");
         if is_all_crlf || count(&old_text) == 0 {
             let with_crlf = |text: String| text.replace("\r\n", "\n").replace('\n', "\r\n");
-            (old_text, new_text) = (with_crlf(old_text), with_crlf(new_text));
+            old_text = with_crlf(old_text);
+            new_text = with_crlf(new_text);
         }
         let found = count(&old_text);
         if found == 0 {
@@ -74,7 +75,8 @@ impl Tool for EditFile {
                 "old_text occurs {found} times. Add the lines around it, or set replace_all."
             ));
         }
-        let (mut edited, mut done) = (Vec::new(), 0);
+        let mut edited = Vec::new();
+        let mut done = 0;
         for start in memmem::find_iter(&content, &old_text) {
             edited.extend_from_slice(&content[done..start]);
             edited.extend_from_slice(new_text.as_bytes());

@@ -26,7 +26,7 @@ impl Approver for Elicitation {
             },
             "required": ["allow"],
         }))?;
-        let message = format!("Approval needed\n\n{}", String::from_iter(facts));
+        let message = format!("Approval needed\n\n{}", facts.collect::<String>());
         let form =
             ElicitRequestParams::FormElicitationParams { meta: None, message, requested_schema };
         let answer = client.create_elicitation(form).await?;

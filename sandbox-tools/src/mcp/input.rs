@@ -38,7 +38,8 @@ impl<R: AsyncRead + Unpin> AsyncRead for Input<R> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (before, has_room) = (buffer.filled().len(), buffer.remaining() > 0);
+        let before = buffer.filled().len();
+        let has_room = buffer.remaining() > 0;
         let mut result = ready!(Pin::new(&mut self.reader).poll_read(context, buffer));
         let new = &buffer.filled()[before..];
         self.line_length =

@@ -193,12 +193,13 @@ impl<'a> Planner<'a, '_> {
         current: &Fingerprint,
         status: &Status,
     ) -> io::Result<Verdict> {
-        let (
-            Some(Node::File { mode: old_mode, content: old, .. }),
-            Some(Node::File { mode: new_mode, content: new, .. }),
-            Fingerprint::File { mode: host_mode, digest: host_digest },
-        ) = (&difference.old, &difference.new, current)
-        else {
+        let Some(Node::File { mode: old_mode, content: old, .. }) = &difference.old else {
+            return Ok(Verdict::Conflict);
+        };
+        let Some(Node::File { mode: new_mode, content: new, .. }) = &difference.new else {
+            return Ok(Verdict::Conflict);
+        };
+        let Fingerprint::File { mode: host_mode, digest: host_digest } = current else {
             return Ok(Verdict::Conflict);
         };
         let path = &difference.path;

@@ -85,9 +85,10 @@ fn remove_if_unused(parent: &Path, place: &Path, outcomes: &mut Vec<Result<Strin
 
 fn recover(journal: Journal, place: &Path) -> Result<String> {
     let named = journal.target.path.clone();
-    let root = match has_staging(&journal, &named) {
-        true => Some(named.clone()),
-        false => find_directory(&named, journal.target.inode),
+    let root = if has_staging(&journal, &named) {
+        Some(named.clone())
+    } else {
+        find_directory(&named, journal.target.inode)
     };
     let Some(root) = root else {
         let cause = format!(

@@ -68,12 +68,12 @@ impl Undo<'_> {
             undone.notes.extend(import.finish(true).map_err(failed)?);
         }
         let remaining = ApplyRecord { steps: rest, repositories: whole.repositories };
-        let updated = match moves_commits
-            || (remaining.steps.is_empty() && remaining.repositories.is_empty())
-        {
-            true => remove_tree(&kept_in),
-            false => format::write(&kept_in, STEPS_FILE, &remaining, Durability::Synced),
-        };
+        let updated =
+            if moves_commits || (remaining.steps.is_empty() && remaining.repositories.is_empty()) {
+                remove_tree(&kept_in)
+            } else {
+                format::write(&kept_in, STEPS_FILE, &remaining, Durability::Synced)
+            };
         updated.map_err(|error| Error::io("note the undo in", kept_in, error))?;
         Ok(undone)
     }

@@ -92,7 +92,9 @@ pub(crate) fn copy_dirty_files(
         bytes_left: MOST_BYTES,
     };
     if originals.is_stored() {
-        workspace.repositories.iter().try_for_each(|repository| copier.copy_index(repository))?;
+        for repository in &workspace.repositories {
+            copier.copy_index(repository)?;
+        }
     }
     // Shallow files come first, since they are the ones that people edit most.
     let mut pending = VecDeque::from([(PathBuf::new(), false)]);
@@ -166,9 +168,10 @@ impl Copier<'_> {
         let is_wanted = status.size <= LARGEST_COPY.min(self.bytes_left)
             && !workspace.edits.contains_key(&path)
             && !self.rules.is_ignored(&mut self.bases, &path, false);
-        let copy = match is_wanted {
-            true => self.bases.copy_from_host(&path, listed, &self.originals.spool)?,
-            false => None,
+        let copy = if is_wanted {
+            self.bases.copy_from_host(&path, listed, &self.originals.spool)?
+        } else {
+            None
         };
         Ok(Some(match copy {
             Some(node) => {

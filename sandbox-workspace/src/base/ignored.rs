@@ -48,12 +48,10 @@ impl IgnoreRules {
         path: &Path,
         is_directory: bool,
     ) -> bool {
-        let matches = match is_directory {
-            true => self.is_ignored_directory(bases, path),
-            false => {
-                self.is_ignored_directory(bases, parent_of(path))
-                    || self.matches(bases, path, false)
-            }
+        let matches = if is_directory {
+            self.is_ignored_directory(bases, path)
+        } else {
+            self.is_ignored_directory(bases, parent_of(path)) || self.matches(bases, path, false)
         };
         let is_tracked_above = || self.enclosing.as_ref().is_some_and(|above| above.tracks(path));
         matches && !bases.is_tracked(path) && !is_tracked_above()

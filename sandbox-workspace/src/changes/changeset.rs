@@ -155,9 +155,10 @@ impl Changeset {
         for (difference, has_children) in self.with_children().rev() {
             let is_only_a_parent =
                 has_children && difference.old.is_none() && is_directory(&difference.new);
-            let is_wanted = match is_only_a_parent {
-                true => needed.contains(&*difference.path),
-                false => options.selects_path(&difference.path, difference.is_ignored),
+            let is_wanted = if is_only_a_parent {
+                needed.contains(&*difference.path)
+            } else {
+                options.selects_path(&difference.path, difference.is_ignored)
             };
             if is_wanted && options.applies(difference.withheld()) {
                 needed.insert(parent_of(&difference.path));

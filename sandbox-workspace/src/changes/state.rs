@@ -101,7 +101,9 @@ impl CollectorState {
         for (blob, copy) in self.blobs().zip(copies) {
             *blob = copy;
         }
-        self.exports.values_mut().for_each(ExportCache::forget_pack);
+        for export in self.exports.values_mut() {
+            ExportCache::forget_pack(export);
+        }
         Ok(())
     }
 

@@ -153,9 +153,10 @@ impl Export<'_> {
         let mut hasher = Sha256::new();
         for (path, content) in files {
             hasher.update(Sha256::digest(path.0.as_os_str().as_bytes()));
-            match *path == self.index_key() {
-                true => hasher.update(index::staged_digest(content)),
-                false => hasher.update(Sha256::digest(content)),
+            if *path == self.index_key() {
+                hasher.update(index::staged_digest(content))
+            } else {
+                hasher.update(Sha256::digest(content))
             }
         }
         hasher.finalize().into()

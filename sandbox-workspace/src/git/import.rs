@@ -153,7 +153,9 @@ impl<'a> Import<'a> {
         {
             return Ok(false);
         }
-        if let (None, Some(detached)) = (&host.head.branch, &host.head.commit) {
+        if host.head.branch.is_none()
+            && let Some(detached) = &host.head.commit
+        {
             self.back_up(DETACHED, detached, after.commit.as_deref())?;
         }
         match &after.branch {
@@ -298,9 +300,10 @@ impl<'a> Import<'a> {
     }
 
     fn note(&mut self, note: impl std::fmt::Display) {
-        let note = match self.change.work_tree.as_os_str().is_empty() {
-            true => note.to_string(),
-            false => format!("in {}, {note}", self.change.work_tree.display()),
+        let note = if self.change.work_tree.as_os_str().is_empty() {
+            note.to_string()
+        } else {
+            format!("in {}, {note}", self.change.work_tree.display())
         };
         self.notes.push(printable(note));
     }

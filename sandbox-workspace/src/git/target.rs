@@ -39,9 +39,10 @@ impl TargetRepository {
     ) -> io::Result<Option<Self>> {
         let Some(status) = directory.status(&change.dot_git())? else { return Ok(None) };
         let dot_git = root.join(change.dot_git());
-        let git_directory = match status.is_directory() {
-            true => Some(dot_git),
-            false => link::git_directory_of(&dot_git).filter(|found| may_follow(root, found)),
+        let git_directory = if status.is_directory() {
+            Some(dot_git)
+        } else {
+            link::git_directory_of(&dot_git).filter(|found| may_follow(root, found))
         };
         let Some(git_directory) = git_directory else { return Ok(None) };
         // A read-write sandbox can replace a worktree's `.git` file with a repository of its own.

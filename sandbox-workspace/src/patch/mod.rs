@@ -256,9 +256,10 @@ impl<'a, W: Write> Patch<'a, W> {
             None => self.reader(side)?,
         };
         let heading = format!("blob {length}\0");
-        match is_sha256 {
-            true => self.hash(Sha256::new_with_prefix(heading), content),
-            false => self.hash(Sha1::new_with_prefix(heading), content),
+        if is_sha256 {
+            self.hash(Sha256::new_with_prefix(heading), content)
+        } else {
+            self.hash(Sha1::new_with_prefix(heading), content)
         }
     }
 

@@ -237,10 +237,7 @@ impl Summary {
             manifest.repositories.iter().map(|change| change.dot_git()).collect();
         for change in changeset.list().iter().filter(|change| !repositories.contains(&change.path))
         {
-            match change.is_ignored {
-                true => summary.ignored_files += 1,
-                false => summary.files += 1,
-            }
+            if change.is_ignored { summary.ignored_files += 1 } else { summary.files += 1 }
         }
         for difference in &manifest.differences {
             let contents =
@@ -256,7 +253,9 @@ impl Summary {
             refs.flat_map(|update| &update.commits).map(|(id, _)| id).collect();
         summary.commits = commits.len() as u64;
         let packs = manifest.repositories.iter().filter_map(|change| change.pack);
-        summary.bytes = packs.map(|pack| pack.length).fold(summary.bytes, u64::saturating_add);
+        for saturating_add in packs.map(|pack| pack.length) {
+            summary.bytes = summary.bytes.saturating_add(saturating_add);
+        }
         summary
     }
 }

@@ -185,9 +185,10 @@ impl Recorder {
                 .map_err(failed)?;
             format::sync_directory(crate::entry::parent_of(self.work.path())).map_err(failed)?;
         }
-        let written = match state.checkpoint == Some(digest) {
-            true => self.work.write_summary(&summary),
-            false => self.work.write_changes(&changeset, &summary),
+        let written = if state.checkpoint == Some(digest) {
+            self.work.write_summary(&summary)
+        } else {
+            self.work.write_changes(&changeset, &summary)
         };
         written.map_err(failed)?;
         state.checkpoint = Some(digest);

@@ -84,9 +84,12 @@ impl SavedWork {
         let failed = |error| cannot_read(&self.work, error);
         let Some(record) = self.work.record().map_err(failed)? else { return Ok(false) };
         self.summary.saved = record.started;
-        self.directory = record.directory.as_ref().map(|(named, inode)| match named.0.is_dir() {
-            true => named.0.clone(),
-            false => find_directory(&named.0, *inode).unwrap_or_else(|| named.0.clone()),
+        self.directory = record.directory.as_ref().map(|(named, inode)| {
+            if named.0.is_dir() {
+                named.0.clone()
+            } else {
+                find_directory(&named.0, *inode).unwrap_or_else(|| named.0.clone())
+            }
         });
         self.record = Some(record);
         if self.work.is_live() {
@@ -248,12 +251,10 @@ impl SavedWork {
     }
 
     fn check_ended(&self) -> Result<()> {
-        match self.work.is_live() {
-            true => Err(Error::invalid(
-                "request",
-                format!("the sandbox of {} is still running", self.id()),
-            )),
-            false => Ok(()),
+        if self.work.is_live() {
+            Err(Error::invalid("request", format!("the sandbox of {} is still running", self.id())))
+        } else {
+            Ok(())
         }
     }
 }
@@ -313,9 +314,10 @@ pub(super) fn read_changes(
     job: &Job,
 ) -> Result<Changes> {
     let exists = seal_if_need_be(work, progress, job)?;
-    let changeset = match exists {
-        true => work.read_changes().map_err(|error| cannot_read(work, error))?,
-        false => empty_changeset(Spool::nameless(work.store())),
+    let changeset = if exists {
+        work.read_changes().map_err(|error| cannot_read(work, error))?
+    } else {
+        empty_changeset(Spool::nameless(work.store()))
     };
     let handle = ChangesHandle {
         changeset: Arc::new(changeset),

@@ -71,8 +71,8 @@ impl Base {
     /// A directory's time tells of what was added to it or removed.
     pub(super) fn check_unchanged_since(&self, taken: Timestamp) -> Result<()> {
         let origin = &self.origin;
-        let mut pending =
-            Vec::from_iter((!self.is_owned()).then(|| (PathBuf::new(), FileType::Directory)));
+        let mut pending: Vec<_> =
+            (!self.is_owned()).then(|| (PathBuf::new(), FileType::Directory)).into_iter().collect();
         while let Some((path, file_type)) = pending.pop() {
             let full = || PathBuf::from_iter(&origin.root().join(&path));
             let stat = origin

@@ -79,7 +79,7 @@ fn pattern(path: &Path) -> String {
         '*' | '?' | '[' | ']' | '{' | '}' | '\\' | ' ' => format!("\\{letter}"),
         other => other.into(),
     };
-    format!("/{}", String::from_iter(path.to_string_lossy().chars().map(escape)))
+    format!("/{}", path.to_string_lossy().chars().map(escape).collect::<String>())
 }
 
 struct Unpacked {

@@ -36,7 +36,9 @@ pub(super) fn save(frozen: &Frozen, path: &Path) -> io::Result<()> {
             None => add_name(&mut archive, REMOVED, path)?,
         }
     }
-    frozen.contested.iter().try_for_each(|path| add_name(&mut archive, CONTESTED, path))?;
+    for path in &frozen.contested {
+        add_name(&mut archive, CONTESTED, path)?;
+    }
 
     // The digest covers its own header too.
     let mut last = plain(64);
@@ -65,8 +67,8 @@ fn add_base(archive: &mut Builder<impl Write>, origin: &HostWorkspace) -> io::Re
             _ => {
                 add(archive, BASE, &entry, io::empty())?;
                 // The names of the start, since a later file was never checked for secrets.
-                let mut children =
-                    Vec::from_iter(origin.listing.children(&path).map(|(name, _)| path.join(name)));
+                let mut children: Vec<_> =
+                    origin.listing.children(&path).map(|(name, _)| path.join(name)).collect();
                 children.sort_unstable_by(|first, second| second.cmp(first));
                 pending.extend(children.into_iter().filter(|_| entry.kind == EntryKind::Directory));
             }

@@ -116,8 +116,8 @@ pub(in crate::conformance) async fn a_lease_is_issued_on_first_use_renewed_and_r
     harness: &Harness,
 ) {
     let Some(server) = Server::for_case(harness).await else { return };
-    let ((builder, broker), log) =
-        (lending(&server, harness, "ttl = '1s'"), Arc::new(MemorySink::new()));
+    let (builder, broker) = lending(&server, harness, "ttl = '1s'");
+    let log = Arc::new(MemorySink::new());
     let sandbox = builder.audit(log.clone()).create().await.unwrap();
     assert!(curl(&*sandbox, "https://b.example.test:$HTTPS/").await.ends_with(" 200"));
     assert_eq!(broker.issued.load(Relaxed), 0);
@@ -203,8 +203,8 @@ pub(in crate::conformance) async fn a_fork_has_leases_of_its_own_and_the_rules_i
 
 pub(in crate::conformance) async fn issuing_can_need_approval(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
-    let ((builder, broker), (approver, mut inbox)) =
-        (lending(&server, harness, "ask = true"), approval::channel());
+    let (builder, broker) = lending(&server, harness, "ask = true");
+    let (approver, mut inbox) = approval::channel();
     let sandbox = builder.approver(approver).create().await.unwrap();
     for (answer, issued) in [(Approval::refused("operator"), 0), (Approval::once("operator"), 1)] {
         let child =

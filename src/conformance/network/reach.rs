@@ -312,7 +312,9 @@ pub(in crate::conformance) async fn the_trail_has_the_traffic_and_suggests_rules
     );
 
     let mut suggestion = Suggestion::new();
-    records.iter().for_each(|record| suggestion.add(record));
+    for record in records.iter() {
+        suggestion.add(record);
+    }
     let narrow = Rules::builder()
         .extend(&Rules::from_toml(&suggestion.to_string()).unwrap())
         .extend(&server.policy(""))

@@ -64,10 +64,8 @@ impl Server {
         let mut root = CertificateParams::default();
         root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         root.distinguished_name.push(DnType::CommonName, "upstream root");
-        let (root, key) = (
-            CertifiedIssuer::self_signed(root, KeyPair::generate().unwrap()).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        let root = CertifiedIssuer::self_signed(root, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
         let leaf = CertificateParams::new(["*.example.test".into()])
             .unwrap()
             .signed_by(&key, &root)
@@ -83,11 +81,14 @@ impl Server {
             .unwrap();
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
 
-        let (state, acceptor) = (Arc::new(State::default()), TlsAcceptor::from(Arc::new(config)));
-        let (plain, secure) = (state.clone(), state.clone());
+        let state = Arc::new(State::default());
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        let plain = state.clone();
+        let secure = state.clone();
         let http = listen(move |client| serve(plain.clone(), client)).await;
         let https = listen(move |client| {
-            let (state, accepting) = (secure.clone(), acceptor.accept(client));
+            let state = secure.clone();
+            let accepting = acceptor.accept(client);
             async move { serve(state, accepting.await.ok()?).await }
         });
         let raw = listen(|mut client| async move {
@@ -158,7 +159,7 @@ fn respond(state: Arc<State>, mut request: Request<Incoming>) -> Response<Channe
         "{} {target} {:?}\n{}",
         request.method(),
         request.version(),
-        String::from_iter(headers)
+        headers.collect::<String>()
     );
     state.heads.lock().unwrap().push(head.clone());
 
@@ -187,7 +188,8 @@ fn respond(state: Arc<State>, mut request: Request<Incoming>) -> Response<Channe
                 .status(StatusCode::SWITCHING_PROTOCOLS)
                 .header("connection", "upgrade")
                 .header("upgrade", "websocket");
-            let (upgrading, whole) = (hyper::upgrade::on(&mut request), std::mem::take(&mut whole));
+            let upgrading = hyper::upgrade::on(&mut request);
+            let whole = std::mem::take(&mut whole);
             tokio::spawn(async move {
                 let (from, mut to) = tokio::io::split(TokioIo::new(upgrading.await.ok()?));
                 tokio::io::copy(&mut whole.as_ref().chain(from), &mut to)

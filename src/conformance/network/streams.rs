@@ -113,7 +113,7 @@ pub(in crate::conformance) async fn bad_input_is_refused_with_its_cause_and_harm
              try:\n    sock.sendall({bytes}); sock.shutdown(socket.SHUT_WR)\n    while sock.recv(4096): pass\nexcept OSError: pass"
         );
         let output = sandbox.exec(Command::new("python3").args(["-c", &send])).await.unwrap();
-        assert_has(&String::from_iter(output.denials().iter().map(ToString::to_string)), &[cause]);
+        assert_has(&output.denials().iter().map(ToString::to_string).collect::<String>(), &[cause]);
     }
     assert_eq!(server.requests(), [""; 0]);
     attempt(&*sandbox, r#"python3 -c "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'\xff' * 999, ('127.0.0.53', 53))""#).await;

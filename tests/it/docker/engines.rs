@@ -31,8 +31,8 @@ struct OwnEngine {
 
 impl OwnEngine {
     async fn start(directory: &Path, program: &Path, arguments: &str) -> Self {
-        let (parent, socket) =
-            (format!("cofferdam-test-{}", free_port()), directory.join("socket"));
+        let parent = format!("cofferdam-test-{}", free_port());
+        let socket = directory.join("socket");
         let arguments =
             arguments.replace("DIR", directory.to_str().unwrap()).replace("PARENT", &parent);
         let mut command = Command::new("unshare");
@@ -108,7 +108,7 @@ async fn work_on(backend: DockerBackend, rules: Option<&str>) {
             "a\na\n1000\n"
         );
         assert_eq!(
-            String::from_iter(sandbox.changes().await.unwrap().iter().map(ToString::to_string)),
+            sandbox.changes().await.unwrap().iter().map(ToString::to_string).collect::<String>(),
             changed
         );
         if rules.is_some() {
@@ -130,12 +130,17 @@ const CERTIFICATES: &str = "exec 2>/dev/null; mkdir client stranger
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_docker_of_our_own_serves_tls_contexts_and_gvisor_and_may_stop() {
-    let (true, Some([dockerd, runsc]), Some(directory)) =
-        (runs_as(true), programs(["dockerd", "runsc"]), busybox_root(""))
-    else {
+    if !runs_as(true) {
+        return;
+    }
+    let Some([dockerd, runsc]) = programs(["dockerd", "runsc"]) else {
         return;
     };
-    let (root, port) = (directory.path(), free_port());
+    let Some(directory) = busybox_root("") else {
+        return;
+    };
+    let root = directory.path();
+    let port = free_port();
     let runtime = format!(
         r#"{{"runtimes": {{"runsc": {{"path": {runsc:?}, "runtimeArgs": ["--network=none"]}}}}}}"#
     );
@@ -159,8 +164,8 @@ async fn a_docker_of_our_own_serves_tls_contexts_and_gvisor_and_may_stop() {
         .unwrap_err();
     assert_has(&error.to_string(), "is not on the engine's machine");
 
-    let (host, client) =
-        (format!("tcp://127.0.0.1:{port}"), root.join("client").display().to_string());
+    let host = format!("tcp://127.0.0.1:{port}");
+    let client = root.join("client").display().to_string();
     let config = root.join("config").display().to_string();
     on_host(
         root,
@@ -223,9 +228,13 @@ async fn the_engine_is_found_by_itself() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn podman_works_through_its_socket() {
-    let (true, Some([podman, conmon, _]), Some(directory)) =
-        (runs_as(true), programs(["podman", "conmon", "runc"]), busybox_root(""))
-    else {
+    if !runs_as(true) {
+        return;
+    }
+    let Some([podman, conmon, _]) = programs(["podman", "conmon", "runc"]) else {
+        return;
+    };
+    let Some(directory) = busybox_root("") else {
         return;
     };
     let root = directory.path();

@@ -38,10 +38,8 @@ async fn an_engine_that_is_missing_or_is_none_is_named_with_its_fix() {
 async fn a_socket_that_is_not_ours_is_named_with_its_fix() {
     if runs_as(false) {
         let directory = tempfile::tempdir().unwrap();
-        let (socket, _listener) = (
-            directory.path().join("socket"),
-            UnixListener::bind(directory.path().join("socket")).unwrap(),
-        );
+        let _listener = UnixListener::bind(directory.path().join("socket")).unwrap();
+        let socket = directory.path().join("socket");
         std::fs::set_permissions(&socket, std::fs::Permissions::from_mode(0o000)).unwrap();
         assert_has(
             &refusal(DockerBackend::new("any").host(socket.to_str().unwrap())).await,
@@ -82,8 +80,8 @@ fn two_hundred_cycles_with_a_third_cancelled_leave_nothing() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "the test above runs it, as an owner of its own"]
 async fn cycles() {
-    let (backend, work) =
-        (DockerBackend::new(std::env::var("IMAGE").unwrap()), tempfile::tempdir().unwrap());
+    let backend = DockerBackend::new(std::env::var("IMAGE").unwrap());
+    let work = tempfile::tempdir().unwrap();
     on_host(work.path(), "seq 20 | xargs touch");
     let cycle = async |number: u64| {
         let workspace = if number % 10 == 9 {
@@ -98,12 +96,11 @@ async fn cycles() {
     };
     cycle(0).await;
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
-    let (before, usual) = (descriptors(), std::sync::Mutex::new(Duration::from_millis(500)));
+    let before = descriptors();
+    let usual = std::sync::Mutex::new(Duration::from_millis(500));
     let is_cut_off = async |number: u64| {
-        let (began, moment) = (
-            Instant::now(),
-            usual.lock().unwrap().mul_f64((number * 2_654_435_761 % 1000) as f64 / 1000.0),
-        );
+        let began = Instant::now();
+        let moment = usual.lock().unwrap().mul_f64((number * 2_654_435_761 % 1000) as f64 / 1000.0);
         if number.is_multiple_of(3) {
             return tokio::time::timeout(moment, cycle(number)).await.is_err();
         }

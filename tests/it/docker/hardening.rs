@@ -25,11 +25,9 @@ async fn the_engine_itself_reports_every_hardening() {
         "NetworkMode": "none", "IpcMode": "private", "PidMode": "", "UTSMode": "", "CgroupnsMode": "private", "AutoRemove": true,
         "Memory": 100 << 20, "MemorySwap": 100 << 20, "NanoCpus": 500_000_000, "PidsLimit": 300, "Binds": null,
     });
-    expected
-        .as_object()
-        .unwrap()
-        .iter()
-        .for_each(|(key, value)| assert_eq!(&found[0]["HostConfig"][key], value, "{key}"));
+    for (key, value) in expected.as_object().unwrap().iter() {
+        assert_eq!(&found[0]["HostConfig"][key], value, "{key}");
+    }
     assert_eq!(
         (&found[0]["HostConfig"]["LogConfig"]["Type"], &found[0]["Config"]["User"]),
         (&json!("none"), &json!("1000:1000"))
@@ -53,10 +51,8 @@ async fn the_guests_filter_holds_and_the_guest_is_out_of_reach() {
         json!({ "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule] }).to_string(),
     )
     .unwrap();
-    let (usual, custom) = (
-        create(DockerBackend::new(image)).await,
-        create(DockerBackend::new(image).seccomp_profile(&profile)).await,
-    );
+    let usual = create(DockerBackend::new(image)).await;
+    let custom = create(DockerBackend::new(image).seccomp_profile(&profile)).await;
     for (sandbox, has_uname) in [(usual, true), (custom, false)] {
         assert_eq!(shell(&*sandbox, "uname").await.success(), has_uname);
         for script in [
@@ -104,7 +100,10 @@ async fn nothing_that_would_undo_the_isolation_can_be_asked_for() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn hidden_files_are_never_sent_and_what_is_applied_is_the_owners() {
-    let (Some(image), true) = (busybox("", &[]), runs_as(true)) else { return };
+    let Some(image) = busybox("", &[]) else { return };
+    if !runs_as(true) {
+        return;
+    }
     let work = tempdir().unwrap();
     on_host(
         work.path(),
@@ -139,7 +138,10 @@ async fn hidden_files_are_never_sent_and_what_is_applied_is_the_owners() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_read_write_workspace_is_mounted_as_its_owner_and_mirrored_if_that_is_root() {
-    let (Some(image), true) = (busybox("", &[]), runs_as(true)) else { return };
+    let Some(image) = busybox("", &[]) else { return };
+    if !runs_as(true) {
+        return;
+    }
     for owner in [61234, 0] {
         let work = tempdir().unwrap();
         on_host(

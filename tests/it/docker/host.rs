@@ -45,7 +45,8 @@ pub(crate) fn debian() -> Option<&'static str> {
 
 /// A root with BusyBox, and then whatever the script does to it, as `root.tar`.
 pub(crate) fn busybox_root(script: &str) -> Option<TempDir> {
-    let (directory, [busybox]) = (TempDir::new().unwrap(), programs(["busybox"])?);
+    let directory = TempDir::new().unwrap();
+    let [busybox] = programs(["busybox"])?;
     let fill = format!(
         "cp {} bin; for name in $(bin/busybox --list | grep -vx busybox); do ln -s busybox bin/$name; done",
         busybox.display()
@@ -69,9 +70,8 @@ pub(crate) fn busybox(script: &str, instructions: &[&str]) -> Option<String> {
     );
     let _turn = TURN.lock();
     if !works(&format!("image inspect {name}")) {
-        let changes = String::from_iter(
-            instructions.iter().map(|instruction| format!("-c '{instruction}' ")),
-        );
+        let changes: String =
+            instructions.iter().map(|instruction| format!("-c '{instruction}' ")).collect();
         let root = busybox_root(script)?;
         docker(&format!("import {changes}{}/root.tar {name}", root.path().display()));
     }

@@ -81,7 +81,8 @@ async fn an_images_own_settings_are_kept_or_set_aside_as_they_must_be() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_missing_or_foreign_image_is_named_with_its_fix() {
-    let (Some(_), Some(root)) = (busybox("", &[]), busybox_root("")) else { return };
+    let Some(_) = busybox("", &[]) else { return };
+    let Some(root) = busybox_root("") else { return };
     assert_has(
         &refusal(DockerBackend::new("cofferdam-test:absent").pull(Pull::Never)).await,
         "no image named cofferdam-test:absent; pull or build it",
@@ -103,12 +104,14 @@ async fn a_missing_or_foreign_image_is_named_with_its_fix() {
 
 #[test]
 fn an_image_is_pulled_with_dockers_own_login() {
-    let (Some(image), Some([registry])) =
-        (busybox("echo pulled > note", &[]), programs(["docker-registry"]))
-    else {
+    let Some(image) = busybox("echo pulled > note", &[]) else {
         return;
     };
-    let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
+    let Some([registry]) = programs(["docker-registry"]) else {
+        return;
+    };
+    let directory = tempfile::tempdir().unwrap();
+    let port = free_port();
     // The bcrypt of "word", as the registry wants it.
     let users =
         r#"perl -e 'print "me:", crypt("word", q($2b$04$abcdefghijklmnopqrstuu)), "\n"' > users"#;
@@ -116,10 +119,8 @@ fn an_image_is_pulled_with_dockers_own_login() {
         "{{version: 0.1, http: {{addr: '127.0.0.1:{port}'}}, storage: {{filesystem: {{rootdirectory: data}}}}, auth: {{htpasswd: {{realm: test, path: users}}}}}}"
     );
     on_host(directory.path(), &format!("{users}; echo \"{config}\" > registry.yml"));
-    let (_registry, name) = (
-        Daemon::start(&registry, "serve registry.yml", directory.path(), port),
-        format!("127.0.0.1:{port}/web"),
-    );
+    let _registry = Daemon::start(&registry, "serve registry.yml", directory.path(), port);
+    let name = format!("127.0.0.1:{port}/web");
     let push = format!(
         "echo word | docker login -u me --password-stdin 127.0.0.1:{port}; docker tag {image} {name}; docker push {name}; docker rmi {name}"
     );
@@ -134,7 +135,8 @@ fn an_image_is_pulled_with_dockers_own_login() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "the test above runs it, with its variables"]
 async fn pulling() {
-    let (name, pulls) = (std::env::var("IMAGE").unwrap(), Arc::new(Mutex::new(0)));
+    let name = std::env::var("IMAGE").unwrap();
+    let pulls = Arc::new(Mutex::new(0));
     let counted = pulls.clone();
     let backend = DockerBackend::new(&name).on_progress(move |progress| {
         *counted.lock().unwrap() += u32::from(matches!(progress, Progress::Pulling { .. }))
@@ -155,7 +157,8 @@ async fn pulling() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_set_up_step_runs_once_as_root_under_the_network_policy() {
-    let (Some(image), Some(site)) = (debian(), Site::start()) else { return };
+    let Some(image) = debian() else { return };
+    let Some(site) = Site::start() else { return };
     site.prepare(
         r#"umask 022; mkdir -p www/debian tree/DEBIAN tree/usr/bin; printf '#!/bin/sh\necho installed' > tree/usr/bin/tool; chmod +x tree/usr/bin/tool
         printf 'Package: tool\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n' | tee tree/DEBIAN/control > www/debian/Packages
@@ -167,8 +170,8 @@ async fn a_set_up_step_runs_once_as_root_under_the_network_policy() {
         apt-get update; apt-get install -y tool; useradd other; su other -c 'test -z \"$SECRET\"'; touch /tmp/junk # {}",
         site.directory.path().display()
     );
-    let (log, backend) =
-        (Arc::new(MemorySink::new()), DockerBackend::new(image).set_up(site.fill(&script)));
+    let log = Arc::new(MemorySink::new());
+    let backend = DockerBackend::new(image).set_up(site.fill(&script));
     let error = refusal(backend.clone()).await;
     assert!(
         error.contains("set-up script: it ended with exit code 100") && site.log().is_empty(),
@@ -197,7 +200,8 @@ async fn a_set_up_step_runs_once_as_root_under_the_network_policy() {
     }
     let derived = docker(&format!("inspect -f '{{{{.Image}}}}' {}", container_of(&*second)));
     let parent = |image: &String| Some(docker(&format!("inspect -f '{{{{.Parent}}}}' {image}")));
-    let derived = Vec::from_iter(std::iter::successors(Some(derived), parent).take(3)).join(" ");
+    let derived =
+        std::iter::successors(Some(derived), parent).take(3).collect::<Vec<_>>().join(" ");
     first.destroy().await.and(second.destroy().await).unwrap();
     docker(&format!("rmi {derived}"));
 }

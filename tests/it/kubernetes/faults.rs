@@ -60,8 +60,8 @@ async fn an_eviction_and_a_lost_attachment_are_told_apart() {
     let (cut, was_cut) = tokio::sync::watch::channel(());
     tokio::spawn(async move {
         while let Ok((mut client, _)) = proxy.accept().await {
-            let (mut server, mut was_cut) =
-                (TcpStream::connect("127.0.0.1:443").await.unwrap(), was_cut.clone());
+            let mut server = TcpStream::connect("127.0.0.1:443").await.unwrap();
+            let mut was_cut = was_cut.clone();
             was_cut.mark_unchanged();
             tokio::spawn(async move {
                 tokio::select!(_ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}, _ = was_cut.changed() => {})
@@ -73,8 +73,8 @@ async fn an_eviction_and_a_lost_attachment_are_told_apart() {
     let (evicted, lost) = tokio::try_join!(builder.create(), builder.create()).unwrap();
     let wait = || Command::new("sleep").arg("300");
 
-    let (mut child, name) =
-        (evicted.spawn(wait()).await.unwrap(), format!("cofferdam-{}", evicted.id()));
+    let mut child = evicted.spawn(wait()).await.unwrap();
+    let name = format!("cofferdam-{}", evicted.id());
     let eviction = format!(
         r#"{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{name}"}}}}"#
     );
@@ -98,7 +98,8 @@ async fn an_eviction_and_a_lost_attachment_are_told_apart() {
 #[ignore = "needs scripts/cluster/run"]
 async fn a_dead_owners_pod_ends_by_itself_and_gc_removes_only_that() {
     let namespace = Namespace::new("orphans");
-    let (backend, program) = (namespace.backend(BUSYBOX), std::env::current_exe().unwrap());
+    let backend = namespace.backend(BUSYBOX);
+    let program = std::env::current_exe().unwrap();
     let mut owner = std::process::Command::new(program);
     let mut owner = owner
         .args(["--ignored", "--exact", "kubernetes::faults::owner"])
@@ -138,8 +139,10 @@ async fn owner() {
 /// A mock, since a real server cannot be made to throttle one client on cue.
 #[tokio::test]
 async fn throttling_is_retried_a_bounded_number_of_times_and_a_missing_kubeconfig_is_named() {
-    let (directory, calls) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU32::new(0)));
-    let (file, counted) = (directory.path().join("config"), calls.clone());
+    let directory = tempfile::tempdir().unwrap();
+    let calls = Arc::new(AtomicU32::new(0));
+    let file = directory.path().join("config");
+    let counted = calls.clone();
     let backend = KubernetesBackend::new(BUSYBOX).kubeconfig(&file);
     assert_has(&refusal(backend.clone()).await.to_string(), "set KUBECONFIG");
 

@@ -53,7 +53,7 @@ async fn our_pod_is_admitted_a_privileged_one_is_not_and_the_log_shows_nothing()
         sandbox.id()
     ));
     assert!(
-        matches!(Vec::from_iter(logged.lines())[..], [size, "0"] if size.len() > 4),
+        matches!(logged.lines().collect::<Vec<_>>()[..], [size, "0"] if size.len() > 4),
         "{logged}"
     );
     assert_has(
@@ -84,16 +84,15 @@ async fn our_pod_is_admitted_a_privileged_one_is_not_and_the_log_shows_nothing()
     sandbox.destroy().await.and(pool.close().await).unwrap();
 
     let failing = async || {
-        Vec::from_iter(
-            namespace
-                .backend("")
-                .check()
-                .await
-                .unwrap()
-                .into_iter()
-                .filter(|check| check.problem.is_some())
-                .map(|check| check.name),
-        )
+        namespace
+            .backend("")
+            .check()
+            .await
+            .unwrap()
+            .into_iter()
+            .filter(|check| check.problem.is_some())
+            .map(|check| check.name)
+            .collect::<Vec<_>>()
     };
     assert_eq!(failing().await, [""; 0]);
     namespace.sh(r#"k delete networkpolicy/deny-all quota/cofferdam limits/cofferdam validatingadmissionpolicybinding/cofferdam-guards
@@ -106,7 +105,8 @@ async fn our_pod_is_admitted_a_privileged_one_is_not_and_the_log_shows_nothing()
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs scripts/cluster/run"]
 async fn a_network_policy_that_is_ignored_or_has_a_hole_fails_closed() {
-    let (ignored, holed) = (Namespace::new("wide-open"), Namespace::new("holed"));
+    let ignored = Namespace::new("wide-open");
+    let holed = Namespace::new("holed");
     holed.sh(r#"k patch networkpolicy deny-all --type merge -p '{"spec": {"egress": [{"ports": [{"port": 443}]}]}}'"#);
     let refusal = async |namespace: &Namespace, words| {
         let error = SandboxBuilder::new(namespace.backend(BUSYBOX)).create().await.unwrap_err();

@@ -20,9 +20,10 @@ fn with_token(site: &Site) -> SandboxBuilder {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_client_trusts_an_inspected_host_and_one_that_is_passed_through() {
-    let (Some(site), Some(_)) =
-        (Site::start(), programs(["curl", "wget", "python3", "node", "java"]))
-    else {
+    let Some(site) = Site::start() else {
+        return;
+    };
+    let Some(_) = programs(["curl", "wget", "python3", "node", "java"]) else {
         return;
     };
     site.prepare("printf public > www/page");
@@ -74,7 +75,8 @@ async fn ssh_reaches_its_port_even_where_requests_have_rules() {
 
 /// The writable memory of a process, if we may read it.
 fn memory_of(pid: &str) -> Option<Vec<u8>> {
-    let (memory, mut all) = (std::fs::File::open(format!("/proc/{pid}/mem")).ok()?, Vec::new());
+    let memory = std::fs::File::open(format!("/proc/{pid}/mem")).ok()?;
+    let mut all = Vec::new();
     for line in std::fs::read_to_string(format!("/proc/{pid}/maps"))
         .ok()?
         .lines()
@@ -105,7 +107,8 @@ async fn after_a_clone_and_a_push_no_trace_of_the_secret_is_inside() {
         head -c 3000000 /dev/urandom > big; git add big; git commit -qm big
         printf '#!/bin/sh\\necho pushed >&2; read x </tmp/fifo' > .git/hooks/reference-transaction; chmod +x .git/hooks/*; mkfifo /tmp/fifo
         git -c http.version=HTTP/1.1 push -q origin main";
-    let (mut child, mut output) = (sandbox.spawn(Command::shell(work)).await.unwrap(), Vec::new());
+    let mut child = sandbox.spawn(Command::shell(work)).await.unwrap();
+    let mut output = Vec::new();
     while !output.ends_with(b"pushed\n") {
         let Event::Stderr(data) = child.next_event().await.unwrap() else {
             panic!("{}", output.escape_ascii())

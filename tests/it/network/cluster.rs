@@ -7,7 +7,8 @@ use crate::servers::{Daemon, certified_directory, free_port, programs};
 use crate::support::{assert_has, builder, fail, on_host, run};
 
 fn etcd(program: &std::path::Path, directory: &std::path::Path) -> (Daemon, u16) {
-    let (port, peer) = (free_port(), free_port());
+    let port = free_port();
+    let peer = free_port();
     let urls = format!(
         "--listen-client-urls http://127.0.0.1:{port} --advertise-client-urls http://127.0.0.1:{port} --listen-peer-urls http://127.0.0.1:{peer}"
     );
@@ -45,8 +46,10 @@ async fn grpc_calls_are_carried_and_decided_one_by_one() {
 #[tokio::test(flavor = "multi_thread")]
 async fn reading_pods_goes_through_and_a_delete_from_any_client_waits_for_approval() {
     let Some([store, server, _]) = programs(["etcd", "kube-apiserver", "kubectl"]) else { return };
-    let (directory, port) = (certified_directory(false), free_port());
-    let (root, (_etcd, store)) = (directory.path(), etcd(&store, directory.path()));
+    let directory = certified_directory(false);
+    let port = free_port();
+    let root = directory.path();
+    let (_etcd, store) = etcd(&store, directory.path());
     on_host(
         root,
         "echo admin-token,admin,1,system:masters > tokens; openssl genrsa -out accounts.key 2048 2>/dev/null",
@@ -101,8 +104,8 @@ async fn reading_pods_goes_through_and_a_delete_from_any_client_waits_for_approv
         ("kubectl delete pod one", "DELETE", true, "pod/two\n"),
         (python, "DELETE", true, ""),
     ] {
-        let (before, child) =
-            (admin("k get pods -o name"), sandbox.spawn(Command::shell(script)).await.unwrap());
+        let before = admin("k get pods -o name");
+        let child = sandbox.spawn(Command::shell(script)).await.unwrap();
         let pending = requests.next().await.unwrap();
         assert!(
             pending.request().action.to_string().starts_with(asked)

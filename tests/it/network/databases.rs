@@ -21,8 +21,9 @@ struct Vault {
 
 impl Vault {
     fn start() -> Option<Self> {
-        let ([vault], port, directory) =
-            (programs(["vault"])?, free_port(), TempDir::new().unwrap());
+        let [vault] = programs(["vault"])?;
+        let port = free_port();
+        let directory = TempDir::new().unwrap();
         let arguments = format!(
             "server -dev -dev-no-store-token -dev-root-token-id=root -dev-listen-address=127.0.0.1:{port}"
         );
@@ -46,7 +47,8 @@ impl Vault {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_value_in_vault_is_attached_and_each_failure_has_its_cause() {
-    let (Some(mut vault), Some(site)) = (Vault::start(), Site::start()) else { return };
+    let Some(mut vault) = Vault::start() else { return };
+    let Some(site) = Site::start() else { return };
     vault.run(&format!("vault kv put secret/site key={SECRET} other=x"));
     let call = async |broker: VaultBroker, settings: &str| {
         let policy = format!(
@@ -83,12 +85,14 @@ fn as_nobody(program: &Path) -> Command {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn psql_logs_in_with_a_dynamic_credential_that_is_renewed_and_really_revoked() {
-    let (Some(vault), Some([initdb, postgres, _])) =
-        (Vault::start(), programs(["initdb", "postgres", "psql"]))
-    else {
+    let Some(vault) = Vault::start() else {
         return;
     };
-    let (directory, port) = (TempDir::new().unwrap(), free_port());
+    let Some([initdb, postgres, _]) = programs(["initdb", "postgres", "psql"]) else {
+        return;
+    };
+    let directory = TempDir::new().unwrap();
+    let port = free_port();
     on_host(directory.path(), "chmod 777 .; echo admin > password; chmod 644 password");
     let made = as_nobody(&initdb)
         .args("-N -D data -U admin -A scram-sha-256 --pwfile password".split(' '))

@@ -33,12 +33,12 @@ print(key["AccessKeyId"], key["SecretAccessKey"])
 #[tokio::test(flavor = "multi_thread")]
 async fn boto3_is_signed_for_with_an_assumed_role_and_may_only_read() {
     let Some([moto]) = programs(["moto_server"]) else { return };
-    let (directory, port, python) =
-        (TempDir::new().unwrap(), free_port(), moto.with_file_name("python"));
-    let (_emulator, url) = (
-        Daemon::start(&moto, &format!("-H 127.0.0.1 -p {port}"), directory.path(), port),
-        format!("http://127.0.0.1:{port}"),
-    );
+    let directory = TempDir::new().unwrap();
+    let port = free_port();
+    let python = moto.with_file_name("python");
+    let _emulator =
+        Daemon::start(&moto, &format!("-H 127.0.0.1 -p {port}"), directory.path(), port);
+    let url = format!("http://127.0.0.1:{port}");
     std::fs::write(directory.path().join("set_up.py"), SET_UP_AWS).unwrap();
     let key = on_host(directory.path(), &format!("{} set_up.py {url}", python.display()));
     let (key_id, secret) = key.trim().split_once(' ').unwrap();
@@ -125,7 +125,8 @@ fn is_the_apps(directory: &std::path::Path, authorization: &str) -> bool {
 async fn a_github_token_is_narrowed_and_revoked() {
     let Some(site) = Site::start() else { return };
     let key = site.prepare("exec 2>/dev/null; openssl genrsa -traditional 2048 | tee app.key; openssl rsa -in app.key -pubout -out app.pub");
-    let (calls, directory) = (Arc::new(Mutex::new(Vec::new())), site.directory.path().to_owned());
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let directory = site.directory.path().to_owned();
     let seen = calls.clone();
     let api = mock::serve(move |request| {
         let authorization = &request.headers["authorization"];
@@ -178,11 +179,10 @@ async fn a_github_token_is_narrowed_and_revoked() {
 async fn an_oauth2_token_is_fetched_past_a_busy_server_and_revoked() {
     let Some(site) = Site::start() else { return };
     let calls = Arc::new(Mutex::new(Vec::new()));
-    let secret = String::from_iter(url::form_urlencoded::byte_serialize(
-        std::env::var("PATH").unwrap().as_bytes(),
-    ));
-    let (seen, login) =
-        (calls.clone(), format!("Basic {}", STANDARD.encode(format!("my+app:{secret}"))));
+    let secret: String =
+        url::form_urlencoded::byte_serialize(std::env::var("PATH").unwrap().as_bytes()).collect();
+    let seen = calls.clone();
+    let login = format!("Basic {}", STANDARD.encode(format!("my+app:{secret}")));
     let server = mock::serve(move |request| {
         let mut seen = seen.lock().unwrap();
         seen.push(format!("{} {}", request.path, request.body));

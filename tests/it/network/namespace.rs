@@ -67,9 +67,10 @@ async fn private_addresses() {
         ("allow = ['www.site.test:PORT']\ndeny = ['10.9.0.0/16']", false),
     ] {
         let sandbox = reaching(&site, &format!("[network]\n{rules}")).create().await.unwrap();
-        match is_reached {
-            true => assert_eq!(run(&*sandbox, by_name).await, "public"),
-            false => assert_has(&fail(&*sandbox, by_name).await, "it leads to 10.9.9.9"),
+        if is_reached {
+            assert_eq!(run(&*sandbox, by_name).await, "public")
+        } else {
+            assert_has(&fail(&*sandbox, by_name).await, "it leads to 10.9.9.9")
         }
     }
 
@@ -111,7 +112,8 @@ fn the_hosts_own_proxy_is_used_unless_no_proxy_says_otherwise() {
 #[tokio::test]
 #[ignore = "the test above runs it"]
 async fn behind_a_proxy() {
-    let (site, [tinyproxy]) = (site(), programs(["tinyproxy"]).unwrap());
+    let site = site();
+    let [tinyproxy] = programs(["tinyproxy"]).unwrap();
     site.prepare(r"printf 'Port 3128\nListen 127.0.0.1\nBasicAuth user word\nLogLevel Connect\n' > proxy.conf");
     let proxy = Daemon::start(&tinyproxy, "-d -c proxy.conf", site.directory.path(), 3128);
     let policy = "network.allow = ['GET 10.9.9.9:PORT/page', '10.9.9.9:PLAIN', '10.9.9.9', 'www.site.test:PORT']";

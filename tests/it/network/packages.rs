@@ -34,7 +34,8 @@ async fn check_the_rest(sandbox: &dyn Sandbox, site: &Site, publish: &str) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn pip_installs_from_a_mirror_whose_login_stays_outside() {
-    let (Some(site), Some(_)) = (Site::start(), programs(["python3"])) else { return };
+    let Some(site) = Site::start() else { return };
+    let Some(_) = programs(["python3"]) else { return };
     site.prepare(
         r#"for name in good bad; do
             mkdir -p www/private/simple/$name $name-1.dist-info; echo "print('$name')" > $name.py; : > $name-1.dist-info/RECORD
@@ -68,7 +69,8 @@ async fn pip_installs_from_a_mirror_whose_login_stays_outside() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn npm_installs_and_cannot_publish() {
-    let (Some(site), Some(_)) = (Site::start(), programs(["npm"])) else { return };
+    let Some(site) = Site::start() else { return };
+    let Some(_) = programs(["npm"]) else { return };
     site.prepare(
         r#"mkdir -p package www/npm/@acme; for name in good bad; do
             echo '{"name": "@acme/'$name'", "version": "1.0.0"}' > package/package.json; echo "console.log('$name')" > package/index.js
@@ -93,7 +95,8 @@ async fn npm_installs_and_cannot_publish() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn cargo_builds_with_a_crate_from_a_mirror() {
-    let (Some(site), Some(_)) = (Site::start(), programs(["cargo"])) else { return };
+    let Some(site) = Site::start() else { return };
+    let Some(_) = programs(["cargo"]) else { return };
     site.prepare(
         r#"mkdir -p www/index/go/od www/dl/good/1.0.0 good-1.0.0/src
         echo '{"dl": "https://files.site.test:PORT/dl"}' > www/index/config.json; : > good-1.0.0/src/lib.rs
@@ -115,7 +118,8 @@ async fn cargo_builds_with_a_crate_from_a_mirror() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn go_downloads_a_module_that_its_proxy_redirects_to() {
-    let (Some(site), Some(_)) = (Site::start(), programs(["go", "python3"])) else { return };
+    let Some(site) = Site::start() else { return };
+    let Some(_) = programs(["go", "python3"]) else { return };
     site.prepare(
         r#"at=www/example.test/good/@v; module=example.test/good@v1.0.0; mkdir -p $at $module
         echo '{"Version": "v1.0.0"}' > $at/v1.0.0.info; echo 'module example.test/good' | tee $at/v1.0.0.mod > $module/go.mod
@@ -138,7 +142,8 @@ async fn go_downloads_a_module_that_its_proxy_redirects_to() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn apt_downloads_a_package() {
-    let (Some(site), Some(_)) = (Site::start(), programs(["apt-get", "dpkg-deb"])) else { return };
+    let Some(site) = Site::start() else { return };
+    let Some(_) = programs(["apt-get", "dpkg-deb"]) else { return };
     site.prepare(
         r#"umask 022; mkdir -p www/debian/pool tree/DEBIAN; for name in good bad; do
             printf 'Package: %s\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n' $name > tree/DEBIAN/control

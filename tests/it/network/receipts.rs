@@ -22,7 +22,8 @@ impl CredentialBroker for Lender {
     }
 
     async fn revoke(&self, request: &LeaseRequest, lease: &Lease) -> Result<bool, BoxError> {
-        let (task, secret) = (request.identity.task(), lease.secret.expose_secret());
+        let task = request.identity.task();
+        let secret = lease.secret.expose_secret();
         self.revoked.lock().unwrap().push(format!("{task} {} {secret}", request.target));
         Ok(true)
     }
