@@ -13,7 +13,7 @@ macro_rules! stand_in {
 
         #[cfg(feature = $feature)]
         impl $type {
-            /// As on Linux.
+            /// Takes the same arguments as on Linux.
             pub fn new($($argument: $kind)?) -> Self {
                 Self
             }

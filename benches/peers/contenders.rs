@@ -66,7 +66,7 @@ impl Bench {
         self.cli_with(work, "run --", argv)
     }
 
-    /// With these arguments in place of `run --`.
+    /// The command line, with these arguments in place of `run --`.
     pub(crate) fn cli_with(&self, work: &Path, options: &str, argv: &[&str]) -> Command {
         let mut cli = command(&self.cli, work, options, argv);
         cli.env("XDG_STATE_HOME", self.path("state"));
@@ -84,7 +84,7 @@ impl Bench {
         command(&self.bubblewrap, work, options, argv)
     }
 
-    /// With copy-on-write and limits, like ours.
+    /// The command for sandlock, with copy-on-write and limits like ours.
     pub(crate) fn sandlock(&self, work: &Path, argv: &[&str]) -> Option<Command> {
         let options = format!(
             "run -r /usr -r /lib -r /lib64 -r /bin -r /etc -r /proc -w /dev/null -w /tmp -w {0} --workdir {0} --cwd {0} -m 4G -P 100 --",

@@ -170,7 +170,7 @@ fn files(bench: &Bench) {
             &mut || reported(&mut bench.bubblewrap(&work, &argv)),
         ],
     );
-    // Once is enough: it takes a hundred times as long.
+    // One round is enough, because sandlock takes a hundred times as long.
     let sandlock = bench.sandlock(&work, &argv).and_then(|mut peer| reported(&mut peer));
     let others = [("bubblewrap", bubblewrap), ("sandlock", sandlock)];
     compare(

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-/// Absent for a peer that is not installed, or that failed.
+/// A time, or `None` for a peer that is not installed or that failed.
 pub(crate) type Seconds = Option<f64>;
 
 #[derive(Clone, Copy)]

@@ -13,7 +13,7 @@ use crate::support::on_host;
 
 const BARE_INIT: &str = "echo '#include <sys/reboot.h>
 int main() { reboot(RB_AUTOBOOT); }' | cc -static -O2 -s -x c -o init -; echo init | root/bin/cpio -o -H newc > initial 2>/dev/null";
-/// As the backend has it, but for its devices and its confinement.
+/// The backend's own options for QEMU, without its devices and its confinement.
 const MACHINE: &str = "-machine microvm,acpi=on,rtc=on,pcie=off,usb=off -accel tcg -cpu Nehalem-v1,+rdrand,+arat -m 4416M -smp 1
                        -nodefaults -no-user-config -display none -no-reboot -serial null -initrd initial";
 

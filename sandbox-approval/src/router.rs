@@ -15,7 +15,7 @@ pub struct Router {
 }
 
 impl Router {
-    /// One with no routes.
+    /// A router with no routes.
     pub fn new() -> Self {
         Self::default()
     }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Read};
 use cofferdam_core::AuditRecord;
 use encoding_rs::{Encoding, UTF_8};
 
-/// Above the longest command that Linux can run, fully escaped.
+/// The limit is above the longest command that Linux can run, fully escaped.
 pub(crate) const LONGEST_LINE: usize = 24 << 20;
 
 pub(crate) struct Lines<R> {
@@ -16,7 +16,7 @@ pub(crate) struct Lines<R> {
 
 pub(crate) struct Line<'a> {
     pub(crate) number: u64,
-    /// Without a byte-order mark or the space around it.
+    /// The line, without a byte-order mark or the space around it.
     pub(crate) text: &'a [u8],
     pub(crate) is_terminated: bool,
 }

@@ -18,13 +18,13 @@ const DEEPEST_INDENT: usize = 24;
 #[derive(Debug)]
 pub struct HtmlReport {
     verification: Verification,
-    /// In the order in which they began.
+    /// The records of each sandbox, in the order in which the sandboxes began.
     sandboxes: Vec<Vec<AuditRecord>>,
     positions: HashMap<String, usize>,
     records: usize,
 }
 
-/// Its cells, and the outcome that colours it.
+/// The outcome that colours a row, and the row's cells.
 type Row = (Option<Outcome>, Vec<String>);
 
 impl HtmlReport {
@@ -90,7 +90,7 @@ fn trouble(record: &AuditRecord) -> Option<Outcome> {
     Some(record.result).filter(|result| ![Outcome::Started, Outcome::Success].contains(result))
 }
 
-/// Each program beneath the last one that its process, or else its parent, was running.
+/// Lists each program beneath the last one that its process, or else its parent, was running.
 fn process_tree(records: &[AuditRecord]) -> Vec<Row> {
     let mut children = HashMap::<u64, Vec<&AuditRecord>>::new();
     let mut roots = Vec::new();

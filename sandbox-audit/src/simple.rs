@@ -56,7 +56,7 @@ impl AuditSink for TracingSink {
 pub struct FanOut(Vec<Arc<dyn AuditSink>>);
 
 impl FanOut {
-    /// One with no sinks yet.
+    /// A sink with nothing to forward to yet.
     pub fn new() -> Self {
         Self::default()
     }

@@ -65,7 +65,7 @@ pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
     Ok(if is_ready { 0 } else { status::FAILED })
 }
 
-/// For a host that refuses user namespaces to programs that have no profile.
+/// The profile to suggest on a host that refuses user namespaces to programs that have none.
 fn apparmor_profile(finding: &Finding) -> Option<String> {
     let mut fixes = finding
         .enforcement

@@ -46,7 +46,7 @@ pub(crate) struct Governance {
 }
 
 impl Governance {
-    /// Also returns the policy's limits, which the caller's flags may overrule.
+    /// This also returns the policy's limits, which the caller's flags may overrule.
     pub(crate) fn apply(
         &self,
         mut builder: SandboxBuilder,
@@ -197,7 +197,7 @@ fn is_same_file(first: &Path, second: &Path) -> bool {
     }
 }
 
-/// Each takes a descriptor here, and the usual soft limit is 1,024.
+/// Each connection takes a descriptor in this process, and the usual soft limit is 1,024.
 fn make_room_for_connections() {
     let limit = getrlimit(Resource::Nofile);
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(8192);

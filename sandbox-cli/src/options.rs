@@ -116,7 +116,8 @@ impl RunOptions {
         self.env.iter().any(|pair| pair.as_bytes().starts_with(format!("{name}=").as_bytes()))
     }
 
-    /// All but the approver and the limits. Also returns the policy's limits.
+    /// Sets up a builder with all but the approver and the limits, and returns it with the policy's
+    /// limits.
     pub(crate) fn builder(&self) -> Result<(SandboxBuilder, Limits)> {
         self.check()?;
         let mut builder = SandboxBuilder::new(self.backends.choose(self.quiet)?);

@@ -92,7 +92,7 @@ pub struct Invocation {
     pub program: PathBuf,
     /// If it is a link, the target of each link on the way to the file.
     pub aliases: Vec<PathBuf>,
-    /// Its arguments.
+    /// The program's arguments.
     pub args: Vec<OsString>,
     /// The working directory, if it is known.
     pub directory: Option<PathBuf>,
@@ -143,9 +143,9 @@ impl fmt::Display for Access {
 pub struct FileUse {
     /// How it is used.
     pub access: Access,
-    /// Its absolute path in the sandbox, with no `.` or `..`.
+    /// The file's absolute path in the sandbox, with no `.` or `..`.
     pub path: PathBuf,
-    /// Its path relative to the workspace, if it is in there.
+    /// The file's path relative to the workspace, if it is in there.
     pub in_workspace: Option<PathBuf>,
 }
 
@@ -153,7 +153,7 @@ pub struct FileUse {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct ToolUse {
-    /// Its name.
+    /// The name that rules match.
     pub name: String,
 }
 

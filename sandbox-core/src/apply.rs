@@ -68,7 +68,7 @@ impl ApplyOptions {
         self.applies(change.withheld) && self.selects_path(&change.path, change.is_ignored)
     }
 
-    /// For backends: whether these options take a path that is not withheld.
+    /// Whether these options take a path that is not withheld. This is for backends.
     pub fn selects_path(&self, path: &Path, is_ignored: bool) -> bool {
         let is_named = match &self.paths {
             Some(paths) => path.ancestors().any(|above| paths.contains(above)),
@@ -77,12 +77,12 @@ impl ApplyOptions {
         is_named && !(is_ignored && self.omits_ignored)
     }
 
-    /// For backends: whether commits are taken.
+    /// Whether commits are taken. This is for backends.
     pub fn takes_commits(&self) -> bool {
         !self.omits_commits
     }
 
-    /// For backends: whether edits are merged.
+    /// Whether edits are merged. This is for backends.
     pub fn merges(&self) -> bool {
         self.merges
     }

@@ -38,15 +38,15 @@ impl<S: AuditSink + ?Sized> AuditSink for Arc<S> {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It is allowed, and about to happen.
+    /// The action is allowed, and about to happen.
     Started,
-    /// It worked.
+    /// The action worked.
     Success,
-    /// It did not.
+    /// The action failed.
     Failure,
-    /// It was refused.
+    /// The action was refused.
     Denied,
-    /// Its time ran out.
+    /// The action's time ran out.
     Timeout,
 }
 
@@ -68,9 +68,11 @@ impl fmt::Display for Outcome {
 pub struct AuditRecord {
     /// The format's version.
     pub v: u32,
-    /// Its position in its log, from 1. Until a sink numbers it, this equals `step`.
+    /// The record's position in its log, from 1. Until a sink numbers the record, this equals
+    /// `step`.
     pub seq: u64,
-    /// Its position among its sandbox's records, from 1. Records refer to each other by this.
+    /// The record's position among those of its sandbox, from 1. Records refer to each other by
+    /// this.
     pub step: u64,
     /// When it happened, in RFC 3339 and UTC.
     pub timestamp: String,

@@ -98,7 +98,8 @@ impl Spec {
         &self.workspace
     }
 
-    /// For a backend that cannot show the workspace where it was asked to. The gate follows.
+    /// Moves the workspace, for a backend that cannot show it where it was asked to. The gate uses
+    /// the new path too.
     #[doc(hidden)]
     #[must_use]
     pub fn with_workspace_at(&self, path: &Path) -> Self {
@@ -156,7 +157,8 @@ impl Spec {
         self.gate.in_use()
     }
 
-    /// Set if the policy asks for a gateway. Say that there is one with [`Info::with_gateway`].
+    /// The gate for traffic, if the policy asks for a gateway. Say that there is one with
+    /// [`Info::with_gateway`].
     #[doc(hidden)]
     pub fn traffic(&self) -> Option<Traffic> {
         self.gate.has_network().then(|| Traffic(self.gate.clone()))

@@ -208,7 +208,8 @@ impl SandboxBuilder {
         self
     }
 
-    /// As [`audit`](Self::audit), but if the sink fails, the action goes ahead with a warning.
+    /// Works like [`audit`](Self::audit), but if the sink fails, the action goes ahead with a
+    /// warning.
     pub fn audit_best_effort(self, sink: impl AuditSink + 'static) -> Self {
         let mut builder = self.audit(sink);
         builder.governance.best_effort = true;

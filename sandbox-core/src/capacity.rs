@@ -29,7 +29,7 @@ struct CapacityState {
 /// Sandboxes, thousandths of a CPU, and bytes. Wide enough that no sum overflows.
 type Amount = [u128; 3];
 
-/// One sandbox's part.
+/// One sandbox's part of the capacity.
 pub(crate) struct Reservation {
     amount: Amount,
     shared: Arc<CapacityState>,

@@ -13,11 +13,11 @@ use crate::{Applied, ApplyOptions, FileType, RefChange, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ChangeKind {
-    /// It is new.
+    /// The path is new.
     Added,
-    /// Its content, mode or type differs.
+    /// The path's content, mode or type differs.
     Modified,
-    /// It is gone.
+    /// The path is gone.
     Deleted,
 }
 
@@ -25,18 +25,19 @@ pub enum ChangeKind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Withheld {
-    /// It could make git run code on the host, as a hook or a configuration file can.
+    /// The file could make git run code on the host, as a hook or a configuration file can.
     /// [`ApplyOptions::include_git_control_files`] applies it.
     GitControlFile,
     /// The host has a file here that was hidden from the sandbox. It is never overwritten.
     HiddenOnHost,
-    /// It is a socket, pipe or device.
+    /// The file is a socket, pipe or device.
     SpecialFile,
-    /// It is a directory with paths beneath it of more than 256 levels or 4095 bytes.
+    /// The directory has paths beneath it of more than 256 levels or 4095 bytes.
     TooDeep,
     /// Copying it out would take far more room than the sandbox's disk limit.
     TooLarge,
-    /// It is part of a repository that the host already had, and is no sound commit, branch or tag.
+    /// The path is part of a repository that the host already had, and is no sound commit, branch
+    /// or tag.
     Repository,
 }
 
@@ -59,26 +60,26 @@ impl fmt::Display for Withheld {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Change {
-    /// Relative to the workspace.
+    /// The path, relative to the workspace.
     pub path: PathBuf,
     /// What happened.
     pub kind: ChangeKind,
     /// What it is now or, if deleted, what it was.
     pub file_type: FileType,
-    /// Set if an apply leaves it out.
+    /// Why an apply leaves this change out, if it does.
     pub withheld: Option<Withheld>,
     /// Whether git does not track it, and ignores it by the rules that the host had at the start.
     pub is_ignored: bool,
 }
 
 impl Change {
-    /// For backends.
+    /// Describes one change. This is for backends.
     pub fn new(path: impl Into<PathBuf>, kind: ChangeKind, file_type: FileType) -> Self {
         Self { path: path.into(), kind, file_type, withheld: None, is_ignored: false }
     }
 }
 
-/// As git shows it: `M src/main.rs`.
+/// Shows the change as git does: `M src/main.rs`.
 impl fmt::Display for Change {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let letter = match self.kind {
@@ -101,18 +102,18 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// For backends: the list, sorted by path, and the store that holds the content.
+    /// The list, sorted by path, and the store that holds the content. This is for backends.
     pub fn new(changes: Vec<Change>, store: Arc<dyn ChangeStore>) -> Self {
         Self { all: changes.into(), refs: Arc::default(), notes: Vec::new(), store }
     }
 
-    /// For backends: adds the branches and tags that have changed.
+    /// Adds the branches and tags that have changed. This is for backends.
     #[must_use]
     pub fn with_refs(self, refs: Vec<RefChange>) -> Self {
         Self { refs: refs.into(), ..self }
     }
 
-    /// For backends: adds what else the user should know.
+    /// Adds what else the user should know. This is for backends.
     #[must_use]
     pub fn with_notes(mut self, notes: Vec<String>) -> Self {
         self.notes.extend(notes);
@@ -173,7 +174,7 @@ impl Changes {
         self.store.write_patch(Box::new(out), options).await
     }
 
-    /// As [`save_patch`](Self::save_patch), for the changes that the options select.
+    /// Works like [`save_patch`](Self::save_patch), for the changes that the options select.
     pub async fn save_patch_with(
         &self,
         file: impl AsRef<Path>,
@@ -191,7 +192,7 @@ impl Changes {
         self.apply_with(directory, &ApplyOptions::new()).await
     }
 
-    /// As [`apply_to`](Self::apply_to), with options.
+    /// Works like [`apply_to`](Self::apply_to), with options.
     pub async fn apply_with(
         &self,
         directory: impl AsRef<Path>,
@@ -200,7 +201,8 @@ impl Changes {
         self.apply(directory, options).await.map(drop)
     }
 
-    /// As [`apply_with`](Self::apply_with), and reports what was merged and where commits went.
+    /// Works like [`apply_with`](Self::apply_with), and reports what was merged and where commits
+    /// went.
     pub async fn apply(
         &self,
         directory: impl AsRef<Path>,

@@ -17,7 +17,7 @@ pub enum Event {
     Stdout(Bytes),
     /// Part of its standard error.
     Stderr(Bytes),
-    /// It has ended, and all of its output has been delivered.
+    /// The command has ended, and all of its output has been delivered.
     Exit(Exit),
 }
 
@@ -34,7 +34,7 @@ pub struct Child {
 }
 
 impl Child {
-    /// For backends: joins the two halves of a command.
+    /// Joins the two halves of a command. This is for backends.
     pub fn new(events: Box<dyn Events>, control: Arc<dyn Control>) -> Self {
         Self {
             events,

@@ -82,7 +82,8 @@ impl Command {
         Self { directory: Some(directory.as_ref().into()), ..self }
     }
 
-    /// After this long, all of its processes get SIGTERM, and SIGKILL a second later.
+    /// Sets a time-out. After it, all of the command's processes get SIGTERM, and SIGKILL a second
+    /// later.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -137,7 +138,7 @@ impl Command {
         self.has_input
     }
 
-    /// For backends: where to take the programs that it starts, if the gate is watching.
+    /// Where to take the programs that it starts, if the gate is watching. This is for backends.
     pub fn get_lineage(&self) -> Option<&Lineage> {
         self.lineage.as_ref()
     }
@@ -251,7 +252,7 @@ impl Signal {
         (1..=64).contains(&number).then_some(Self(number as u8))
     }
 
-    /// Its number.
+    /// The signal's number.
     pub fn number(self) -> i32 {
         self.0.into()
     }

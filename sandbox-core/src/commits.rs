@@ -10,20 +10,20 @@ use crate::text::printable;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Commit {
-    /// Its id, in hexadecimal.
+    /// The commit's id, in hexadecimal.
     pub id: String,
     /// The first line of its message.
     pub subject: String,
 }
 
 impl Commit {
-    /// For backends.
+    /// Describes one commit. This is for backends.
     pub fn new(id: impl Into<String>, subject: impl Into<String>) -> Self {
         Self { id: id.into(), subject: subject.into() }
     }
 }
 
-/// As `git log --oneline` shows it, and safe for a terminal.
+/// Shows the commit as `git log --oneline` does, and is safe for a terminal.
 impl fmt::Display for Commit {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:.7} {}", printable(&self.id), printable(&self.subject))
@@ -42,16 +42,16 @@ pub struct RefChange {
     pub before: Option<String>,
     /// The id that it points to now, unless it is deleted.
     pub after: Option<String>,
-    /// Its new commits, newest first.
+    /// The new commits, newest first.
     pub commits: Vec<Commit>,
     /// Every path that those commits or the move touch, relative to the workspace.
     pub paths: Vec<PathBuf>,
-    /// Set if an apply does not move it.
+    /// Why an apply does not move this ref, if it does not.
     pub withheld: Option<Withheld>,
 }
 
 impl RefChange {
-    /// For backends.
+    /// Describes one branch or tag that has moved. This is for backends.
     pub fn new(repository: impl Into<PathBuf>, name: impl Into<String>) -> Self {
         Self {
             repository: repository.into(),

@@ -68,7 +68,7 @@ impl<B: CredentialBroker + ?Sized> CredentialBroker for Arc<B> {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Credential {
-    /// Its name.
+    /// The credential's name.
     pub name: String,
     /// A broker's name, and after a colon what to ask it for, as in `env:GITHUB_TOKEN`.
     pub source: String,
@@ -121,18 +121,19 @@ impl Credential {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Attach {
-    /// In place of its placeholder in a header for keys or tokens. Without one, as basic
-    /// authentication for git, and else as a bearer token.
+    /// The secret replaces its placeholder in a header for keys or tokens. If the request has no
+    /// placeholder, the secret is sent as basic authentication for git, and otherwise as a bearer
+    /// token.
     Auto,
-    /// As a bearer token.
+    /// The secret is sent as a bearer token.
     Bearer,
-    /// As the password of basic authentication.
+    /// The secret is the password of basic authentication.
     Basic,
-    /// As the header of this name.
+    /// The secret is sent as the header of this name.
     Header(String),
-    /// As the query parameter of this name.
+    /// The secret is sent as the query parameter of this name.
     Query(String),
-    /// It signs the request with AWS Signature Version 4.
+    /// The secret signs the request with AWS Signature Version 4.
     SigV4,
     /// The sandbox holds the real value, which is redacted from output and logs.
     Expose,

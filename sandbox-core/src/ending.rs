@@ -9,15 +9,15 @@ use tokio::sync::watch;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Ending {
-    /// Its lifetime ran out. Its workspace can still be read.
+    /// The sandbox's lifetime ran out. Its workspace can still be read.
     Lifetime,
-    /// It was unused for its idle time-out. Its workspace can still be read.
+    /// The sandbox was unused for its idle time-out. Its workspace can still be read.
     Idle,
     /// The application stopped it. Its workspace can still be read.
     Stopped,
     /// The application destroyed it.
     Destroyed,
-    /// It was killed from outside, was evicted, or broke the protocol.
+    /// The sandbox was killed from outside, was evicted, or broke the protocol.
     Lost,
 }
 
@@ -33,7 +33,7 @@ impl fmt::Display for Ending {
     }
 }
 
-/// For backends: announces an end that nobody asked for. Clones share one state.
+/// Announces an end that nobody asked for. Clones share one state. This is for backends.
 #[derive(Debug, Clone, Default)]
 pub struct EndSignal(Arc<watch::Sender<Option<Ending>>>);
 

@@ -87,9 +87,9 @@ impl FromStr for Restriction {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Level {
-    /// Not at all.
+    /// Nothing enforces the restriction.
     Absent,
-    /// It is watched, and a breach is ended shortly after it begins.
+    /// The sandbox is watched, and a breach is ended shortly after it begins.
     Monitored,
     /// The kernel refuses a breach.
     Kernel,
@@ -120,12 +120,12 @@ pub struct Safeguard {
 }
 
 impl Safeguard {
-    /// For backends.
+    /// Describes how one restriction is enforced. This is for backends.
     pub fn new(restriction: Restriction, level: Level, mechanism: impl Into<String>) -> Self {
         Self { restriction, level, mechanism: mechanism.into(), fix: None }
     }
 
-    /// For backends: says what would make it firmer.
+    /// Says what would make it firmer. This is for backends.
     #[must_use]
     pub fn with_fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }

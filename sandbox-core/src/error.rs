@@ -74,7 +74,7 @@ pub enum Error {
     Io {
         /// What was being done, such as "read".
         action: &'static str,
-        /// On what.
+        /// The path that the operation failed on.
         path: PathBuf,
         /// The cause.
         source: io::Error,
@@ -132,7 +132,7 @@ pub enum PlatformProblem {
     /// An image cannot be fetched.
     #[error("an image cannot be pulled")]
     ImagePull,
-    /// It has been ended to make room, or for using too much.
+    /// The sandbox has been ended to make room, or for using too much.
     #[error("the sandbox was evicted")]
     Evicted,
     /// The connection to it has broken, which ends it.

@@ -16,23 +16,23 @@ pub struct Exit {
 }
 
 impl Exit {
-    /// For backends: the command exited with this code.
+    /// The command exited with this code. This is for backends.
     pub fn exited(code: i32, usage: Usage) -> Self {
         Self { code: Some(code), signal: None, limit: None, usage, denials: Vec::new() }
     }
 
-    /// For backends: this signal killed the command.
+    /// This signal killed the command. This is for backends.
     pub fn killed(signal: i32, usage: Usage) -> Self {
         Self { code: None, signal: Some(signal), ..Self::exited(0, usage) }
     }
 
-    /// For backends: names the limit that the command ran into.
+    /// Names the limit that the command ran into. This is for backends.
     #[must_use]
     pub fn with_limit(self, limit: Option<Limit>) -> Self {
         Self { limit, ..self }
     }
 
-    /// For backends: lists what the command was refused.
+    /// Lists what the command was refused. This is for backends.
     #[must_use]
     pub fn with_denials(self, denials: Vec<Denial>) -> Self {
         Self { denials, ..self }
@@ -43,7 +43,7 @@ impl Exit {
         self.code == Some(0) && self.limit.is_none()
     }
 
-    /// Its exit code, unless a signal killed it.
+    /// The command's exit code, unless a signal killed it.
     pub fn code(&self) -> Option<i32> {
         self.code
     }

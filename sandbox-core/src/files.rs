@@ -23,13 +23,13 @@ pub enum FileType {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metadata {
-    /// Its absolute path in the sandbox.
+    /// The file's absolute path in the sandbox.
     pub path: PathBuf,
-    /// Its type.
+    /// The file's type.
     pub file_type: FileType,
-    /// Its length in bytes.
+    /// The file's length in bytes.
     pub size: u64,
-    /// Its permission bits.
+    /// The file's permission bits.
     pub mode: u32,
     /// When it was last modified.
     pub modified: SystemTime,
@@ -38,7 +38,7 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    /// For backends: an empty file, whose other fields are then filled in.
+    /// An empty file, whose other fields are then filled in. This is for backends.
     pub fn new(path: impl AsRef<Path>, file_type: FileType) -> Self {
         let path = path.as_ref().into();
         let modified = SystemTime::UNIX_EPOCH;
@@ -52,7 +52,7 @@ impl Metadata {
 pub struct Transfer {
     /// The files and links that were copied, relative to the destination.
     pub files: Vec<PathBuf>,
-    /// Their total size.
+    /// The total size of the files.
     pub size: ByteSize,
     /// Sockets, pipes, devices and, on the way out, links that lead out of the tree.
     pub skipped: Vec<PathBuf>,

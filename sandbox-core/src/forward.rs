@@ -12,7 +12,7 @@ pub struct ForwardedPort {
 }
 
 impl ForwardedPort {
-    /// For backends: where it listens, and a value that stops it when dropped.
+    /// Where it listens, and a value that stops it when dropped. This is for backends.
     pub fn new(address: SocketAddr, listener: impl Send + Sync + 'static) -> Self {
         Self { address, _listener: Box::new(listener) }
     }

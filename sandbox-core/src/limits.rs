@@ -129,13 +129,13 @@ impl Limits {
         self.lifetime != Some(FOREVER)
     }
 
-    /// For each limit, this value if it was set, or else the other's.
+    /// Takes each limit from this value if it was set, and otherwise from the other.
     #[must_use]
     pub fn or(self, other: Self) -> Self {
         self.combine(other, false)
     }
 
-    /// For each limit, the lower of the values that were set.
+    /// Takes for each limit the lower of the values that were set.
     #[must_use]
     pub fn min(self, other: Self) -> Self {
         self.combine(other, true)

@@ -116,7 +116,8 @@ impl<C: Policy, P: Policy> Policy for Narrowed<C, P> {
         [self.policy.hidden(), self.ceiling.hidden()].concat()
     }
 
-    /// Only paths that the ceiling names itself: one beneath them could be a link that leads out.
+    /// A readable path must be one that the ceiling names itself, because a path beneath it could
+    /// be a link that leads out.
     fn readable(&self) -> Vec<PathBuf> {
         let permitted = self.ceiling.readable();
         self.policy.readable().into_iter().filter(|path| permitted.contains(path)).collect()

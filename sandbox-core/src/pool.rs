@@ -100,7 +100,7 @@ impl Pool {
         for slot in &self.shared.slots {
             let Some(sandbox) = self.shared.empty(slot).await else { continue };
             slot.emptied.notify_one();
-            // One that has died meanwhile is passed over.
+            // A sandbox that has died meanwhile is passed over.
             if sandbox.assign(task).await.is_ok() {
                 return Some(sandbox.hand_over());
             }

@@ -67,14 +67,14 @@ impl WorkProgress {
         self.0.is_cancelled.load(Relaxed)
     }
 
-    /// For backends: begins a step.
+    /// Begins a step. This is for backends.
     #[doc(hidden)]
     pub fn begin(&self, stage: WorkStage) {
         *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner) = Some(stage);
         self.0.files.store(0, Relaxed);
     }
 
-    /// For backends: counts one more file.
+    /// Counts one more file. This is for backends.
     #[doc(hidden)]
     pub fn count_file(&self) {
         self.0.files.fetch_add(1, Relaxed);

@@ -22,21 +22,23 @@ const LARGEST_READ: u64 = 256 << 20;
 /// future abandons that call and leaves the sandbox usable.
 #[async_trait]
 pub trait Sandbox: Send + Sync {
-    /// For backends: the facts behind [`enforcement`](#method.enforcement) and its like.
+    /// The facts behind [`enforcement`](#method.enforcement) and its like. This is for backends.
     fn info(&self) -> &Info;
 
-    /// For backends: the operations behind [`read`](#method.read) and its like.
+    /// The operations behind [`read`](#method.read) and its like. This is for backends.
     fn files(&self) -> &dyn Files;
 
     /// Starts a command, to stream its output or to let it run in the background.
     async fn spawn(&self, command: Command) -> Result<Child>;
 
-    /// For backends: the target of each link on the way to a command's program, for the policy.
+    /// The target of each link on the way to a command's program, for the policy. This is for
+    /// backends.
     async fn aliases(&self, _command: &Command) -> Result<Vec<PathBuf>> {
         Ok(Vec::new())
     }
 
-    /// For backends: starts the lifetime anew, for a [`Pool`](crate::Pool), or fails if it has ended.
+    /// Starts the lifetime anew, for a [`Pool`](crate::Pool), or fails if it has ended. This is for
+    /// backends.
     async fn restart_lifetime(&self) -> Result<()> {
         self.report().await.map(drop)
     }

@@ -23,12 +23,13 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// For backends: the workspace to start from, and the store that has what was done to it.
+    /// The workspace to start from, and the store that has what was done to it. This is for
+    /// backends.
     pub fn new(base: Workspace, store: Arc<dyn SnapshotStore>) -> Self {
         Self { base: Box::new(base), store, is_fresh: false }
     }
 
-    /// For backends.
+    /// The store that holds the snapshot's content. This is for backends.
     pub fn store(&self) -> &Arc<dyn SnapshotStore> {
         &self.store
     }

@@ -47,7 +47,7 @@ impl std::fmt::Debug for Claim {
 pub struct Mount {
     /// The volume's name.
     pub name: String,
-    /// Its content, on the host.
+    /// The host directory with the volume's content.
     pub directory: PathBuf,
     /// Where it appears inside.
     pub path: PathBuf,
@@ -65,7 +65,7 @@ pub(crate) struct VolumeRequest {
     pub(crate) access: Access,
 }
 
-/// Also returns what must be held for as long as they are in use.
+/// Claims the volumes, and also returns what must be held for as long as they are in use.
 pub(crate) async fn claim(
     wanted: &[VolumeRequest],
     agent: &str,

@@ -66,8 +66,8 @@ impl Workspace {
         Self::new(WorkspaceSource::Git(source.into()))
     }
 
-    /// As it was at a snapshot. Its changes are counted from where that sandbox started, so they
-    /// include the snapshot's.
+    /// The workspace as it was at a snapshot. Changes are counted from where that sandbox started,
+    /// so they include the snapshot's.
     pub fn from_snapshot(snapshot: &Snapshot) -> Self {
         Self { snapshot: Some(snapshot.clone()), ..(*snapshot.base).clone() }
     }

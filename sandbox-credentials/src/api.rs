@@ -44,7 +44,7 @@ impl Api {
         Ok(Self { url, client: builder.build().map_err(|error| Error::Other(error.into()))? })
     }
 
-    /// Without any login, so that it can stand in a message.
+    /// The address without any login, so that it can stand in a message.
     pub(crate) fn address(&self) -> String {
         self.url.origin().ascii_serialization() + self.url.path().trim_end_matches('/')
     }
@@ -149,7 +149,8 @@ async fn body(mut response: Response) -> Result<Vec<u8>, BoxError> {
     Err("the provider's answer exceeds 1 MiB".into())
 }
 
-/// Only the fields that providers explain themselves in: the rest could repeat our own login.
+/// Takes only the fields in which providers explain themselves, because the rest could repeat our
+/// own login.
 fn error_message(body: &[u8]) -> String {
     let json = serde_json::from_slice(body).unwrap_or(Value::Null);
     let text = String::from_utf8_lossy(body);

@@ -48,8 +48,8 @@ impl AwsBroker {
         })
     }
 
-    /// From `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `AWS_SESSION_TOKEN`, `AWS_REGION`
-    /// and `AWS_ENDPOINT_URL_STS` if they are set.
+    /// Sets the broker up from `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and from
+    /// `AWS_SESSION_TOKEN`, `AWS_REGION` and `AWS_ENDPOINT_URL_STS` if they are set.
     pub fn from_env() -> Result<Self> {
         let region =
             setting("AWS_REGION").or(setting("AWS_DEFAULT_REGION")).unwrap_or("us-east-1".into());
@@ -62,7 +62,7 @@ impl AwsBroker {
         endpoint.into_iter().try_fold(broker, |broker, url| broker.with_endpoint(&url))
     }
 
-    /// For an access key that is temporary itself.
+    /// Adds the token of an access key that is temporary itself.
     #[must_use]
     pub fn with_session_token(self, token: impl Into<SecretString>) -> Self {
         Self { session_token: Some(token.into()), ..self }
@@ -101,7 +101,7 @@ impl AwsBroker {
 
 fn assume_role(request: &LeaseRequest) -> Result<String, BoxError> {
     check_scope(request, &["policy", "policy_arns", "external_id"])?;
-    // It names the sandbox and the task in CloudTrail.
+    // The session's name identifies the sandbox and the task in CloudTrail.
     let session = format!("{}-{}", request.identity.sandbox(), request.identity.task());
     let session = session.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
     let seconds = request.ttl.as_secs().clamp(900, 43_200).to_string();
@@ -126,7 +126,7 @@ fn assume_role(request: &LeaseRequest) -> Result<String, BoxError> {
     for (number, arn) in (1..).zip(arns.transpose()?.into_iter().flatten()) {
         form.append_pair(&format!("PolicyArns.member.{number}.arn"), &text(arn));
     }
-    // As AWS's own clients encode it.
+    // AWS's own clients encode these two characters like this.
     Ok(form.finish().replace('+', "%20").replace('*', "%2A"))
 }
 

@@ -44,7 +44,8 @@ impl GitHubAppBroker {
         Ok(Self { api: Api::new(PUBLIC_API, None)?, app: app.into(), key: Arc::new(key) })
     }
 
-    /// From `GITHUB_APP_ID` and `GITHUB_APP_PRIVATE_KEY`, and `GITHUB_API_URL` if it is set.
+    /// Sets the broker up from `GITHUB_APP_ID` and `GITHUB_APP_PRIVATE_KEY`, and from
+    /// `GITHUB_API_URL` if it is set.
     pub fn from_env() -> Result<Self> {
         let app = required("a GitHub App", "GITHUB_APP_ID")?;
         let broker =
@@ -59,7 +60,8 @@ impl GitHubAppBroker {
         Ok(Self { api: Api::new(url, None)?, ..self })
     }
 
-    /// It starts a minute ago, in case of drift, and GitHub allows it ten minutes.
+    /// The app's own token is valid from a minute ago, in case the clocks differ. GitHub allows it
+    /// ten minutes.
     fn own_token(&self) -> Result<String, BoxError> {
         let now = UNIX_EPOCH.elapsed()?.as_secs();
         let parts = [

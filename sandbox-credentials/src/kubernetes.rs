@@ -23,7 +23,7 @@ const SHORTEST_SECONDS: u64 = 600;
 #[derive(Debug, Clone)]
 pub struct KubernetesBroker {
     api: Api,
-    /// Absent in a pod, whose token is read anew because it rotates.
+    /// This is `None` in a pod, whose token is read anew each time because it rotates.
     token: Option<SecretString>,
 }
 
@@ -39,7 +39,8 @@ impl KubernetesBroker {
     }
 }
 
-/// In a pod, its own account. Elsewhere kubectl, which knows every way that a kubeconfig can log in.
+/// In a pod, the broker uses the pod's account. Elsewhere it runs kubectl, which knows every way
+/// that a kubeconfig can log in.
 pub(crate) fn from_env() -> Result<Arc<dyn CredentialBroker>> {
     let Some(host) = setting("KUBERNETES_SERVICE_HOST").filter(|_| setting("KUBECONFIG").is_none())
     else {

@@ -40,7 +40,8 @@ pub(crate) async fn file(path: &str) -> Result<SecretString, BoxError> {
     clean(&bytes).map_err(|cause| format!("{path} {cause}").into())
 }
 
-/// It runs in `/`, so that no file of a workspace can steer it. Its errors go to the host's stderr.
+/// The command runs in `/`, so that no file of a workspace can steer it. Its errors go to the
+/// host's stderr.
 pub(crate) async fn output(command: &mut Command) -> Result<SecretString, BoxError> {
     let command = command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped());
     let mut child = command

@@ -27,7 +27,8 @@ impl VaultBroker {
         Ok(Self { api: Api::new(address, None)?, token: token.into(), namespace: None })
     }
 
-    /// From `VAULT_ADDR` and `VAULT_TOKEN`, and `VAULT_NAMESPACE` and `VAULT_CACERT` if they are set.
+    /// Sets the broker up from `VAULT_ADDR` and `VAULT_TOKEN`, and from `VAULT_NAMESPACE` and
+    /// `VAULT_CACERT` if they are set.
     pub fn from_env() -> Result<Self> {
         let address = required("Vault", "VAULT_ADDR")?;
         let ca = setting("VAULT_CACERT");
@@ -102,7 +103,7 @@ impl CredentialBroker for VaultBroker {
         if let Some(id) = id
             && let Some(mut seconds) = answer["lease_duration"].as_u64()
         {
-            // So that it ends on time even if this process dies.
+            // Shorten the lease, so that it ends on time even if this process dies.
             if seconds > request.ttl.as_secs() && answer["renewable"] == true {
                 seconds = self.extend(id, request).await.unwrap_or(seconds);
             }

@@ -26,7 +26,8 @@ pub struct DockerBackend {
 }
 
 impl DockerBackend {
-    /// For this image, on the engine that the `docker` command would use, or else on Podman's socket.
+    /// A backend for this image, on the engine that the `docker` command would use, or else on
+    /// Podman's socket.
     pub fn new(image: impl Into<String>) -> Self {
         Self {
             options: Options { image: image.into(), ..Options::default() },
@@ -59,7 +60,7 @@ impl DockerBackend {
         Self { options: Options { set_up: Some(script.into()), ..self.options }, ..self }
     }
 
-    /// One of the engine's runtimes, such as `runsc`.
+    /// Uses one of the engine's runtimes, such as `runsc`.
     pub fn runtime(self, name: impl Into<String>) -> Self {
         Self { options: Options { runtime: Some(name.into()), ..self.options }, ..self }
     }

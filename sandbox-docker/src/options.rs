@@ -14,9 +14,9 @@ pub enum Pull {
     /// If the engine does not have it.
     #[default]
     Missing,
-    /// For every sandbox.
+    /// The image is pulled for every sandbox.
     Always,
-    /// Never.
+    /// The image is never pulled.
     Never,
 }
 

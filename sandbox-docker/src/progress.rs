@@ -27,7 +27,7 @@ pub enum Progress {
     Copying {
         /// How many files have gone.
         files: u64,
-        /// Their size.
+        /// The size of those files.
         size: ByteSize,
     },
 }

@@ -11,7 +11,8 @@ pub(crate) enum Exposure {
     Local,
 }
 
-/// Those that are not link-local: of Alibaba, Azure and Oracle, and of AWS and Google on IPv6.
+/// The metadata services that are not link-local: those of Alibaba, Azure and Oracle, and of AWS
+/// and Google on IPv6.
 const METADATA: [IpAddr; 6] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
     IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),

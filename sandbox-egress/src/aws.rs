@@ -17,7 +17,7 @@ pub(crate) struct AwsRequest {
     pub(crate) operations: BTreeSet<Option<String>>,
     /// The region and the service that the client signed for.
     pub(crate) scope: Option<(String, String)>,
-    /// Absent for an object on its way to S3, which is streamed.
+    /// This is `None` for an object on its way to S3, which is streamed.
     pub(crate) body: Option<Bytes>,
     is_json: bool,
 }
@@ -31,7 +31,7 @@ fn named_in(form: &[u8]) -> impl Iterator<Item = String> {
 }
 
 impl AwsRequest {
-    /// Absent unless the request is signed for AWS, or is about to be.
+    /// Returns `None` unless the request is signed for AWS, or is about to be.
     pub(crate) async fn read(
         head: &Parts,
         body: &mut Option<Body>,

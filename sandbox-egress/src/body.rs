@@ -52,7 +52,7 @@ pub(crate) struct Scrubbed {
     body: Body,
     scrubber: Scrubber,
     pause: Option<Pin<Box<Sleep>>>,
-    /// Once the data has ended, the trailers that are still to go.
+    /// The trailers that are still to be sent, once the data has ended.
     end: Option<Option<HeaderMap>>,
 }
 
@@ -143,7 +143,7 @@ impl hyper::body::Body for Unzipped {
     }
 }
 
-/// For what follows an upgrade.
+/// Copies the bytes that follow an upgrade, without any secret.
 pub(crate) async fn pump_scrubbed(
     mut from: impl AsyncRead + Unpin,
     to: &mut (impl AsyncWrite + Unpin),

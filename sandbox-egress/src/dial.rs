@@ -19,7 +19,7 @@ use crate::refusal::Refusal;
 use crate::sync::lock;
 
 pub(crate) const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
-/// Before the next address is tried as well (RFC 8305).
+/// How long one address is tried alone before the next is tried as well (RFC 8305).
 const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 16;
 const LONGEST_PROXY_ANSWER: usize = 16 << 10;
@@ -34,7 +34,7 @@ pub(crate) struct Dialled {
 pub(crate) enum Path {
     Loopback,
     Network,
-    /// To a proxy, with this login, that wants each request in absolute form.
+    /// The connection goes to a proxy that wants this login, and each request in absolute form.
     Forwarded(Option<HeaderValue>),
 }
 

@@ -23,7 +23,7 @@ pub(crate) enum Reply {
 }
 
 impl Query {
-    /// Absent unless it is a standard query with one question. Nothing after that is read.
+    /// Returns `None` unless it is a standard query with one question. Nothing after that is read.
     pub(crate) fn parse(packet: &[u8]) -> Option<Self> {
         let mut decoder = BinDecoder::new(packet);
         let Header { metadata, counts } = Header::read(&mut decoder).ok()?;

@@ -19,7 +19,7 @@ use crate::state::GatewayState;
 use crate::tls::{Authority, Trust};
 use crate::{Answer, Brokers, Client, Duplex, Scrubber, Setup, connection, lookup, setup};
 
-/// Beyond these, a query goes unanswered, and its client asks again.
+/// Beyond this many, a query goes unanswered, and its client asks again.
 const MOST_QUERIES: usize = 4096;
 
 /// The gateway of one sandbox. End it with [`shut_down`](Self::shut_down).
@@ -82,7 +82,7 @@ impl Gateway {
         self.0.leases.exposed().await
     }
 
-    /// Set if a command's output may hold an exposed credential.
+    /// Returns a scrubber if a command's output may hold an exposed credential.
     pub fn output_scrubber(&self) -> Option<Scrubber> {
         self.0.leases.exposes().then(|| self.0.leases.secrets.scrubber())
     }

@@ -17,7 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::sync::lock;
 
 pub(crate) const RATE_RULE: &str = "network.rate";
-/// So many connections beyond the limit are told why they are refused. Further ones are reset.
+/// This many connections beyond the limit are told why they are refused. Further ones are reset.
 const MOST_EXPLAINED_REFUSALS: usize = 64;
 
 /// A limit's key in the policy, and the reason to give.
@@ -34,7 +34,7 @@ pub(crate) struct Meter {
     sent: AtomicU64,
 }
 
-/// Held for as long as a connection is open.
+/// A connection holds this for as long as it is open.
 pub(crate) struct ConnectionPermit {
     _held: OwnedSemaphorePermit,
     pub(crate) breach: Option<Breach>,

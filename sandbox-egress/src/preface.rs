@@ -19,7 +19,7 @@ const HTTP2: &[u8] = b"PRI * HTTP/2";
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Preface {
     Tls(Hello),
-    /// It starts like TLS, but is no ClientHello that can be read.
+    /// The bytes start like TLS, but are no ClientHello that can be read.
     BadTls(String),
     Http {
         is_version_2: bool,
@@ -35,7 +35,7 @@ pub(crate) struct Hello {
     pub(crate) protocols: Vec<Vec<u8>>,
 }
 
-/// Absent while more bytes could change the answer.
+/// Returns `None` while more bytes could change the answer.
 pub(crate) fn classify(bytes: &[u8]) -> Option<Preface> {
     match bytes {
         [] | [0x16] => return None,

@@ -65,7 +65,7 @@ impl Scrubber {
     /// How long a stream may pause before [`release`](Self::release) is due.
     pub const PAUSE: Duration = Duration::from_millis(200);
 
-    /// For a format that counts its bytes: a replacement is cut or padded to fit.
+    /// Has each replacement cut or padded to fit, for a format that counts its bytes.
     pub(crate) fn keeping_length(self, keeps_length: bool) -> Self {
         Self { keeps_length, ..self }
     }

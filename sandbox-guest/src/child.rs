@@ -10,7 +10,7 @@ use crate::channel;
 use crate::error::{Context, Result, failure};
 use crate::sys::{process, signals};
 
-/// Dropping it kills and reaps it.
+/// Dropping this value kills and reaps the process.
 pub(crate) struct Child(pub(crate) i32);
 
 impl Child {

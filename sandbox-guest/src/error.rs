@@ -19,7 +19,7 @@ pub(crate) trait Context<T> {
     /// Completes the sentence "cannot ...".
     fn cannot(self, action: impl Display) -> Result<T>;
 
-    /// For requests, where the host already knows what it asked for.
+    /// Adds no context. This suits requests, where the host already knows what it asked for.
     fn bare(self) -> Result<T>;
 }
 

@@ -14,7 +14,7 @@ use crate::error::{Context, Result, failure};
 use crate::{channel, contained};
 
 const KUBELET_PORT: u16 = 10250;
-/// Far more than a round trip within a cluster.
+/// This is far longer than a round trip within a cluster.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(150);
 /// Some networks apply their policy only after the pod has started.
 const TIME_TO_APPLY: Duration = Duration::from_secs(5);

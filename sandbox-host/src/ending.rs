@@ -21,7 +21,7 @@ pub(crate) struct Lifecycle {
     pub(crate) channel: Arc<Channel>,
     pub(crate) work: Work,
     pub(crate) write_back: Option<WriteBack>,
-    /// Set once the sandbox has been stopped: whether all of its writes then reached the host.
+    /// Once the sandbox has been stopped, this says whether all of its writes reached the host.
     is_written_back: Mutex<Option<bool>>,
 }
 

@@ -26,7 +26,7 @@ pub trait Isolation: Send {
 /// Why a sandbox is gone.
 #[derive(Debug, Clone)]
 pub struct Loss {
-    /// Set if the platform is the cause.
+    /// The platform's problem, if that is the cause.
     pub problem: Option<PlatformProblem>,
     /// The reason, in words for the user.
     pub reason: String,

@@ -64,7 +64,8 @@ impl GuestSandbox {
         }
     }
 
-    /// Set once the sandbox is gone and only its saved work is left, which is then secured.
+    /// Returns the recorder once the sandbox is gone and only its saved work is left, and secures
+    /// that work.
     async fn saved_work(&self) -> Result<Option<&Arc<Recorder>>> {
         let work = &self.life.work;
         let is_left =

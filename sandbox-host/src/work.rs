@@ -18,7 +18,7 @@ use crate::files::GuestFiles;
 pub(crate) struct Work {
     pub(crate) options: CollectorOptions,
     pub(crate) collector: Collector,
-    /// Absent unless the caller has named a store, and there can be work to save in it.
+    /// This is `None` unless the caller has named a store, and there can be work to save in it.
     pub(crate) recorder: Option<Arc<Recorder>>,
     has_copied_layer: bool,
 }
@@ -66,7 +66,7 @@ impl Work {
         async move { if is_saved { run_blocking(make).await } else { make() } }
     }
 
-    /// For when the workspace has been copied in, and no command has run yet.
+    /// Call this when the workspace has been copied in, and no command has run yet.
     pub(crate) async fn note_supplied(&self) -> Result<()> {
         self.collector.wait_for_first_copies().await;
         match self.recorder.clone().filter(|_| self.has_copied_layer) {
@@ -75,7 +75,7 @@ impl Work {
         }
     }
 
-    /// For a sandbox that could not be made.
+    /// Removes the record of a sandbox that could not be made.
     pub(crate) async fn abandon(&self) {
         if let Some(recorder) = &self.recorder
             && let Err(error) = recorder.discard().await
@@ -98,7 +98,8 @@ impl Work {
         Err(Error::io("save the work in its store, so it is in the store", store, cause))
     }
 
-    /// For when the sandbox is gone. `is_carried_back` says that a read-write workspace has all of it.
+    /// Call this when the sandbox is gone. `is_carried_back` says that a read-write workspace has
+    /// all of the work.
     pub(crate) async fn finish(&self, is_carried_back: bool) -> Result<()> {
         match &self.recorder {
             Some(recorder) if self.options.write_mode == WriteMode::Direct && is_carried_back => {

@@ -38,7 +38,7 @@ struct Mirrors {
 }
 
 impl WriteBack {
-    /// Absent if there is nothing to write back.
+    /// Returns `None` if there is nothing to write back.
     pub(crate) fn start(
         files: &GuestFiles,
         work: &Work,
@@ -119,7 +119,7 @@ impl WriteBack {
         }
     }
 
-    /// In a task of its own, so that a dropped future leaves no half of it.
+    /// Mirroring runs in a task of its own, so that a dropped future cannot leave it half done.
     fn begin_mirroring(&self) -> JoinHandle<Result<()>> {
         let write_back = self.clone();
         tokio::spawn(async move {

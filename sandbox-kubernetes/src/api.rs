@@ -94,7 +94,7 @@ impl Api {
                     .map_err(|error| unusable(&error))?
             }
         };
-        // Its own retries can go on for many minutes.
+        // The client's own retries can go on for many minutes.
         config.default_retry = false;
         let server = config.cluster_url.to_string();
         let client = Client::try_from(config).map_err(|error| unusable(&error))?;

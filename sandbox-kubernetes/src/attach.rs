@@ -15,7 +15,7 @@ use crate::api::{Api, retry};
 const INPUT: u8 = 0;
 const OUTPUT: u8 = 1;
 
-/// Dropping it ends the guest's input, and so the guest.
+/// Dropping this value ends the guest's input, and so the guest.
 pub(crate) struct Attachment {
     pub(crate) stderr: StderrHead,
     _pump: JoinSet<()>,

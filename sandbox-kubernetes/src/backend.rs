@@ -37,8 +37,8 @@ pub struct KubernetesBackend {
 }
 
 impl KubernetesBackend {
-    /// For this image, in the namespace `cofferdam` of the cluster that `kubectl` would use, or that
-    /// this process runs in.
+    /// A backend for this image, in the namespace `cofferdam` of the cluster that `kubectl` would
+    /// use, or that this process runs in.
     pub fn new(image: impl Into<String>) -> Self {
         Self {
             image: image.into(),

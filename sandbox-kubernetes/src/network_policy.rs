@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::api::Api;
 use crate::status::items;
 
-/// Absent if all is well.
+/// Returns `None` if the namespace's policies leave no gap.
 pub(crate) async fn gap(api: &Api, labels: &Value) -> Result<Option<Safeguard>> {
     let path = format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies", api.namespace);
     let list = api.get(&path).await.map_err(|refusal| api.explain(refusal))?;

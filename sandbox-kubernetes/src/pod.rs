@@ -30,7 +30,8 @@ pub(crate) struct Pod {
 }
 
 impl Pod {
-    /// In a task of its own, so that a pod whose creation is abandoned is still deleted.
+    /// The pod is created in a task of its own, so that it is still deleted if the creation is
+    /// abandoned.
     pub(crate) async fn create(api: &Api, manifest: Value) -> Result<Self> {
         let api = api.clone();
         let creating = tokio::spawn(async move {

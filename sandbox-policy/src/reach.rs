@@ -37,7 +37,7 @@ impl Reach {
         Self { limits: self.limits.or(inherited.limits), ..inherited }
     }
 
-    /// Absent if nothing can be reached, so that the sandbox pays for no gateway.
+    /// Returns `None` if nothing can be reached, so that the sandbox pays for no gateway.
     pub(crate) fn network(&self, routes: Vec<Route>) -> Result<Option<Network>, String> {
         for credential in self.credentials.values() {
             check_credential(credential)?;
@@ -61,7 +61,7 @@ impl Reach {
         Ok(is_used.then_some(network))
     }
 
-    /// For the policy's hash.
+    /// What goes into the policy's hash.
     pub(crate) fn summary(&self) -> Value {
         let credential = |it: &Credential| {
             let hosts: Vec<_> = it.hosts.iter().map(ToString::to_string).collect();

@@ -29,7 +29,7 @@ struct Compiled {
     network: NetworkRules,
     packages: BTreeMap<Ecosystem, NameRules>,
     reach: Option<Network>,
-    /// For commands, files and changes.
+    /// The defaults for commands, files and changes.
     defaults: [Decision; 3],
 }
 
@@ -196,7 +196,7 @@ impl Policy for Rules {
         self.0.reach.clone()
     }
 
-    /// Of what the rules say, so comments, order and spelling make no difference.
+    /// The hash is of what the rules say, so comments, order and spelling make no difference.
     fn fingerprint(&self) -> Option<String> {
         let RulesBuilder { rules, defaults, limits, hidden, readable, reach, .. } = self.source();
         let rules: Vec<_> = rules

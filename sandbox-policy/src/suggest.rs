@@ -51,7 +51,7 @@ pub struct Suggestion {
 }
 
 impl Suggestion {
-    /// One that allows nothing yet.
+    /// A suggestion that allows nothing yet.
     pub fn new() -> Self {
         Self::default()
     }

@@ -5,10 +5,10 @@ use std::fs;
 use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::{Failure, Fault};
 
-/// From here on, `RLIMIT_NPROC` counts within a user namespace.
+/// From this version on, `RLIMIT_NPROC` counts within a user namespace.
 const OLDEST: (u32, u32) = (5, 14);
 
-/// Far above the ranges that distributions, systemd and container engines hand out.
+/// These ids are far above the ranges that distributions, systemd and container engines hand out.
 const FIRST_HOST_ID: u32 = 0x7100_0000;
 const NOBODY: u32 = 65534;
 

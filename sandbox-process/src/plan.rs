@@ -92,7 +92,7 @@ impl ResourcePlan {
     }
 }
 
-/// As many processors as the limit, so that programs size their pools to it.
+/// Chooses as many processors as the limit, so that programs size their pools to it.
 pub(crate) fn choose_cpus(spec: &Spec) -> Vec<u32> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let allowed: Vec<_> =

@@ -15,7 +15,7 @@ use rustix::fs::{Access, StatVfsMountFlags, access, statfs};
 
 use crate::stragglers;
 
-/// From best to worst.
+/// The kinds of scratch disk, from best to worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Medium {
     Disk,
@@ -91,7 +91,7 @@ fn assess(path: &Path, workspace: Option<&Path>) -> io::Result<ScratchDisk> {
     Ok(ScratchDisk { path, medium })
 }
 
-/// For when the supervisor was killed before it could do this itself.
+/// Clears up for a supervisor that was killed before it could do that itself.
 pub(crate) fn clear_leftovers(directories: &[PathBuf], cgroups: &[PathBuf]) -> Result<()> {
     for directory in directories {
         stragglers::end(directory);

@@ -42,11 +42,11 @@ pub struct Manifest {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Artifact {
-    /// Relative to the workspace, and to the set's directory.
+    /// The path, relative to the workspace, and to the set's directory.
     pub path: PathBuf,
-    /// Its length in bytes.
+    /// The file's length in bytes.
     pub size: u64,
-    /// Its SHA-256, in hexadecimal.
+    /// The file's SHA-256, in hexadecimal.
     pub sha256: String,
 }
 
@@ -148,7 +148,7 @@ async fn off_the_runtime(
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::Other(error.into()))?
 }
 
-/// All but the directories, and whether each is a regular file.
+/// Lists all but the directories, and says of each whether it is a regular file.
 fn files_in(root: &Path) -> io::Result<BTreeMap<PathBuf, bool>> {
     let mut pending = vec![PathBuf::new()];
     let mut files = BTreeMap::new();

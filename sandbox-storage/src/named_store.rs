@@ -89,7 +89,7 @@ impl NamedStore {
         write().map_err(|error| Error::io("write", place.join(self.file), error))
     }
 
-    /// Also returns the file's bytes.
+    /// This also returns the file's bytes.
     pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<(T, Vec<u8>)> {
         let path = self.place(name)?.join(self.file);
         let mut bytes = Vec::new();
@@ -107,7 +107,7 @@ impl NamedStore {
         }
     }
 
-    /// It loses its name first, so that nobody finds half of it.
+    /// The entry loses its name first, so that nobody finds half of it.
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
         let place = self.place(name)?;
         let bin = self.draft()?;

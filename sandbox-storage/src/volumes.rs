@@ -85,12 +85,13 @@ impl VolumeStore {
 }
 
 impl Volume {
-    /// Its name.
+    /// The volume's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Its content on the host. Sandboxes wrote it, so follow no link in it, and run nothing from it.
+    /// The host directory with the volume's content. Sandboxes wrote it, so follow no link in it,
+    /// and run nothing from it.
     pub fn directory(&self) -> PathBuf {
         self.place.join(CONTENT)
     }

@@ -73,7 +73,7 @@ impl Excerpt {
     }
 }
 
-/// As many whole characters as fit into this many bytes.
+/// Returns as many whole characters as fit into this many bytes.
 pub(crate) fn start_of(text: &str, most: usize) -> &str {
     (0..=most.min(text.len())).rev().find_map(|end| text.get(..end)).unwrap_or_default()
 }

@@ -70,7 +70,8 @@ impl ShellRun {
 
 impl Session {
     pub(crate) fn new() -> Self {
-        // In memory: rewriting a file on disk is slow beside the rest of a call.
+        // The files are kept in memory, because rewriting one on disk is slow beside the rest of a
+        // call.
         let prefix = format!("/dev/shm/.session-{:x}", RandomState::new().hash_one(0));
         Self { prefix, files: Mutex::default(), latest: Mutex::default(), lacks_bash: false.into() }
     }

@@ -51,7 +51,7 @@ impl Definition {
         }
     }
 
-    /// Its name, which is also what a policy's `[tools]` rules match.
+    /// The tool's name, which is also what a policy's `[tools]` rules match.
     pub fn name(&self) -> &str {
         self.name
     }

@@ -56,7 +56,8 @@ pub(crate) struct Context<'a> {
     pub(crate) sandbox: &'a dyn Sandbox,
     pub(crate) session: &'a Session,
     pub(crate) processes: &'a Processes,
-    /// Held while a file is written, so that edits made at once do not undo each other.
+    /// This lock is held while a file is written, so that edits made at once do not undo each
+    /// other.
     pub(crate) editing: &'a tokio::sync::Mutex<()>,
     pub(crate) budget: usize,
 }

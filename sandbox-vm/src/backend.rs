@@ -39,8 +39,9 @@ pub enum Accelerator {
 }
 
 impl VmBackend {
-    /// With a root from this directory, or this image: an OCI archive or layout, or what `docker save`
-    /// writes. It is read once for each backend, and the disk made from it is cached.
+    /// A backend whose root is this directory, or this image: an OCI archive or layout, or what
+    /// `docker save` writes. The root is read once for each backend, and the disk made from it is
+    /// cached.
     pub fn new(root: impl AsRef<Path>) -> Self {
         Self {
             root: root.as_ref().into(),

@@ -50,7 +50,7 @@ pub(crate) struct MachineParts {
 }
 
 impl MachineParts {
-    /// It blocks, for minutes if a large image is new.
+    /// This blocks, and for minutes if a large image is new.
     pub(crate) fn gather(backend: &VmBackend) -> Result<Self> {
         let monitor = Box::new(Qemu::find(backend.qemu.as_deref())?);
         let ext4 = Ext4::find()?;
@@ -118,7 +118,7 @@ fn confinement(parts: &MachineParts, spec: &Spec, accelerator: Accelerator) -> C
         Accelerator::Kvm => {
             std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
         }
-        // With two, about one boot in a hundred locks up.
+        // With two emulated processors, about one boot in a hundred locks up.
         Accelerator::Emulation => 1,
     };
     let memory = limits.memory().as_u64() >> 20;

@@ -39,7 +39,8 @@ impl Ext4 {
     }
 
     fn format(&self, file: &File, bytes: u64, more: &[&OsStr]) -> Result<()> {
-        // For the file system's own tables, and for the monitor to name the limit before the disk is full.
+        // The extra room is for the file system's own tables, and lets the monitor name the limit
+        // before the disk is full.
         let size = (bytes + bytes / 24 + (4 << 20)).next_multiple_of(1 << 20);
         file.set_len(size).map_err(|error| Error::io("set the size of", "a disk", error))?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());

@@ -11,7 +11,8 @@ use cofferdam_image::{GUEST, GUEST_DIGEST};
 
 use crate::VmBackend;
 
-/// In the order that spares most kernels a second try. One that is not there is taken to be built in.
+/// The drivers, in the order that spares most kernels a second try. One that is not there is taken
+/// to be built in.
 const DRIVERS: [&str; 10] = [
     "drivers/virtio/virtio_ring",
     "drivers/virtio/virtio",
@@ -94,7 +95,7 @@ fn modules_of(kernel: &Path) -> Option<PathBuf> {
         .find(|path| path.is_dir())
 }
 
-/// As a cpio archive in the "newc" format.
+/// Packs the initial files as a cpio archive in the "newc" format.
 fn pack(drivers: &[PathBuf], file: &Path) -> io::Result<()> {
     let mut archive = Vec::new();
     let mut add = |name: &str, mode: usize, content: &[u8]| {

@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::task::JoinSet;
 
-/// Only there to turn a hang into an error, even under emulation.
+/// This limit only turns a hang into an error, so it is long enough even for emulation.
 const LONGEST_BOOT: Duration = Duration::from_secs(120);
 
 pub(crate) struct RunningMachine {

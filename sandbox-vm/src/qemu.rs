@@ -39,7 +39,8 @@ impl Monitor for Qemu {
         let Hardware { cpus, mebibytes, .. } = hardware;
         let processor = match hardware.accelerator {
             Accelerator::Kvm => "-accel kvm -cpu host,-vmx,-svm",
-            // Enough for programs that are built for x86-64-v2, with a source of randomness.
+            // This processor is enough for programs that are built for x86-64-v2, and has a source
+            // of randomness.
             Accelerator::Emulation => "-accel tcg -cpu Nehalem-v1,+rdrand,+arat",
         };
         let fixed = format!(
@@ -69,7 +70,7 @@ impl Monitor for Qemu {
         command
     }
 
-    /// It may be installed beneath the user's home, so not all of its prefix.
+    /// QEMU may be installed beneath the user's home, so it may not read all of its prefix.
     fn own_files(&self) -> Vec<PathBuf> {
         let program = self.0.canonicalize().unwrap_or(self.0.clone());
         let prefix =

@@ -42,7 +42,7 @@ pub struct Contained {
 /// What the guest finds around itself, before any command has run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Findings {
-    /// Its user.
+    /// The guest's user id.
     pub uid: u32,
     /// The capabilities that it has, or that a program could gain.
     pub capabilities: u64,
@@ -56,13 +56,13 @@ pub struct Findings {
     pub has_engine_filter: bool,
     /// Why its own filter is not installed, if it is not.
     pub filter_error: Option<String>,
-    /// Its AppArmor profile or SELinux context.
+    /// The guest's AppArmor profile or SELinux context.
     pub security_label: Option<String>,
-    /// Its cgroup's limit on memory and swap together, in bytes.
+    /// The cgroup's limit on memory and swap together, in bytes.
     pub memory: Option<u64>,
-    /// Its cgroup's quota, in CPUs.
+    /// The cgroup's quota, in CPUs.
     pub cpus: Option<f64>,
-    /// Its cgroup's limit on threads.
+    /// The cgroup's limit on threads.
     pub threads: Option<u64>,
     /// How many processors it runs on.
     pub pinned: u32,

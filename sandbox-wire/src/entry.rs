@@ -16,7 +16,7 @@ pub const PARTIAL_PREFIX: &str = ".cofferdam-partial-";
 /// A file, directory or link. A file's bytes follow it on [`Lane::Content`](crate::Lane).
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
-    /// Relative to the root of the tree; empty for the root itself.
+    /// The path, relative to the root of the tree; empty for the root itself.
     pub path: OsBytes,
     /// What it is.
     pub kind: EntryKind,
@@ -47,7 +47,8 @@ pub enum EntryKind {
     Untouched,
     /// Changes only: a regular file that may have been written.
     WrittenFile {
-        /// With the change time and the size, this tells whether the host has fetched it already.
+        /// Together with the change time and the size, the inode tells whether the host has fetched
+        /// the file already.
         inode: u64,
         /// The bytes that it takes on disk, which are fewer than its size if it is sparse.
         allocated: u64,

@@ -46,7 +46,7 @@ pub enum Event {
     },
     /// A client has connected; answered by `Accept`.
     Connection {
-        /// For the host to name.
+        /// The number by which the host names this connection.
         id: u64,
         /// The address that it dialled.
         to: SocketAddr,
@@ -62,13 +62,13 @@ pub enum Event {
 /// A program that is about to run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exec {
-    /// For the verdict to name.
+    /// The number by which the verdict names this request.
     pub id: u64,
     /// The command that it descends from, which may have ended.
     pub stream: u32,
     /// The process.
     pub pid: u32,
-    /// Its parent.
+    /// The process's parent.
     pub parent: u32,
     /// Whether it is the command's first process.
     pub is_first: bool,
@@ -94,7 +94,7 @@ pub struct Exit {
 /// A wait status.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
-    /// It exited with this code.
+    /// The command exited with this code.
     Code(u8),
     /// This signal killed it.
     Signal(u8),

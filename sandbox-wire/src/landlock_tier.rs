@@ -19,7 +19,7 @@ pub fn tags(sandbox: u64) -> RangeInclusive<u64> {
     lowest..=lowest + u64::from(u32::MAX)
 }
 
-/// All of such isolation. Every path is the host's own.
+/// The plan of a sandbox on the Landlock tier. Every path is the host's own.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LandlockPlan {
     /// The sandbox's id, from which its [`tags`] follow.

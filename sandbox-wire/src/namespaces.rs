@@ -16,7 +16,7 @@ pub const MAX_PLAN: usize = 512 << 20;
 /// The user and group id of everything inside.
 pub const SANDBOX_ID: u32 = 1000;
 
-/// All of the isolation but its file system.
+/// The plan of a sandbox in namespaces, apart from its file system.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NamespacePlan {
     /// The host user and group to become. Set when root starts the sandbox.
@@ -132,7 +132,7 @@ pub struct Tree {
 /// One difference between a host directory and what the sandbox sees of it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edit {
-    /// Relative to the tree.
+    /// The path, relative to the tree.
     pub path: OsBytes,
     /// What the file holds instead. If absent, the path does not exist.
     pub content: Option<Vec<u8>>,

@@ -25,7 +25,7 @@ pub const NODE_ADDRESS: &str = "COFFERDAM_NODE";
 pub struct OutputCipher(ChaCha20Legacy);
 
 impl OutputCipher {
-    /// At the start of the stream.
+    /// A cipher at the start of the stream.
     pub fn new(key: [u8; 32]) -> Self {
         Self(ChaCha20Legacy::new(&key.into(), &Default::default()))
     }

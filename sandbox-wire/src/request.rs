@@ -93,7 +93,7 @@ pub enum Request {
     ExtendLifetime(Duration),
     /// Connects to this port on loopback. Bytes then flow as after `Accept`.
     Dial(u16),
-    /// As `Unpack`, for what does not count towards the disk limit.
+    /// Works like `Unpack`, for what does not count towards the disk limit.
     Load(OsBytes),
     /// Gives a volume a disk limit of its own, in bytes; answered by `Done`.
     LimitVolume(OsBytes, u64),
@@ -118,9 +118,9 @@ pub struct Config {
     pub processes: u32,
     /// How long the sandbox lives.
     pub lifetime: Duration,
-    /// Set if the sandbox has a gateway: the addresses and ports that rules name.
+    /// The addresses and ports that rules name, if the sandbox has a gateway.
     pub gateway: Option<Vec<(RangeInclusive<IpAddr>, u16)>>,
-    /// Set if the guest did not build its own isolation.
+    /// The plan for a guest that did not build its own isolation.
     pub contained: Option<Contained>,
 }
 

@@ -12,7 +12,7 @@ pub async fn run_blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::Other(error.into()))?
 }
 
-/// As [`run_blocking`], but the job is cancelled if the caller stops waiting.
+/// Works like [`run_blocking`], but the job is cancelled if the caller stops waiting.
 pub async fn run_cancellable<T: Send + 'static>(
     progress: &WorkProgress,
     work: impl FnOnce(&Job) -> Result<T> + Send + 'static,

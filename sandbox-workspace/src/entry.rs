@@ -38,13 +38,13 @@ impl Timestamp {
 /// A file, directory or link.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
-    /// Relative to the root of the tree, and empty for the root itself.
+    /// The path, relative to the root of the tree, and empty for the root itself.
     pub path: PathBuf,
     /// What it is.
     pub kind: EntryKind,
-    /// Its permission bits.
+    /// The file's permission bits.
     pub mode: u32,
-    /// Its length in bytes.
+    /// The file's length in bytes.
     pub size: u64,
     /// When its content was modified. In a list of changes, when anything about it last changed.
     pub time: Timestamp,
@@ -89,7 +89,7 @@ pub(crate) fn is_safe_path(path: &Path) -> bool {
             && names().all(|name| !matches!(name, b"" | b"." | b"..")))
 }
 
-/// As `Path::join`, but an empty path adds no slash.
+/// Works like `Path::join`, but an empty path adds no slash.
 pub(crate) fn join(directory: &Path, path: &Path) -> PathBuf {
     if path.as_os_str().is_empty() { directory.into() } else { directory.join(path) }
 }

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 const VERSION: u32 = 1;
 const CHECKSUM_LENGTH: usize = 32;
-/// Enough for some ten million changed files.
+/// This is enough for some ten million changed files.
 const LARGEST: u64 = 2 << 30;
 
 /// Whether a file must survive a power cut once it has been written.
@@ -56,7 +56,7 @@ pub(crate) fn sync_directory(directory: &Path) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 
-/// Nothing if the file does not exist.
+/// Returns `None` if the file does not exist.
 pub(crate) fn read<T: DeserializeOwned>(directory: &Path, name: &str) -> io::Result<Option<T>> {
     let path = directory.join(name);
     let metadata = match fs::symlink_metadata(&path) {

@@ -28,7 +28,7 @@ pub struct HostDir(Dir);
 pub struct Status {
     /// What it is.
     pub file_type: FileType,
-    /// Its permission bits, with the set-id and sticky bits.
+    /// The file's permission bits, with the set-id and sticky bits.
     pub(crate) mode: u32,
     pub(crate) size: u64,
     pub(crate) allocated: u64,
@@ -115,7 +115,7 @@ impl HostDir {
         work(&self.subdirectory(parent)?.0, name)
     }
 
-    /// Nothing if the path does not exist, or leads through a link or a file.
+    /// Returns `None` if the path does not exist, or leads through a link or a file.
     pub fn status(&self, path: &Path) -> io::Result<Option<Status>> {
         let metadata = if path.as_os_str().is_empty() {
             self.0.dir_metadata()
@@ -162,7 +162,7 @@ impl HostDir {
         Ok(file)
     }
 
-    /// At most `limit` bytes of a file.
+    /// Reads at most `limit` bytes of a file.
     pub(crate) fn read(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         let mut content = Vec::new();
         self.open_file(path)?.take(limit).read_to_end(&mut content)?;

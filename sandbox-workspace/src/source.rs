@@ -48,7 +48,7 @@ pub fn host_directory<'a>(spec: &'a Spec, clone: Option<&'a Path>) -> Result<Opt
     }
 }
 
-/// Opens the store that the caller asked for, and returns its path with links resolved. It blocks.
+/// Opens the store that the caller asked for, and returns its path with links resolved. This call blocks.
 ///
 /// A sandbox has its user's own id, so file modes would not keep it out of a store that it can see.
 pub fn work_store(spec: &Spec) -> Result<Option<PathBuf>> {

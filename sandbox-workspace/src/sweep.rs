@@ -21,7 +21,7 @@ pub fn holds_kept_work(scratch: &Path) -> bool {
 }
 
 /// Removes what is [abandoned](abandoned_in) in these directories, and settles the applies that were
-/// cut off. Describes each. It blocks.
+/// cut off. Describes each. This call blocks.
 pub fn sweep(parents: impl IntoIterator<Item = PathBuf>) -> cofferdam_core::Result<Vec<String>> {
     let mut parents: Vec<PathBuf> = parents.into_iter().collect();
     parents.sort();

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::{Backend, Child, Command, Event, Limits, Output, Sandbox, SandboxBuilder, Workspace};
 
-/// Only there to turn a hang into a failure, even under emulation.
+/// This limit only turns a hang into a failure, so it is long enough even for emulation.
 pub(super) const CASE_TIMEOUT: Duration = Duration::from_secs(280);
 
 pub(super) struct Harness {
@@ -51,7 +51,7 @@ impl Harness {
         directory
     }
 
-    /// As [`directory`](Self::directory), with everything committed.
+    /// Works like [`directory`](Self::directory), with everything committed.
     pub(super) fn repository(&self, name: &str, script: &str) -> PathBuf {
         self.directory(
             name,

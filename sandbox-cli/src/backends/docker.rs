@@ -61,7 +61,8 @@ impl DockerOptions {
     }
 }
 
-/// On a terminal, one line that is written over. Elsewhere, one line for each slow step.
+/// Shows progress. On a terminal, it rewrites one line. Elsewhere, it prints a line for each slow
+/// step.
 fn reporter() -> impl Fn(&Progress) {
     let last = Mutex::new(None);
     move |progress| {

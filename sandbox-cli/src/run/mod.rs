@@ -25,7 +25,7 @@ use crate::work::{self, COMMAND_LABEL, summary};
 
 const MOST_HIDDEN_SHOWN: usize = 8;
 const MOST_DENIALS_SHOWN: usize = 10;
-/// Enough of a command to recognise it by.
+/// This much of a command is enough to recognise it by.
 const LONGEST_COMMAND_LABEL: usize = 200;
 
 pub(crate) async fn run(options: &RunOptions, argv: &[OsString]) -> Result<u8> {
@@ -35,7 +35,8 @@ pub(crate) async fn run(options: &RunOptions, argv: &[OsString]) -> Result<u8> {
     let builder =
         builder.limits(limits).approver(TerminalApprover::new()).work_progress(progress.clone());
     let (builder, store) = save_work(builder, options, &command_line(argv))?;
-    // Until signals are caught, one ends us outright, and the sandbox clears itself away.
+    // Until signals are caught, a signal ends this process outright, and the sandbox clears itself
+    // away.
     let sandbox = builder.create().await?;
     print_notes(&*sandbox, options.quiet);
     let mut watcher = Watcher::new(progress, options.quiet)?;
@@ -140,7 +141,7 @@ async fn execute(
         None => {}
     }
     let has_input = command.has_input();
-    // It may be waiting for approval.
+    // The start may wait for approval, so a signal must be able to interrupt it.
     let child = tokio::select! {
         child = sandbox.spawn(command) => child?,
         signal = signals.interruption() => return Ok(Exit::killed(signal.number(), Default::default())),

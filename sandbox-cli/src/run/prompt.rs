@@ -76,7 +76,7 @@ async fn choose(
     })
 }
 
-/// Nothing at the end of the input, or at a signal.
+/// Returns `None` at the end of the input, or at a signal.
 async fn read_answer(question: &str, signals: &mut Signals) -> Result<Option<String>> {
     // A program can make a terminal answer a query, and that answer must not become ours. If the
     // terminal has been closed, these fail, and so does the reading.

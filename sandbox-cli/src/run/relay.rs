@@ -114,8 +114,8 @@ async fn copy_output(mut event: Event, mut child: Child, pending: PendingWrite) 
         };
         match written {
             Ok(()) => {}
-            // As under `| head`. A program that ignores the signal would get an error from its
-            // write, which we cannot give it, so it is killed if it keeps writing.
+            // The reader has gone, as `head` does. A program that ignores SIGPIPE would get an
+            // error from its write, which we cannot give it, so it is killed if it keeps writing.
             Err(Errno::PIPE) => {
                 failed_writes += 1;
                 child.handle().signal(

@@ -22,7 +22,7 @@ const RESET: &str = "\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[?7h";
 pub(crate) struct Review<'a> {
     sandbox: &'a dyn Sandbox,
     options: &'a RunOptions,
-    /// Absent if the work is not saved.
+    /// This is `None` if the work is not saved.
     store: Option<&'a WorkStore>,
     watcher: &'a mut Watcher,
     id: String,
@@ -83,7 +83,7 @@ impl<'a> Review<'a> {
         self.carry_out(intent).await
     }
 
-    /// Only lists the work, and says how to apply it.
+    /// Lists the work and says how to apply it, without asking anything.
     pub(crate) async fn leave_for_later(self) -> Option<u8> {
         self.carry_out(Intent { patch: PatchFile::None, applies: false, may_ask: false }).await
     }

@@ -51,7 +51,7 @@ where
     }
 }
 
-/// Nothing if there is no pager to be had.
+/// Returns `None` if there is no pager to be had.
 fn start_pager(terminal: Stdio) -> Option<Child> {
     let mut pager = match std::env::var_os("PAGER") {
         Some(line) if line.is_empty() => return None,

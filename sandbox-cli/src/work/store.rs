@@ -13,7 +13,7 @@ pub(crate) const COMMAND_LABEL: &str = "command";
 
 const KEPT_FOR: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 const STORE_SIZE: ByteSize = ByteSize::gib(5);
-/// Enough of an id to tell it from thousands of others.
+/// This much of an id is enough to tell it from thousands of others.
 const SHORT_ID: usize = 8;
 
 /// `$XDG_STATE_HOME/cofferdam`, unless there is no home directory.
@@ -35,7 +35,8 @@ pub(crate) fn open_store() -> Result<WorkStore> {
     let uid = rustix::process::geteuid().as_raw();
     for parent in ["/var/tmp", "/tmp"] {
         let directory = PathBuf::from(format!("{parent}/cofferdam.state.{uid}"));
-        // It exists already from the second time on. Either way, what is there is checked next.
+        // The directory exists already from the second time on. Either way, what is there is
+        // checked next.
         DirBuilder::new().mode(0o700).create(&directory).ok();
         let found = directory.symlink_metadata();
         if found

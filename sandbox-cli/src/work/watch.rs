@@ -109,7 +109,7 @@ fn interrupted() -> Error {
     Error::Other("interrupted".into())
 }
 
-/// On a terminal, one line that is written over. Elsewhere, a line now and then.
+/// Shows progress. On a terminal, it rewrites one line. Elsewhere, it prints a line now and then.
 struct ProgressLine {
     progress: WorkProgress,
     is_quiet: bool,

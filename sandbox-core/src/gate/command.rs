@@ -55,7 +55,7 @@ struct Recorded {
     events: Box<dyn Events>,
     lineage: Option<Lineage>,
     permit: Option<Permit>,
-    /// Kept here, so that the exit survives a dropped future.
+    /// The future is kept here, so that the exit is not lost if the caller stops waiting.
     ending: Option<Pin<Box<dyn Future<Output = Result<Event>> + Send>>>,
 }
 

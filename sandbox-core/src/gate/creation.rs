@@ -7,7 +7,7 @@ use crate::backend::Spec;
 use crate::text::printable;
 use crate::{Backend, Error, Outcome, Result, Sandbox, SandboxId, WorkspaceSource};
 
-/// Also returns the permit whose end is the sandbox's.
+/// This also returns the permit whose end is the sandbox's.
 pub(crate) async fn create(
     backend: &dyn Backend,
     spec: &Spec,

@@ -160,6 +160,7 @@ pub(super) async fn watch(life: Weak<Life>, gate: Gate, end: EndSignal, idle: Op
         () = gate.0.activity.idle_for(idle.unwrap_or_default()), if idle.is_some() => Ending::Idle,
     };
     let Some(life) = life.upgrade() else { return };
-    // On a task of its own, so that dropping the handle does not cut the records short.
+    // The end runs on a task of its own, so that dropping the handle does not cut the records
+    // short.
     tokio::spawn(async move { life.end_unasked(ending).await });
 }

@@ -12,7 +12,7 @@ use crate::{Action, Denial, Error, Invocation, Result};
 /// A loop of denials must not fill the host's memory. The audit trail has them all.
 const MOST_DENIALS: usize = 100;
 
-/// For backends: a process that is about to run a program.
+/// A process that is about to run a program. This is for backends.
 #[derive(Debug, Clone, Copy)]
 pub struct Process {
     pid: u32,
@@ -27,7 +27,7 @@ impl Process {
     }
 }
 
-/// For backends: the gate, for the programs that one command starts at any depth.
+/// The gate, for the programs that one command starts at any depth. This is for backends.
 #[derive(Clone)]
 pub struct Lineage(Arc<LineageInner>);
 

@@ -171,13 +171,14 @@ impl Gate {
         self.in_force().network.is_some()
     }
 
-    /// For backends: whether there is a policy.
+    /// Whether there is a policy. This is for backends.
     #[doc(hidden)]
     pub fn has_policy(&self) -> bool {
         self.policy().is_some()
     }
 
-    /// For backends: whether a policy or an audit trail must see the programs that commands start.
+    /// Whether a policy or an audit trail must see the programs that commands start. This is for
+    /// backends.
     pub fn is_watching(&self) -> bool {
         self.has_policy() || self.0.journal.is_kept()
     }
@@ -214,8 +215,8 @@ impl Gate {
         Ok(())
     }
 
-    /// For backends: puts one more file of an admitted operation to the policy. It is recorded only
-    /// if the policy does not simply allow it.
+    /// Puts one more file of an admitted operation to the policy. It is recorded only if the policy
+    /// does not simply allow it. This is for backends.
     pub async fn admit_file(&self, access: Access, path: &Path) -> Result<()> {
         let action = Action::file(
             access,

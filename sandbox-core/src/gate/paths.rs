@@ -21,7 +21,8 @@ pub(super) async fn resolve(sandbox: &dyn Sandbox, path: &Path) -> Result<PathBu
     Ok(resolved)
 }
 
-/// For looking at a path. With a final slash it must be a directory, and a link to one is followed.
+/// Resolves a path that is to be looked at. With a final slash it must be a directory, and a link
+/// to one is followed.
 pub(super) async fn resolve_existing(sandbox: &dyn Sandbox, path: &Path) -> Result<PathBuf> {
     let resolved = resolve(sandbox, path).await?;
     if names_a_directory(path) {

@@ -17,7 +17,7 @@ pub(super) struct Redaction(RwLock<Vec<SecretString>>);
 impl Redaction {
     pub(super) fn add(&self, secret: &SecretString) {
         let plain = secret.expose_secret().trim();
-        // As it stands in text, and in the two kinds of quotes of a command line.
+        // A secret may appear as it is, or in either of the two kinds of quotes of a command line.
         let escaped = printable(plain.replace('\\', r"\\").replace('\'', r"\'"));
         let forms = [plain.to_owned(), printable(plain), plain.replace('\'', r"'\''"), escaped];
         let mut known = self.0.write().unwrap_or_else(PoisonError::into_inner);

@@ -21,7 +21,7 @@ use crate::{
 
 pub(crate) struct Governed {
     life: Arc<Life>,
-    /// For forks.
+    /// The builder that forks are made with.
     builder: SandboxBuilder,
     /// The lifetime with all extensions, and the policy's limit on that.
     lifetime: (Mutex<Duration>, Option<Duration>),

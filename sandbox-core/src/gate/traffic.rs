@@ -8,12 +8,12 @@ use super::{Admission, Gate, Permit};
 use crate::network::Network;
 use crate::{Action, AuditRecord, Decision, Denial, Error, Outcome, Result, SecretString};
 
-/// For backends: a sandbox's gate, as its gateway uses it. A denial here is listed in the result of
-/// every command that is running.
+/// A sandbox's gate, as its gateway uses it. A denial here is listed in the result of every command
+/// that is running. This is for backends.
 #[derive(Debug, Clone)]
 pub struct Traffic(pub(crate) Gate);
 
-/// For backends: that somebody said yes to what a rule asked.
+/// Proof that somebody said yes to what a rule asked. This is for backends.
 #[derive(Debug, Clone)]
 pub struct Approved {
     rule: String,

@@ -11,9 +11,9 @@ use crate::{Error, Result};
 /// A name or an address. Parse it, so that one host has one spelling.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Host {
-    /// In lower-case ASCII, with no final dot.
+    /// A name, in lower-case ASCII and with no final dot.
     Name(String),
-    /// Never in its IPv4-mapped form. `localhost` is 127.0.0.1.
+    /// An address, which is never in its IPv4-mapped form. `localhost` is 127.0.0.1.
     Address(IpAddr),
 }
 
@@ -42,7 +42,7 @@ impl FromStr for Host {
     }
 }
 
-/// As in a URL.
+/// Shows the host as a URL has it.
 impl fmt::Display for Host {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -64,13 +64,13 @@ pub struct HostPattern {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Hosts {
     Name(String),
-    /// Empty, or from a dot on.
+    /// Any name with this ending, which is empty or starts with a dot.
     EndingIn(String),
     Range(IpNet),
 }
 
 impl HostPattern {
-    /// Its port, if it names one.
+    /// The pattern's port, if it names one.
     pub fn port(&self) -> Option<u16> {
         self.port
     }

@@ -106,7 +106,7 @@ pub struct TrafficLimits {
 }
 
 impl TrafficLimits {
-    /// For each limit, the lower of the values that were set.
+    /// Takes for each limit the lower of the values that were set.
     #[doc(hidden)]
     #[must_use]
     pub fn min(self, other: Self) -> Self {
@@ -120,7 +120,7 @@ impl TrafficLimits {
         }
     }
 
-    /// For each limit, this value if it was set, or else the other's.
+    /// Takes each limit from this value if it was set, and otherwise from the other.
     #[doc(hidden)]
     #[must_use]
     pub fn or(self, other: Self) -> Self {

@@ -14,9 +14,10 @@ pub struct Endpoint {
     pub host: Host,
     /// The port.
     pub port: u16,
-    /// Set when the gateway asks again, for each address that the name resolves to.
+    /// An address that the name resolves to. The gateway asks again for each of them, with this
+    /// set.
     pub address: Option<IpAddr>,
-    /// Set if this ecosystem's index is there, or has pointed to a download there.
+    /// The ecosystem whose index is at this endpoint, or has pointed to a download there.
     pub registry: Option<Ecosystem>,
 }
 
@@ -69,7 +70,7 @@ impl HttpRequest {
         }
     }
 
-    /// Its URL without the query, which may hold a signature.
+    /// The request's URL without the query, which may hold a signature.
     pub fn location(&self) -> String {
         let (scheme, usual) = if self.is_secure { ("https", 443) } else { ("http", 80) };
         let Endpoint { host, port, .. } = &self.endpoint;

@@ -57,7 +57,7 @@ impl Receipt {
         }
     }
 
-    /// Absent if its owner died before writing it.
+    /// Returns `None` if its owner died before writing it.
     fn read(directory: &Path) -> Result<Option<Self>, String> {
         let bytes = match std::fs::read(directory.join(FILE)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),

@@ -23,7 +23,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) struct Container {
     engine: Engine,
-    /// Empty once it has been removed.
+    /// The id is empty once the container has been removed.
     id: String,
     sandbox: String,
     starting: Option<JoinHandle<Result<()>>>,
@@ -34,7 +34,7 @@ fn joined<T>(result: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
 }
 
 impl Container {
-    /// It and its volumes are labelled with this process and the sandbox.
+    /// The container and its volumes are labelled with this process and the sandbox.
     pub(crate) async fn create(engine: &Engine, spec: &Spec, mut config: Value) -> Result<Self> {
         let sandbox = spec.identity().sandbox().to_string();
         let labels = json!({ OWNER_LABEL: cofferdam_leftovers::owner(), SANDBOX_LABEL: sandbox });

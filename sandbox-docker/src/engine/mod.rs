@@ -17,7 +17,7 @@ use cofferdam_core::{Error, Result};
 use transport::Transport;
 
 const OLDEST_API: (usize, usize) = (1, 41);
-/// For the start of an answer. Committing a large image is the slowest.
+/// How long to wait for the start of an answer. Committing a large image is the slowest call.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -100,7 +100,7 @@ impl Engine {
             && is_same(&self.info.kernel_version, own.release())
     }
 
-    /// For `map_err`. `action` completes the sentence "cannot ...".
+    /// Returns a function for `map_err`. `action` completes the sentence "cannot ...".
     pub(crate) fn failed<'a>(&'a self, action: &'a str) -> impl Fn(ApiError) -> Error + 'a {
         move |error| explain(&self.address, action, error)
     }

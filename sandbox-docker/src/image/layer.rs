@@ -117,7 +117,7 @@ async fn download(engine: &Engine, container: &str, path: &str, enough: usize) -
     Ok(packed)
 }
 
-/// Empty unless it is a regular file.
+/// Returns an empty string unless the path is a regular file.
 async fn read_file(engine: &Engine, container: &str, path: &str) -> Result<String> {
     let packed = download(engine, container, path, LARGEST_FILE).await?;
     if packed.len() > LARGEST_FILE {
@@ -146,7 +146,7 @@ impl Archive {
         uploading.await.map_err(engine.failed("add the guest to the image"))
     }
 
-    /// With no content, it is a directory.
+    /// Adds a file or, if there is no content, a directory.
     fn add(&mut self, path: &str, mode: u32, owner: User, content: Option<&[u8]>) -> Result<()> {
         let mut header = Header::new_gnu();
         header.set_entry_type(if content.is_some() {

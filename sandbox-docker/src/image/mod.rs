@@ -33,7 +33,7 @@ pub(crate) async fn prepare(
             let with_guest = add(options, engine, spec, &image, &Layer::GuestOnly).await?;
             set_up::run(options, engine, spec, &with_guest, script, &tag).await
         };
-        // It is its maker's user that sandboxes run as, and not the script's.
+        // Sandboxes run as the user that the image's maker chose, and not as the script's user.
         let made = cached(engine, json!([base.id, script]), make).await?;
         image = Image { user: base.user, ..made };
     }
@@ -85,7 +85,8 @@ async fn add(
 ) -> Result<Image> {
     let make = async |tag: String| {
         options.report(Progress::Preparing);
-        // It never runs. What is written where the image has a volume must land in the image itself.
+        // This container never runs. What is written where the image has a volume must land in the
+        // image itself.
         let mounts: Vec<_> =
             base.volumes.iter().map(|path| json!({ "Type": "tmpfs", "Target": path })).collect();
         let config = |image: &str| json!({ "Image": image, "Entrypoint": [GUEST_PATH], "HostConfig": { "Mounts": mounts, "NetworkMode": "none" } });

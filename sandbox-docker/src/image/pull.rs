@@ -29,7 +29,7 @@ fn parts(name: &str) -> (Option<&str>, &str, &str) {
     (registry, repository, tag)
 }
 
-/// It may run a credential helper, so it blocks.
+/// This may run a credential helper, so it blocks.
 fn login(server: String) -> Result<Option<DockerCredentials>> {
     let Ok(config) = std::fs::read(config_directory().join("config.json")) else {
         return Ok(None);

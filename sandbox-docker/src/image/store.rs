@@ -29,7 +29,7 @@ static DERIVING: std::sync::Mutex<BTreeMap<String, std::sync::Arc<Mutex<()>>>> =
 #[derive(Clone)]
 pub(crate) struct Image {
     pub(crate) id: String,
-    /// Its `USER`. In an image that is ready for a sandbox, that is two numbers.
+    /// The image's `USER`. In an image that is ready for a sandbox, that is two numbers.
     pub(crate) user: String,
     pub(crate) env: BTreeMap<OsString, OsString>,
     pub(crate) volumes: Vec<String>,

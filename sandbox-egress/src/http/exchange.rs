@@ -232,7 +232,7 @@ impl Service {
             self.note_use(slot).await?;
         }
         let mut ready = upstream.ready().await?;
-        // It may have been dialled anew meanwhile, and to another address.
+        // The server may have been dialled anew meanwhile, and at another address.
         let is_private = ready.is_private();
         for (slot, lease) in slots
             .into_iter()
@@ -273,7 +273,7 @@ impl Service {
         Ok(response)
     }
 
-    /// From its first use on, the connection ends when the credential is revoked.
+    /// From a credential's first use on, the connection ends when that credential is revoked.
     async fn note_use(&self, slot: &Arc<Slot>) -> Result<(), Refusal> {
         let link = &self.link;
         let name = &slot.credential.name;

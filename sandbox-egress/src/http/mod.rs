@@ -28,7 +28,7 @@ use crate::refusal::{Refusal, explain};
 use crate::{Duplex, body};
 
 const MOST_STREAMS: u32 = 128;
-/// For the head of a request, counted from the end of the one before.
+/// How long to wait for the head of a request, counted from the end of the request before.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) async fn serve_tls(

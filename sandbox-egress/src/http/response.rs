@@ -76,7 +76,7 @@ impl ResponsePlan {
         } else if is_scrubbed && !is_from_aws {
             request.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             for name in ["sec-websocket-extensions", "grpc-accept-encoding"] {
-                request.headers.remove(*name);
+                request.headers.remove(name);
             }
         }
         Self {
@@ -99,7 +99,8 @@ impl ResponsePlan {
         let scrubber = self.is_scrubbed.then(|| link.state.leases.secrets.scrubber());
         head.version = Version::HTTP_11;
         let protocol = head::strip_hop_headers(&mut head.headers);
-        // It would send the client to a port or a protocol that the gateway does not forward.
+        // This header would send the client to a port or a protocol that the gateway does not
+        // forward.
         head.headers.remove(header::ALT_SVC);
         if let Some((download, url)) = &self.download {
             body = learn(link, download, url, &mut head, body).await?;

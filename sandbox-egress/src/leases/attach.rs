@@ -96,7 +96,8 @@ fn set(head: &mut Parts, name: HeaderName, value: String) -> Result<(), BoxError
     Ok(())
 }
 
-/// Only where a server expects a secret, and would not store it for the client to read back.
+/// Attaches the secret only where a server expects one, and would not store it for the client to
+/// read back.
 fn automatically(slot: &Slot, lease: &Lease, head: &mut Parts) -> Result<(), BoxError> {
     let secret = lease.secret.expose_secret();
     let placeholder = &slot.placeholder;

@@ -26,7 +26,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::scrub::Secrets;
 use crate::sync::lock;
 
-/// For one call to a broker.
+/// How long one call to a broker may take.
 const BROKER_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// Finds the broker that a source names.
@@ -93,7 +93,8 @@ impl Leases {
         self.slots.iter().any(|slot| slot.credential.attach == Attach::Expose)
     }
 
-    /// One that is revoked or no longer in the policy is left out, so that commands still run.
+    /// A credential that is revoked or no longer in the policy is left out, so that commands still
+    /// run.
     pub(crate) async fn exposed(self: &Arc<Self>) -> Result<Vec<(String, SecretString)>> {
         let mut variables = Vec::new();
         for slot in self.slots.iter().filter(|slot| slot.credential.attach == Attach::Expose) {
@@ -144,7 +145,8 @@ impl Leases {
                 Some(permit)
             }
         };
-        // In a task of its own, so that a lease is never lost with the request that caused it.
+        // The lease is issued in a task of its own, so that it is never lost with the request that
+        // caused it.
         let lease = tokio::spawn(self.clone().first_issue(slot.clone(), approved, permit)).await;
         let lease = lease.map_err(|error| Error::Other(error.into()))??;
         if slot.revoked.is_cancelled() { Err(self.revoked(&action).await) } else { Ok(lease) }
@@ -289,7 +291,7 @@ impl Leases {
         let mut result = Ok(());
         let issued_leases = lock(&slot.issued_leases).clone();
         for issued in issued_leases {
-            // One that could not be revoked stays, to be tried again at the end.
+            // A lease that could not be revoked stays, to be tried again at the end.
             match self.give_back(slot, &issued).await {
                 Ok(()) => lock(&slot.issued_leases).retain(|other| other.number != issued.number),
                 failed => result = failed,

@@ -33,7 +33,7 @@ pub(super) fn sign(
         );
     }
     for name in ["authorization", "x-amz-date", "x-amz-security-token", CONTENT_HASH] {
-        head.headers.remove(*name);
+        head.headers.remove(name);
     }
 
     let mut settings = SigningSettings::default();

@@ -27,7 +27,8 @@ pub(crate) struct Slot {
     pub(super) is_of_index: bool,
     pub(super) broker: Arc<dyn CredentialBroker>,
     gate: Gate,
-    /// Held while the broker is at work. It remembers the approval of the first use.
+    /// This lock is held while the broker is at work. It also remembers the approval of the first
+    /// use.
     pub(super) turn: Arc<tokio::sync::Mutex<Option<Approved>>>,
     /// The last is the current one.
     pub(super) issued_leases: Mutex<Vec<IssuedLease>>,
@@ -44,7 +45,7 @@ pub(super) struct IssuedLease {
 }
 
 impl IssuedLease {
-    /// It is used for no longer than the policy says, whatever its provider allows.
+    /// A lease is used for no longer than the policy says, whatever its provider allows.
     pub(super) fn new(number: u64, lease: Lease, ttl: Duration) -> Self {
         let left =
             lease.expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());

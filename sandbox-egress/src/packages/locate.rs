@@ -62,7 +62,8 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-/// In `/`, so that a repository's own configuration cannot grant it a host.
+/// The client runs in `/`, so that a repository's own configuration cannot grant the sandbox a
+/// host.
 fn ask(line: &str) -> Option<String> {
     let mut words = line.split(' ');
     let mut client = Command::new(words.next()?);
@@ -86,7 +87,7 @@ fn pip() -> Option<Found> {
             .find_map(within)
             .map(|value| value.trim_matches('\'').replace("\\n", " "))
     };
-    // Its help text is the one place where pip says what its default is.
+    // The help text is the one place where pip says what its default index is.
     let default = || {
         let help = pip("install --help")?;
         Some(

@@ -50,7 +50,7 @@ struct CanonicalUrl {
 
 #[derive(Default)]
 struct KnownLinks {
-    /// By the hash of their place.
+    /// The downloads that listings have named, by the hash of their URL.
     links: HashMap<u64, Arc<Download>>,
     hosts: HashMap<(Host, u16), Ecosystem>,
     /// Where Cargo's indexes keep their files.

@@ -62,7 +62,8 @@ impl Authority {
         &self.certificate
     }
 
-    /// For posing as a host, in one application protocol or none.
+    /// The configuration with which the gateway poses as a host, in one application protocol or
+    /// none.
     pub(crate) fn server_config(
         &self,
         host: &Host,

@@ -19,7 +19,7 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 pub(super) struct Key(EcdsaKeyPair);
 
 impl Key {
-    /// Also returns the private key, in the form that rustls takes.
+    /// This also returns the private key, in the form that rustls takes.
     pub(super) fn generate() -> Result<(Self, PrivatePkcs8KeyDer<'static>), BoxError> {
         let random = SystemRandom::new();
         let encoded =

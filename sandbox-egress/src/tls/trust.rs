@@ -107,7 +107,8 @@ impl Trust {
         bundle
     }
 
-    /// In the JKS format. Java reads its checksum only when it is given a password, so there is none.
+    /// The roots in the JKS format. Java reads the checksum only when it is given a password, so
+    /// there is none.
     pub(crate) fn java_store(&self, own: &CertificateDer<'static>) -> Vec<u8> {
         let certificates: Vec<_> =
             [own].into_iter().chain(self.all().flat_map(|roots| &roots.certificates)).collect();

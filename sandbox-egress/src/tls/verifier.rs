@@ -43,7 +43,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self.usual.verify_server_cert(certificate, intermediates, name, ocsp, now) {
-            // Its dates have been checked by then.
+            // The certificate's dates have been checked before this error can arise.
             Err(Error::InvalidCertificate(CertificateError::Other(cause)))
                 if matches!(cause.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
                     && self.named.contains(certificate) =>

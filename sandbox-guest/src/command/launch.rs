@@ -22,7 +22,7 @@ use crate::seccomp::exec::link_targets;
 use crate::sys::seccomp::{Call, Listener};
 use crate::sys::spawn::{Launch, spawn, spawn_watched};
 
-/// Set if `execve` waits for the listener, with a place for calls that arrive during a launch.
+/// The listener, if `execve` waits for it, with a place for calls that arrive during a launch.
 pub(crate) type Watch<'a> = Option<(&'a Listener, &'a mut Vec<Call>)>;
 
 pub(super) struct Launched {
@@ -108,12 +108,12 @@ impl Launcher {
     }
 
     fn set_oom_score(&self, score: &[u8]) {
-        // Without it the limit still holds; the guest is only a likelier victim.
+        // If this write fails, the limit still holds. The guest is only a likelier victim.
         self.oom_score.as_ref().map(|file| file.write_at(score, 0));
     }
 }
 
-/// Empty if the program is no link, or cannot be found.
+/// The list is empty if the program is no link, or cannot be found.
 pub(crate) fn aliases(request: &Spawn) -> Vec<OsBytes> {
     let directory = request.directory.as_path();
     let program = open_path(directory).bare().and_then(|opened| find(request, &opened));

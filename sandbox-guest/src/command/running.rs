@@ -10,7 +10,7 @@ use crate::channel::Outbox;
 use crate::monitor::{Hits, signal_tagged};
 use crate::sys::signals;
 
-/// From SIGTERM to SIGKILL.
+/// The time from SIGTERM to SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How often to look whether the processes of a stopping command are gone.
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -30,7 +30,7 @@ pub(crate) struct RunningCommand {
     excused: Instant,
     started: Instant,
     timeout: Option<Instant>,
-    /// Set while its processes are being ended: from when on they get SIGKILL.
+    /// While the command's processes are being ended, this is the time from which they get SIGKILL.
     stopping: Option<Instant>,
     next_check: Instant,
     ended: Option<(Status, Instant)>,
@@ -128,7 +128,8 @@ impl RunningCommand {
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         let linger = self.ended.filter(|_| !self.reported).map(|(_, at)| at + TRAILING_OUTPUT_TIME);
-        // Once it has passed, only credit or room on the channel can help, and those wake us.
+        // Once that time has passed, only credit or room on the channel can help, and those wake
+        // us.
         let linger = linger.filter(|&until| until > self.next_check);
         [self.timeout, self.stopping.map(|_| self.next_check), linger].into_iter().flatten().min()
     }

@@ -93,7 +93,7 @@ fn winsize(size: TerminalSize) -> Winsize {
 
 impl Stdio {
     pub(crate) fn resize(&self, size: TerminalSize) {
-        // It fails on a pipe, where there is nothing to resize.
+        // The call fails on a pipe, where there is nothing to resize.
         self.outputs.first().map(|output| tcsetwinsize(&output.pipe, winsize(size)));
     }
 
@@ -154,7 +154,7 @@ impl Stdio {
             if !self.can_send(outbox) {
                 return None;
             }
-            // In turns, so that a flood on one pipe cannot starve the other.
+            // The pipes are read in turns, so that a flood on one cannot starve the other.
             let mut output = self.outputs.remove(0);
             match read(&output.pipe, &mut *buffer) {
                 Err(Errno::AGAIN) => {}

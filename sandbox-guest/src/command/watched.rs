@@ -7,7 +7,7 @@ const COMMANDS_PER_SWEEP: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct WatchedCommands {
-    /// By stream: whether the last sweep found no process of it.
+    /// For each stream, whether the last sweep found none of its processes.
     was_missed: BTreeMap<u32, bool>,
     added_since_sweep: usize,
 }

@@ -103,7 +103,7 @@ fn cap_threads(threads: u64) -> rustix::io::Result<()> {
     process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })
 }
 
-/// As many processors as the limit, so that programs size their pools to it.
+/// Pins the guest to as many processors as the limit, so that programs size their pools to it.
 fn pin(plan: &Contained) -> CpuSet {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let all: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();

@@ -27,7 +27,7 @@ pub(crate) fn open_parent(path: &Path) -> Result<OwnedFd> {
     exempt::open(CWD, path, OFlags::PATH | OFlags::DIRECTORY, ResolveFlags::empty())
 }
 
-/// As [`open_parent`], but first makes what is missing.
+/// Works like [`open_parent`], but first makes what is missing.
 pub(crate) fn make_path(path: &Path) -> Result<OwnedFd> {
     match (open_parent(path), path.parent().zip(path.file_name())) {
         (Err(Errno::NOENT), Some((parent, name))) => {

@@ -18,7 +18,7 @@ use crate::sys::exempt;
 
 static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
 
-/// Dropping it unfinished leaves the file as it was.
+/// A file that is being replaced. If this is dropped unfinished, the file stays as it was.
 pub(super) enum Replacement {
     /// The content goes to a temporary file, which is then renamed.
     Renamed(Temporary),

@@ -129,7 +129,8 @@ impl Sender {
                     unlocked.extend(Unlocked::new(&found.parent, found.name.as_c_str()));
                 }
                 match open_regular(&found.parent, &found.name, OFlags::NOFOLLOW) {
-                    // Only as much as there is now, so that a growing file cannot keep us here.
+                    // Send only as much as there is now, so that a growing file cannot keep us
+                    // here.
                     Ok(file) => self.file = Some(file.take(entry.size)),
                     Err(error) if error.fault == cofferdam_wire::Fault::Errno(libc::ENOENT) => {
                         continue;

@@ -15,7 +15,7 @@ pub(crate) struct Unlocked {
 }
 
 impl Unlocked {
-    /// Absent if there is no need, or no way.
+    /// Returns `None` if the path need not or cannot be unlocked.
     pub(crate) fn new(parent: impl AsFd, name: impl Arg + Copy) -> Option<Self> {
         let entry =
             openat(&parent, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())

@@ -54,7 +54,7 @@ impl Found {
 struct Level {
     directory: Rc<OwnedFd>,
     path: Vec<u8>,
-    /// In reverse order.
+    /// The names that are still to visit, in reverse order.
     names: Vec<CString>,
     _unlocked: Option<Unlocked>,
 }
@@ -63,7 +63,7 @@ pub(crate) struct Walker {
     root: Option<Found>,
     levels: Vec<Level>,
     depth: usize,
-    /// Set if only what commands can write on this device is of interest.
+    /// This is set if only what commands can write on this device is of interest.
     device: Option<u64>,
     /// Whether to open up a directory that a command has closed.
     unlocks: bool,
@@ -80,7 +80,7 @@ impl Walker {
         }
     }
 
-    /// All of an open directory.
+    /// Walks all of an open directory.
     pub(crate) fn whole(directory: &OwnedFd) -> Result<Self> {
         let root = Found::new(Rc::new(directory.try_clone().bare()?), c".".into(), Vec::new());
         Ok(Self::new(root.bare()?, None))

@@ -50,7 +50,7 @@ fn link(file: &OwnedFd) -> Result<CString> {
     CString::new(format!("/proc/self/fd/{}", file.as_raw_fd())).map_err(|_| Errno::INVAL)
 }
 
-/// With no path, it is the descriptor's own file.
+/// With no path, the result is the descriptor's own file.
 fn open_within(
     scratch: &Path,
     thread: i32,

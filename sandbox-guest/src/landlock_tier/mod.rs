@@ -33,7 +33,7 @@ pub(crate) fn supervise() -> Result<()> {
     process::umask(Mode::WGRP | Mode::WOTH);
     channel::send_now(&Event::Hello(VERSION))?;
     let plan: LandlockPlan = decode(&channel::read_part()?).map_err(bad_frame)?;
-    // Without this, killing everything would mean the host's processes.
+    // Without this range of tags, killing everything would kill the host's processes.
     let top = *tags(plan.sandbox).end();
     monitor::own_only_tags_below(top);
     let scratch = plan.scratch.as_path();

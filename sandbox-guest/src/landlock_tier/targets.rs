@@ -7,8 +7,8 @@ use crate::monitor::{is_ours, own_processes};
 use crate::sys::seccomp::{Answer, Call};
 use crate::sys::signals;
 
-/// Their first argument is a process or a thread, or 0 for the caller. It is in a register, so it
-/// cannot change once we have looked.
+/// The first argument of these calls is a process or a thread, or 0 for the caller. It is in a
+/// register, so it cannot change once we have looked.
 pub(crate) const CALLS: [i64; 9] = [
     libc::SYS_kill,
     libc::SYS_tkill,

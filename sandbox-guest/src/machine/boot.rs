@@ -35,7 +35,7 @@ fn is_connected(port: &File) -> bool {
     poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents() == PollFlags::OUT
 }
 
-/// Their order differs between kernels, so one that needs another is tried again.
+/// The order of the modules differs between kernels, so a module that needs another is tried again.
 fn load_modules() -> Result<()> {
     let mut pending: Vec<_> =
         fs::read_dir(MODULES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();

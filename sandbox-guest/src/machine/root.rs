@@ -18,7 +18,7 @@ use super::boot::wait_for;
 use crate::error::{Context, Result};
 use crate::sys::mount::{Attributes, restrict};
 
-/// Until it is unmounted.
+/// The scratch disk is here until it is unmounted.
 const SCRATCH: &str = "/dev/.scratch";
 
 pub(super) fn enter(machine: &Machine) -> Result<()> {

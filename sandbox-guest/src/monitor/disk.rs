@@ -35,7 +35,7 @@ impl Area {
         Self { directory, since, is_one_mount: false }
     }
 
-    /// In a container, other things are mounted beneath it.
+    /// Stays on one mount, because in a container other things are mounted beneath the directory.
     pub(crate) fn within_its_mount(self) -> Self {
         Self { is_one_mount: true, ..self }
     }
@@ -68,7 +68,7 @@ pub(crate) struct Disk {
     ceiling: u64,
     used: u64,
     free: Vec<u64>,
-    /// By the processes that have ended since the last measurement.
+    /// The bytes written by the processes that have ended since the last measurement.
     written_since: u64,
     written: BTreeMap<u64, u64>,
     next_walk: Instant,
@@ -96,7 +96,7 @@ impl Disk {
         }
     }
 
-    /// For a volume, which does not start empty.
+    /// Monitors a volume, which does not start empty.
     pub(super) fn with_content(area: Area, limit: u64) -> Self {
         let mut disk = Self { counts_nameless: false, ..Self::new(vec![area], limit) };
         disk.measure(&[]);

@@ -39,7 +39,7 @@ pub(crate) struct Sources {
 /// A limit is exceeded, and the command with this tag has the largest share in it.
 pub(crate) struct Breach {
     pub(crate) limit: Limit,
-    /// Absent if no command stands out.
+    /// The tag of the command to blame, unless none stands out.
     pub(crate) tag: Option<u64>,
 }
 
@@ -151,7 +151,7 @@ impl Monitor {
         let threads = self.by_tag(|process| process.threads);
         let counts = match () {
             () if self.sample.len() > self.max_processes => self.by_tag(|_| 1),
-            // Only where the kernel does not cap them.
+            // This case arises only where the kernel does not cap threads.
             () if threads.values().sum::<u64>() > self.max_threads => threads,
             () => return None,
         };

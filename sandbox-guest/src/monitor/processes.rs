@@ -15,7 +15,7 @@ use super::field;
 use crate::files::directory::{names, open_child};
 use crate::sys::{exempt, signals};
 
-/// Set if `/proc` has the host's processes too: ours have the 2^32 tags below this.
+/// This is set if `/proc` has the host's processes too. Ours have the 2^32 tags below it.
 static TOP_TAG: OnceLock<u64> = OnceLock::new();
 
 pub(crate) struct Process {
@@ -23,7 +23,7 @@ pub(crate) struct Process {
     pub(super) tag: u64,
     pub(super) threads: u64,
     pub(super) resident: u64,
-    /// Its own time, and that of the children it has reaped.
+    /// The process's own time, and that of the children it has reaped.
     pub(super) cpu: Duration,
 }
 
@@ -82,7 +82,7 @@ impl Process {
         let number = |index: usize| fields.get(index - 3)?.parse::<u64>().ok();
         let threads = number(20)?;
         if fields.first() == Some(&"Z") {
-            // Only its first thread has ended, if others remain.
+            // If other threads remain, only the process's first thread has ended.
             let thread =
                 numbers_in(&format!("/proc/{pid}/task")).into_iter().find(|&id| id != pid)?;
             let resident =

@@ -142,7 +142,7 @@ fn writes_to_the_host(item: &Item) -> bool {
 struct Workspace {
     tracker: Tracker,
     other_layers: Vec<(PathBuf, Tracker)>,
-    /// Set if writes go straight to a host directory.
+    /// This is set if writes go straight to a host directory.
     on_host: Option<Area>,
 }
 

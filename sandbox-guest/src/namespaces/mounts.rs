@@ -49,7 +49,8 @@ pub(super) fn finish(
     let must_wait = |(_, item): &(usize, &Item)| {
         from_keeper.iter().any(|path| item.path.as_path().starts_with(path))
     };
-    // Until the root is switched, a link leads to the host. Made last, none is ever on our way.
+    // Until the root is switched, a link leads to the host. Links are made last, so that none is
+    // ever on our way.
     let is_link = |(_, item): &(usize, &Item)| matches!(item.node, Node::Symlink(_));
     let (links, others): (Vec<_>, Vec<_>) = items.iter().enumerate().partition(is_link);
     let (late, early): (Vec<_>, Vec<_>) = others.into_iter().partition(must_wait);
@@ -129,7 +130,7 @@ fn processes() -> io::Result<()> {
     let proc = in_root(Path::new("proc"));
     fs::create_dir(&proc)?;
     mount("proc", &proc, "proc", SAFE | MountFlags::NOEXEC, None)?;
-    // It lists the names of the host user's kernel keys.
+    // This file lists the names of the host user's kernel keys.
     match mount_bind("/dev/null", proc.join("keys")) {
         Ok(()) | Err(Errno::NOENT) => Ok(()),
         Err(error) => Err(error.into()),

@@ -83,7 +83,7 @@ impl Connection {
         rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO)).ok();
     }
 
-    /// Once it is over, whether it ended well.
+    /// Whether the connection ended well, once it is over.
     pub(super) fn outcome(&self) -> Option<bool> {
         (self.is_broken || (self.is_closing && self.queue.0.is_empty())).then_some(!self.is_broken)
     }
@@ -148,7 +148,8 @@ impl Connection {
         }
     }
 
-    /// With nothing to wait for, it must leave the set: a hang-up is reported in any case.
+    /// A socket with nothing to wait for must leave the set, because a hang-up is reported in any
+    /// case.
     pub(super) fn register(&mut self, epoll: &OwnedFd, stream: u32) {
         let mut wanted = EventFlags::empty();
         wanted.set(EventFlags::IN, self.can_read());

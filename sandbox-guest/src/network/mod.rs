@@ -41,7 +41,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Only for connections that the host makes.
+    /// This network serves only the connections that the host makes.
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             epoll: epoll::create(CreateFlags::CLOEXEC).bare()?,
@@ -144,7 +144,8 @@ impl Network {
     pub(crate) fn pump(&mut self, outbox: &mut Outbox, buffer: &mut [u8]) {
         let mut space = [MaybeUninit::uninit(); 64];
         let ready = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()));
-        // Each gets one read even if the channel fills up, since `epoll` reports them in one order.
+        // Each socket gets one read even if the channel fills up, since `epoll` always reports them
+        // in one order.
         let share = (4 * buffer.len() / ready.as_ref().map_or(1, |(ready, _)| ready.len().max(4)))
             .min(buffer.len());
         for event in ready.map_or(&[][..], |(ready, _)| ready) {

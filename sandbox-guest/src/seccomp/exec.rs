@@ -61,7 +61,7 @@ impl Execs {
                 outbox.event(CONTROL, &Event::Exec(exec.clone()));
                 self.waiting.insert(exec.id, Waiting { call, exec, since: Instant::now() });
             }
-            // Left to the kernel, it might succeed after all, undecided.
+            // If it were left to the kernel, the call might succeed after all, with no decision.
             Err(error) => listener.answer(call, Answer::Return(Err(error))),
         }
     }

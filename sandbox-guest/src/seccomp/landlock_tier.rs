@@ -11,7 +11,7 @@ use crate::landlock_tier::{attributes, targets};
 use crate::sys::exempt;
 
 const F_SETOWN_EX: u32 = 15;
-/// These name a process to signal, or change a file that is only open for reading.
+/// These requests name a process to signal, or change a file that is only open for reading.
 const OTHER_IOCTLS: [u32; 4] = [0x8901, 0x8902, 0x4008_6602, 0x401c_5820];
 
 /// Programs do without these where the kernel lacks them.
@@ -32,7 +32,7 @@ const ABSENT: &[i64] = &[
     libc::SYS_pidfd_send_signal,
     libc::SYS_ioprio_set,
     SYS_FCHMODAT2,
-    // It would tell of the names in any directory.
+    // inotify would reveal the names in any directory.
     libc::SYS_inotify_init1,
     libc::SYS_inotify_add_watch,
     #[cfg(target_arch = "x86_64")]
@@ -49,7 +49,7 @@ const OWNER_SETTERS: &[i64] = &[
     libc::SYS_lchown,
 ];
 
-/// With the argument that holds their flags.
+/// The calls that open a file, each with the position of the argument that holds its flags.
 const OPEN_CALLS: &[(i64, u32)] = &[
     (libc::SYS_openat, 2),
     #[cfg(target_arch = "x86_64")]

@@ -124,7 +124,7 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
     for &number in REFUSED {
         filter.rule(number, &[], Fail(EPERM));
     }
-    // Its flags are out of a filter's sight. The C library falls back to clone.
+    // A filter cannot see the flags of clone3. The C library falls back to clone.
     filter.rule(libc::SYS_clone3, &[], Fail(ENOSYS));
     for number in [libc::SYS_clone, libc::SYS_unshare] {
         filter.rule(number, &[(AnyBit(0, NAMESPACES as u32), Fail(EPERM))], Allow);

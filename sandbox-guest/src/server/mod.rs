@@ -34,14 +34,14 @@ use crate::sys::signals;
 /// What the isolation hands over.
 pub(crate) struct ServerResources {
     pub(crate) tracker: Tracker,
-    /// For the git directory of a worktree or a submodule, if that is an overlay.
+    /// The tracker of the git directory of a worktree or a submodule, if that is an overlay.
     pub(crate) other_trackers: Vec<(PathBuf, Tracker)>,
     pub(crate) sources: Sources,
     pub(crate) listener: Option<Listener>,
     pub(crate) oom_score: Option<File>,
     pub(crate) watch_execs: bool,
     pub(crate) sealer: Option<Sealer>,
-    /// Set if the isolation has no namespaces.
+    /// The Landlock rules, if the sandbox has no namespaces.
     pub(crate) rules: Option<Rules>,
 }
 
@@ -118,7 +118,7 @@ struct Server {
     commands: Commands,
     senders: BTreeMap<u32, Sender>,
     receivers: BTreeMap<u32, Receiver>,
-    /// For the workspace, and each volume that was copied in.
+    /// The trackers of the workspace, and of each volume that was copied in.
     trackers: BTreeMap<PathBuf, Tracker>,
     listener: Option<Listener>,
     lifetime: Duration,
@@ -133,11 +133,12 @@ struct Server {
     sealer: Option<Sealer>,
     silence_timeout: Option<Duration>,
     last_heard: Instant,
-    /// Set if we change files' attributes for commands, and only in here.
+    /// The only directory in which we change files' attributes on behalf of commands, if we do
+    /// that.
     scratch: Option<PathBuf>,
     turn: usize,
     finished: bool,
-    /// Set once every process has been killed for good. Files can still be read.
+    /// Whether every process has been killed for good. Files can still be read.
     is_stopped: bool,
 }
 

@@ -50,8 +50,9 @@ pub(crate) fn spawn(launch: &Launch<'_>) -> Result<i32> {
     context.error.map_or(Ok(pid), |error| process::reap(pid).and(Err(error)))
 }
 
-/// As [`spawn`], for when `execve` waits for our answer, so that we must not be suspended. The host
-/// has allowed this one already. Calls of other processes that arrive meanwhile are put aside.
+/// Works like [`spawn`], for when `execve` waits for our answer, so that we must not be suspended.
+/// The host has allowed this one already. Calls of other processes that arrive meanwhile are put
+/// aside.
 pub(crate) fn spawn_watched(
     launch: &Launch<'_>,
     listener: &Listener,

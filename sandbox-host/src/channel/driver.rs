@@ -55,7 +55,8 @@ impl Driver {
             .await
             {
                 Err(_) if self.channel.state().life != life => {}
-                // With no process left, its files may be read for as long as the caller likes.
+                // Once no process is left, the sandbox's files may be read for as long as the
+                // caller likes.
                 Err(_) if self.channel.state().stopped.is_some() => {
                     break poll_fn(|context| self.poll(context)).await;
                 }

@@ -10,19 +10,20 @@ use tokio::task::AbortHandle;
 
 use super::{Channel, Closed};
 
-/// Each has a thread waiting in the sandbox, so an honest guest stays far below this.
+/// Each request has a thread waiting in the sandbox, so an honest guest stays far below this limit.
 const MOST_WAITING: usize = 20_000;
 /// Less than a pipe takes at once.
 const LONGEST_LINE: usize = 3000;
 
 #[derive(Default)]
 pub(super) struct Execs {
-    /// By stream. They outlast it, for the processes that a command leaves behind.
+    /// The lineage of each stream. It outlasts the stream, for the processes that a command leaves
+    /// behind.
     pub(super) lineages: HashMap<u32, Lineage>,
     waiting: HashMap<u64, PendingDecision>,
 }
 
-/// Dropping it withdraws the question from the approver.
+/// Dropping this value withdraws the question from the approver.
 struct PendingDecision(AbortHandle);
 
 impl Drop for PendingDecision {

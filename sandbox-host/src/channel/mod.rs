@@ -127,7 +127,7 @@ impl Channel {
         Stream::open(self, request, purpose, None)
     }
 
-    /// As [`open`](Self::open), for a command whose programs are to be decided on.
+    /// Works like [`open`](Self::open), for a command whose programs are to be decided on.
     pub(crate) fn open_watched(
         self: &Arc<Self>,
         request: &Request,

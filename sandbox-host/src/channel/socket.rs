@@ -28,7 +28,7 @@ pub(crate) struct Socket {
 pub(crate) struct Peer(Arc<SocketState>);
 
 struct SocketState {
-    /// Dropping it resets a connection that has not been closed.
+    /// Dropping the stream resets a connection that has not been closed.
     stream: Stream,
     is_shut_down: AtomicBool,
 }
@@ -83,7 +83,7 @@ impl AsyncWrite for Socket {
         )
     }
 
-    /// One frame for all of them, since TLS hands over many small records.
+    /// Sends all the slices in one frame, since TLS hands over many small records.
     fn poll_write_vectored(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,

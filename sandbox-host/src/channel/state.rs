@@ -60,7 +60,7 @@ pub(crate) enum Stopped {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
-    /// As the guest last reported it.
+    /// The usage as the guest last reported it.
     pub(crate) usage: wire::Usage,
     pub(crate) commands: u64,
     pub(crate) bytes_in: u64,

@@ -14,7 +14,7 @@ use super::{Channel, Purpose};
 pub(crate) enum Incoming {
     Content(Bytes),
     Stderr(Bytes),
-    /// Its path has been checked.
+    /// An entry whose path has been checked.
     Entry(Entry),
     Event(Event),
 }
@@ -93,7 +93,7 @@ impl Stream {
         }
     }
 
-    /// For reading it by polling instead.
+    /// Hands over the stream's queue, for a caller that reads it by polling.
     pub(super) fn take_inbox(&mut self) -> mpsc::UnboundedReceiver<Item> {
         std::mem::replace(&mut self.inbox, mpsc::unbounded_channel().1)
     }

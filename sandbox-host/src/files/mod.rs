@@ -75,7 +75,7 @@ impl GuestFiles {
         }
     }
 
-    /// For a volume, which may be larger than the sandbox's own disk.
+    /// Allows for a volume, which may be larger than the sandbox's own disk.
     pub(crate) fn with_room_for(self, bytes: u64) -> Self {
         Self { largest_transfer: self.largest_transfer.max(bytes.saturating_mul(2)), ..self }
     }
@@ -196,7 +196,7 @@ async fn receive(
     }
 }
 
-/// As `Path::join`, but the root's own entry adds no slash.
+/// Works like `Path::join`, but the root's own entry adds no slash.
 fn join(root: &Path, entry: &Entry) -> PathBuf {
     root.components().chain(entry.path.as_path().components()).collect()
 }

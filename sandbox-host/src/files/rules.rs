@@ -44,7 +44,7 @@ impl GuestFiles {
         Ok(())
     }
 
-    /// For files that are sent by name, which may pass through links that exist already.
+    /// Checks files that are sent by name, which may pass through links that exist already.
     pub(super) async fn check_arrivals(&self, root: &Path, host: &Path) -> Result<()> {
         if !self.gate.has_policy() {
             return Ok(());

@@ -45,7 +45,8 @@ pub(super) fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
     Ok(root.join(resolved))
 }
 
-/// As [`resolve`], but the last name stands for itself. Absent if there is no such name.
+/// Works like [`resolve`], but the last name stands for itself. Returns `None` if there is no such
+/// name.
 fn locate(root: &Path, path: &Path) -> io::Result<Option<PathBuf>> {
     path.parent()
         .zip(path.file_name())

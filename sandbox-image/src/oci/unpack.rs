@@ -17,7 +17,7 @@ const MOST_LAYERS: usize = 256;
 pub struct Unpacked {
     /// The directory that holds its files.
     pub root: PathBuf,
-    /// Its variables, each as `NAME=value`.
+    /// The image's variables, each as `NAME=value`.
     pub env: Vec<String>,
 }
 

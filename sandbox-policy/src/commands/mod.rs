@@ -54,7 +54,7 @@ impl CommandRule {
                 value: value.or_else(|| rest.next_if(takes_next).cloned()),
             });
         }
-        // So that "git push *" means the same as "git push".
+        // Final stars are dropped, so that "git push *" means the same as "git push".
         while words.pop_if(|word| word == "*").is_some() {}
         let weight = |word: &String| if word.contains('*') { 1 } else { 2 };
         let specificity =
@@ -142,7 +142,7 @@ impl CommandRules {
         let dialect = Dialect::of(name);
         let depth = programs.iter().map(|program| program.depth).max()?;
         let Some(readings) = readings(args, dialect, depth) else {
-            // Too ambiguous to list the readings, so any rule may apply.
+            // The arguments are too ambiguous to list their readings, so any rule may apply.
             let rules = programs.iter().flat_map(|program| {
                 program.by_first_word.values().flatten().chain(&program.others)
             });

@@ -79,7 +79,8 @@ impl Flag {
             .is_none_or(|pattern| value.is_some_and(|value| word_matches(pattern, value)))
     }
 
-    /// For rules that restrict: it appears anywhere, even among combined letters such as `-rf`.
+    /// Whether the option appears anywhere, even among combined letters such as `-rf`. Rules that
+    /// restrict use this.
     pub(super) fn may_be_in(&self, args: &[Cow<'_, str>], dialect: &Dialect) -> bool {
         let is_letters = |flag: &str| {
             !dialect.has_long_short_flags && flag.starts_with('-') && !flag.starts_with("--")
@@ -100,7 +101,8 @@ impl Flag {
             || (self.value.is_none() && is_combined())
     }
 
-    /// For rules that allow: it is there however the rest is read, and never with another value.
+    /// Whether the option is there however the rest is read, and never with another value. Rules
+    /// that allow use this.
     pub(super) fn surely_in(&self, args: &[Cow<'_, str>], dialect: &Dialect) -> bool {
         let end = args.iter().position(|argument| argument == "--").unwrap_or(args.len());
         let is_sure = |at: usize| {

@@ -25,7 +25,8 @@ impl Readings {
         Self([as_sent, resolved, lenient(&once), lenient(&decode(&once))])
     }
 
-    /// As a pattern: `*` is any text within a segment, and `**` any number of segments.
+    /// Matches this as a pattern, in which `*` is any text within a segment, and `**` any number of
+    /// segments.
     pub(super) fn matches(&self, path: &Self, reading: usize, ignores_case: bool) -> bool {
         let segments = &path.0[reading];
         // Whether the pattern so far can match that many segments.

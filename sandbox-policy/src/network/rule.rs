@@ -30,7 +30,7 @@ pub(crate) struct NetworkRule {
     pub(super) unset_service: Option<String>,
     hosts: Option<HostPattern>,
     methods: Vec<String>,
-    /// With how many of its characters are literal.
+    /// The path's pattern, and how many of its characters are literal.
     path: Option<(Readings, usize)>,
     operation: Option<String>,
 }
@@ -200,7 +200,7 @@ impl NetworkRule {
             .is_none_or(|(own, _)| !text.is_empty() && own.matches(path, reading, self.restricts()))
     }
 
-    /// In host, path, method and operation.
+    /// How narrow the rule is in its host, path, method and operation.
     pub(super) fn narrowness(&self) -> [usize; 4] {
         [
             self.hosts.as_ref().map_or(0, HostPattern::specificity),

@@ -22,7 +22,7 @@ fn one() -> u32 {
     1
 }
 
-/// Relative to the workspace, if it is in there.
+/// Shows a path relative to the workspace, if it is in there.
 fn show(sandbox: &dyn Sandbox, path: &Path) -> String {
     printable(path.strip_prefix(sandbox.workspace()).unwrap_or(path))
 }

@@ -73,7 +73,8 @@ fn tool(definition: &Definition) -> Tool {
         .with_annotations(ToolAnnotations::new().read_only(definition.is_read_only()))
 }
 
-/// Never ends. A client that hears of progress does not give up on a long call.
+/// Reports progress, and never returns. A client that hears of progress does not give up on a long
+/// call.
 async fn report_progress(context: &RequestContext<RoleServer>) {
     let Some(token) = context.meta.get_progress_token() else {
         return std::future::pending().await;

@@ -22,7 +22,7 @@ pub(crate) enum Fingerprint {
 }
 
 impl Fingerprint {
-    /// Nothing if the path does not exist.
+    /// Returns `None` if the path does not exist.
     pub(super) fn read(directory: &HostDir, path: &Path, job: &Job) -> io::Result<Option<Self>> {
         Ok(Self::read_with_status(directory, path, job)?.map(|(fingerprint, _)| fingerprint))
     }

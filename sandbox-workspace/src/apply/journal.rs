@@ -61,7 +61,8 @@ impl ApplyRecord {
     }
 }
 
-/// Dropping it removes nothing, since its files are what a recovery goes by.
+/// The journal of one apply. Dropping it removes nothing, since its files are what a recovery goes
+/// by.
 pub(super) struct Journal {
     place: PathBuf,
     pub(super) target: Target,
@@ -70,7 +71,7 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    /// Also makes the staging directory.
+    /// Begins the journal, and also makes the staging directory.
     pub(super) fn begin(
         directory: &HostDir,
         target: &Path,
@@ -99,7 +100,7 @@ impl Journal {
         Ok(Self { place: place.keep(), target: described, _lock: lock })
     }
 
-    /// Nothing if its apply is still running, or has not begun or has just ended.
+    /// Returns `None` if its apply is still running, or has not begun or has just ended.
     pub(super) fn open_abandoned(place: &Path) -> io::Result<Option<Self>> {
         let lock = match File::open(place) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -202,7 +203,8 @@ impl Journal {
         Err(self.report_stranded(directory, root, &stranded))
     }
 
-    /// As [`roll_back`](Self::roll_back), and the saved work gets what is taken out of the directory.
+    /// Works like [`roll_back`](Self::roll_back), and the saved work gets what is taken out of the
+    /// directory.
     pub(super) fn undo(self, directory: &HostDir, root: &Path, record: &ApplyRecord) -> Result<()> {
         let stranded = self.take_back(directory, root, &record.steps)?;
         if !stranded.is_empty() {

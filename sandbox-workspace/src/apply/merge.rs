@@ -7,7 +7,7 @@ pub(super) const LARGEST_MERGED: u64 = 16 << 20;
 /// The merge takes time in the square of this, and cannot be interrupted.
 const MOST_CHANGED_LINES: u64 = 20_000;
 
-/// Nothing if the edits overlap, or the file is not text.
+/// Returns `None` if the edits overlap, or the file is not text.
 pub(super) fn merge(base: &[u8], host: &[u8], sandbox: &[u8]) -> Option<Vec<u8>> {
     if host == base || host == sandbox {
         return Some(sandbox.to_vec());

@@ -41,7 +41,7 @@ pub(crate) struct Request<'a> {
     pub(crate) changeset: &'a Changeset,
     pub(crate) chosen: Vec<&'a Difference>,
     pub(crate) options: &'a ApplyOptions,
-    /// With links resolved.
+    /// The target directory, with links resolved.
     pub(crate) target: &'a Path,
     /// Whether the target is the directory that the sandbox started on.
     pub(crate) is_original: bool,
@@ -53,7 +53,8 @@ pub(crate) struct Request<'a> {
 }
 
 pub(crate) enum Outcome {
-    /// With the work trees of the repositories that got all of their files.
+    /// The work was applied. The paths are the work trees of the repositories that got all of their
+    /// files.
     Applied(Applied, Vec<PathBuf>),
     /// Nothing was changed.
     Conflict(Vec<PathBuf>),

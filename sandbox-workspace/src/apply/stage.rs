@@ -93,7 +93,8 @@ impl Stager<'_> {
                 self.phases
                     .removing
                     .push(step(Action::RemoveDirectory { mode: mode | OPEN, is_required }));
-                // It stays if it still holds hidden or withheld files, or new ones of the user's.
+                // The directory stays if it still holds hidden or withheld files, or new ones of
+                // the user's.
                 self.phases.closing.extend(set_mode(mode | OPEN, mode).filter(|_| !is_required));
             }
             (Some((current, _)), None | Some(Node::Directory { .. })) => {

@@ -24,7 +24,7 @@ pub(crate) struct Step {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Action {
-    /// For a directory. The bits above the permissions stay.
+    /// Sets a directory's mode. The bits above the permissions stay.
     SetMode {
         from: u32,
         to: u32,
@@ -211,7 +211,7 @@ fn make_directory(
         // A user who is not in that group cannot give it the directory, and keeps it.
         directory.set_owner(path, owner).ok();
     }
-    // Set apart from the making, so that the umask does not apply.
+    // The mode is set after the directory is made, so that the umask does not apply.
     change_mode(directory, path, 0o700, mode)
 }
 

@@ -23,7 +23,7 @@ const MOST_NAMED: usize = 10;
 
 pub(crate) struct Undo<'a> {
     pub(crate) work: &'a WorkDirectory,
-    /// With links resolved.
+    /// The target directory, with links resolved.
     pub(crate) target: &'a Path,
     pub(crate) is_original: bool,
     pub(crate) options: &'a ApplyOptions,

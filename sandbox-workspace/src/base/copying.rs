@@ -30,7 +30,7 @@ const HEAD_START: Duration = Duration::from_millis(100);
 const FIRST_FILES: usize = 64;
 const FIRST_BYTES: u64 = 1 << 20;
 
-/// Dropping it stops the thread.
+/// Dropping this value stops the thread.
 #[derive(Debug)]
 pub(crate) struct Copying {
     stop: WorkProgress,
@@ -149,7 +149,7 @@ impl Copier<'_> {
         contents.iter().any(|content| String::from_utf8_lossy(content).contains("filter"))
     }
 
-    /// Nothing if git has the file's content.
+    /// Returns `None` if git has the file's content.
     fn look_at(
         &mut self,
         path: PathBuf,

@@ -13,7 +13,7 @@ pub(crate) struct EnclosingRepository {
 }
 
 impl EnclosingRepository {
-    /// Nothing if the directory is in no repository, or is the top of one.
+    /// Returns `None` if the directory is in no repository, or is the top of one.
     pub(crate) fn find(root: &Path) -> Option<Self> {
         let git_directory_in = |directory: &Path| {
             let dot_git = directory.join(".git");

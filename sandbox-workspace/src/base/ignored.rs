@@ -128,7 +128,8 @@ fn compile(content: &[u8]) -> Option<Gitignore> {
 }
 
 impl Enclosing {
-    /// Nothing if the repository ignores the whole workspace, as one of dotfiles in the home may.
+    /// Returns `None` if the repository ignores the whole workspace, as one of dotfiles in the home
+    /// may.
     fn new(repository: EnclosingRepository) -> Option<Self> {
         let mut files: Vec<(&Path, PathBuf)> = Vec::new();
         for directory in repository.prefix.ancestors().skip(1) {

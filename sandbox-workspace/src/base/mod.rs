@@ -39,7 +39,7 @@ pub(crate) struct Bases<'a> {
     pub(crate) workspace: &'a HostWorkspace,
     originals: &'a Originals,
     job: &'a Job,
-    /// By work tree. Each index is read when it is first needed.
+    /// The tracked files of each work tree. Each index is read when it is first needed.
     tracked: HashMap<&'a Path, Tracked>,
 }
 
@@ -82,7 +82,7 @@ impl<'a> Bases<'a> {
         Ok(from_git.unwrap_or(Node::Unknown { is_link: listed.file_type == FileType::Symlink }))
     }
 
-    /// Nothing if the host has changed the file, or it cannot be read.
+    /// Returns `None` if the host has changed the file, or it cannot be read.
     fn copy_from_host(
         &self,
         path: &Path,
@@ -166,7 +166,7 @@ impl<'a> Bases<'a> {
 
     /// The innermost repository whose work tree holds the path.
     pub(crate) fn repository_of(&self, path: &Path) -> Option<&'a Repository> {
-        // They are sorted by depth.
+        // The repositories are sorted by depth.
         let mut repositories = self.workspace.repositories.iter().rev();
         repositories.find(|repository| parent_of(path).starts_with(&repository.work_tree))
     }

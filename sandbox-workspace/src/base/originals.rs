@@ -127,7 +127,7 @@ impl Originals {
             && !notes.copied.contains_key(path)
     }
 
-    /// Nothing if there is no copy, or a power cut has damaged it.
+    /// Returns `None` if there is no copy, or a power cut has damaged it.
     pub(super) fn copy_into(
         &self,
         path: &Path,

@@ -21,7 +21,7 @@ impl Candidate {
     }
 }
 
-/// Sorted so that parents come first.
+/// The paths that may have changed, sorted so that parents come first.
 pub(crate) type Candidates = BTreeMap<PathBuf, Candidate>;
 
 /// `added` are paths that an earlier apply added. They are in no listing of the start, and leave no

@@ -21,7 +21,7 @@ use crate::git::state::{RepositoryChange, State};
 pub(crate) struct Changeset {
     pub(crate) manifest: Manifest,
     pub(crate) content: Content,
-    /// For a live sandbox: what it has in each of the manifest's repositories.
+    /// What a live sandbox has in each of the manifest's repositories.
     pub(crate) states: Vec<Arc<State>>,
     /// Names the spool, if that is in saved work.
     pub(crate) spool_number: Option<u64>,
@@ -30,7 +30,7 @@ pub(crate) struct Changeset {
 /// All of a changeset but the content of its files.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Manifest {
-    /// Sorted by path, so parents come first.
+    /// The differences are sorted by path, so parents come first.
     pub(crate) differences: Vec<Difference>,
     pub(crate) repositories: Vec<RepositoryChange>,
     pub(crate) notes: Vec<String>,

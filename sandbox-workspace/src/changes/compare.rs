@@ -251,7 +251,7 @@ impl Comparison<'_> {
         Ok(true)
     }
 
-    /// For an index that is applied as a plain file. Returns whether it stages anything else.
+    /// Settles an index that is applied as a plain file. Returns whether it stages anything else.
     fn settle_index(&self, difference: &mut Difference) -> io::Result<bool> {
         let Difference { path, old, new, .. } = difference;
         let read = |blob: Blob| -> io::Result<Vec<u8>> {

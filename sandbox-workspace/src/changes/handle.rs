@@ -28,9 +28,9 @@ pub(crate) struct ChangesHandle {
     /// Whether these are the changes that `work` holds, and not a live sandbox's at some moment.
     pub(crate) is_saved_work: bool,
     pub(crate) progress: WorkProgress,
-    /// For as long as the sandbox lives, it must learn what has been applied.
+    /// For as long as the sandbox lives, its collector must learn what has been applied.
     pub(crate) live: Weak<Mutex<CollectorState>>,
-    /// Set if the sandbox has written the host's directory itself.
+    /// The host's directory, if the sandbox has written to it directly.
     pub(crate) direct: Option<Arc<HostWorkspace>>,
 }
 
@@ -116,7 +116,7 @@ impl ChangesHandle {
         Ok(applied)
     }
 
-    /// So that a conflict loses nothing.
+    /// Saves the changes as a patch, so that a conflict loses nothing.
     fn rescue(&self, options: &ApplyOptions, job: &Job) -> io::Result<PathBuf> {
         if let Some(work) = &self.work {
             let file = work.path().join("conflict.patch");

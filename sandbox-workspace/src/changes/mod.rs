@@ -34,22 +34,22 @@ use crate::{HostDir, HostWorkspace, SandboxFiles};
 /// How much to find out.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Detail {
-    /// Only as much content as it takes to tell whether a file changed.
+    /// Fetch only as much content as it takes to tell whether a file changed.
     Names,
-    /// All that a patch or an apply needs.
+    /// Fetch all that a patch or an apply needs.
     Content,
 }
 
 /// How a sandbox's writes relate to the host's directory.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum WriteMode {
-    /// They reach it only by an apply.
+    /// Writes reach the directory only by an apply.
     Isolated,
-    /// There are none.
+    /// The sandbox cannot write.
     ReadOnly,
-    /// They are in it already, so changes can only be listed.
+    /// Writes are in the directory already, so changes can only be listed.
     Direct,
-    /// They are carried back as they are made, and whoever writes last wins.
+    /// Writes are carried back as they are made, and whoever writes last wins.
     Mirrored,
     /// The files are written directly, and only the commits in a linked repository are carried back.
     CommitsOnly,
@@ -91,7 +91,7 @@ pub struct Collector {
     pub(crate) state: Arc<Mutex<CollectorState>>,
     /// Where applies keep their journals and what they displace, if the work is saved.
     pub(crate) work: Option<WorkDirectory>,
-    /// Set if the files are those of a saved layer, whose content can stay where it is.
+    /// The saved layer that the files are in, if any. Their content can then stay where it is.
     pub(crate) layer: Option<Arc<HostDir>>,
     copying: Option<Arc<Copying>>,
 }
@@ -153,7 +153,7 @@ impl Collector {
         .await
     }
 
-    /// Only the list of the changes.
+    /// Lists the changes, without their content.
     pub async fn changed_files(&self) -> Result<Vec<Change>> {
         let collector = self.clone();
         let list = move |job: &Job| Ok(collector.collect(Detail::Names, job)?.list());

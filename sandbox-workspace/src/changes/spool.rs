@@ -24,15 +24,15 @@ pub(crate) type Digest = [u8; 32];
 pub(crate) struct Blob {
     pub(crate) place: Place,
     pub(crate) length: u64,
-    /// Absent if nobody has had to read the content yet.
+    /// This is `None` if nobody has had to read the content yet.
     pub(crate) digest: Option<Digest>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Place {
-    /// At this offset of the spool.
+    /// The content is at this offset of the spool.
     Spool(u64),
-    /// In the saved layer, under the file's own path.
+    /// The content is in the saved layer, under the file's own path.
     Layer,
     /// Still in the sandbox.
     Unfetched,
@@ -44,7 +44,7 @@ impl Blob {
     }
 }
 
-/// It only grows, so that a blob stays valid for as long as the spool lives.
+/// A spool only grows, so that a blob stays valid for as long as the spool lives.
 #[derive(Debug)]
 pub(crate) struct Spool {
     /// Where to make the file, if it has no name and has not been needed yet.

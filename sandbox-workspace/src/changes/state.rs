@@ -27,16 +27,16 @@ pub(crate) struct CollectorState {
     pub(crate) bases: HashMap<PathBuf, Node>,
     /// What the sandbox had at each path when that was last applied, which then counts as its base.
     pub(crate) applied: BTreeMap<PathBuf, Option<Node>>,
-    /// By work tree.
+    /// The cache of each work tree.
     pub(crate) exports: HashMap<PathBuf, ExportCache>,
-    /// For a mirror: the listing that was last carried back, and the one that is about to be.
+    /// The listing that a mirror last carried back, and the one that it is about to.
     seen: BTreeMap<PathBuf, Option<Entry>>,
     about_to_be_seen: BTreeMap<PathBuf, Option<Entry>>,
 }
 
 enum SpoolHome {
     Temporary(PathBuf),
-    /// In saved work, with this number in its name.
+    /// The spool is in saved work, with this number in its name.
     Saved(WorkDirectory, u64),
 }
 

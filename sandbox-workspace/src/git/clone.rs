@@ -65,7 +65,7 @@ async fn run(source: &GitSource, directory: &Path, args: &[&str]) -> Result<Resu
         git.env("COFFERDAM_USER", user.expose_secret())
             .env("COFFERDAM_PASSWORD", password.expose_secret());
     }
-    // Set if we were started by one of git's hooks.
+    // These variables are set if we were started by one of git's hooks.
     for name in
         ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"]
     {

@@ -73,7 +73,7 @@ impl Git {
         Ok(output.trim_end_matches('\n').into())
     }
 
-    /// For a question that git answers with status 1 and no complaint when the answer is "none".
+    /// Asks a question to which git answers "none" with status 1 and no message.
     pub(crate) fn optional_text(&self, args: &[&str]) -> io::Result<Option<String>> {
         let mut output = Vec::new();
         let ended = self.run(args, io::empty(), |stdout| stdout.read_to_end(&mut output))?;
@@ -85,7 +85,7 @@ impl Git {
         Ok(Some(output.trim_end_matches('\n').into()))
     }
 
-    /// For a listing that must be whole. git only warns about what it leaves out.
+    /// Runs a listing that must be whole. git only warns about what it leaves out.
     pub(crate) fn whole_listing(&self, args: &[&str]) -> io::Result<String> {
         let mut output = String::new();
         let ended = self.run(args, io::empty(), |stdout| stdout.read_to_string(&mut output))?;

@@ -64,7 +64,7 @@ fn rewrite(content: &[u8], replace: impl Fn(&Statement<'_>) -> Option<Vec<u8>>) 
     out
 }
 
-/// Nothing if there were none.
+/// Returns `None` if the file has no credentials.
 pub(crate) fn without_credentials(content: &[u8]) -> Option<Vec<u8>> {
     let is_secret = |statement: &Statement<'_>| {
         let setting = statement.text[statement.start..].to_ascii_lowercase();

@@ -40,7 +40,7 @@ impl ExportCache {
         self.last = None;
     }
 
-    /// For when the spool that holds the pack is replaced.
+    /// Call this when the spool that holds the pack is replaced.
     pub(crate) fn forget_pack(&mut self) {
         self.last = None;
     }
@@ -85,7 +85,7 @@ pub(crate) struct Export<'a> {
     pub(crate) candidates: &'a Candidates,
     pub(crate) start_index: Option<Vec<u8>>,
     pub(crate) is_contested: bool,
-    /// Set if the host has the commits already, so that they are only described.
+    /// Whether the host has the commits already, so that they are only described.
     pub(crate) is_direct: bool,
     /// The most bytes of objects to take.
     pub(crate) budget: u64,
@@ -242,7 +242,8 @@ impl Export<'_> {
         })
     }
 
-    /// Absent if the host's repository cannot be read now, which only makes the result larger.
+    /// Returns `None` if the host's repository cannot be read now, which only makes the result
+    /// larger.
     fn host_state(&self) -> Option<State> {
         State::read(&self.host_git()?).ok()
     }

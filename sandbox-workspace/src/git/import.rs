@@ -33,7 +33,7 @@ pub(crate) struct Import<'a> {
 }
 
 impl<'a> Import<'a> {
-    /// Nothing if the directory has no repository, and no commit is lost by that.
+    /// Returns `None` if the directory has no repository, and no commit is lost by that.
     pub(crate) fn open(
         root: &Path,
         directory: &HostDir,
@@ -78,7 +78,7 @@ impl<'a> Import<'a> {
                 .any(|update| host.staged(&update.path) != update.after.as_ref()))
     }
 
-    /// For an undo: whether the user has committed on top of what was applied.
+    /// Whether the user has committed on top of what was applied, which an undo must know.
     pub(crate) fn is_built_upon(&self) -> io::Result<bool> {
         let host = State::read(&self.repository.git)?;
         let applied = &self.change.head_before.commit;
@@ -260,7 +260,8 @@ impl<'a> Import<'a> {
             return Ok(());
         };
         if update.touches_hidden {
-            // Not a branch, so that nobody checks it out over the hidden file by mistake.
+            // This ref is not a branch, so that nobody checks it out over the hidden file by
+            // mistake.
             let aside =
                 format!("refs/cofferdam/{}/withheld/{}", self.work_id, unqualified(&update.name));
             let aside = self.give_name(&aside, after)?;

@@ -37,7 +37,7 @@ pub(crate) struct IndexEntry<'a> {
     pub(crate) path: &'a Path,
     /// Where its flags are in the index.
     flags_at: usize,
-    /// All before the path.
+    /// The entry's bytes before its path.
     fixed: &'a [u8],
     id_length: usize,
 }

@@ -22,7 +22,7 @@ pub(crate) type RefFiles = BTreeMap<StoredPath, Vec<u8>>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Repository {
-    /// Relative to the workspace.
+    /// The path, relative to the workspace.
     #[serde(with = "crate::format::path")]
     pub(crate) work_tree: PathBuf,
     /// Whether its git directory is in the linked tree, and not in the workspace.
@@ -73,7 +73,7 @@ pub(crate) fn find_all(
 }
 
 impl Repository {
-    /// Nothing if this `.git` leads to no repository that the sandbox can see.
+    /// Returns `None` if this `.git` leads to no repository that the sandbox can see.
     fn locate(workspace: &HostWorkspace, dot_git: &Path) -> Option<Self> {
         let absolute = workspace.root().join(dot_git);
         let git_directory = link::git_directory_of(&absolute).unwrap_or(absolute);
@@ -108,7 +108,7 @@ impl Repository {
         })
     }
 
-    /// Relative to the tree that holds it.
+    /// The git directory, relative to the tree that holds it.
     pub(crate) fn git_directory(&self) -> PathBuf {
         join(&self.common, &self.own)
     }
@@ -162,7 +162,7 @@ impl Repository {
         let file = self.held_index.as_ref()?;
         let length = file.metadata().ok()?.len().min(index::LARGEST);
         let mut content = vec![0; length as usize];
-        // At an offset, because several threads share the file.
+        // Read at an offset, because several threads share the file.
         file.read_exact_at(&mut content, 0).ok()?;
         Some(content)
     }

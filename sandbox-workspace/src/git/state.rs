@@ -20,9 +20,9 @@ pub(crate) const DETACHED: &str = "HEAD";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Head {
-    /// Absent if it is detached.
+    /// The branch is `None` if HEAD is detached.
     pub(crate) branch: Option<String>,
-    /// Absent if its branch has no commit yet.
+    /// The commit is `None` if the branch has none yet.
     pub(crate) commit: Option<String>,
 }
 
@@ -100,7 +100,7 @@ fn parse_staged(line: &[u8]) -> Option<(&Path, Option<Staged>)> {
 /// All that a sandbox has done to one repository.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct RepositoryChange {
-    /// Relative to the workspace.
+    /// The path, relative to the workspace.
     #[serde(with = "crate::format::path")]
     pub(crate) work_tree: PathBuf,
     pub(crate) is_sha256: bool,
@@ -110,8 +110,8 @@ pub(crate) struct RepositoryChange {
     pub(crate) head_after: Head,
     /// Whether moving `HEAD` would change what git has for a hidden file.
     pub(crate) is_head_withheld: bool,
-    /// Set if the sandbox came from a snapshot of refs that the user had moved too, so that what it
-    /// started from is not known.
+    /// Whether the sandbox came from a snapshot of refs that the user had moved too, so that what
+    /// it started from is not known.
     pub(crate) is_contested: bool,
     pub(crate) refs: Vec<RefUpdate>,
     pub(crate) index: Vec<IndexUpdate>,
@@ -126,14 +126,14 @@ pub(crate) struct RefUpdate {
     pub(crate) after: Option<String>,
     /// The id and the subject of each new commit.
     pub(crate) commits: Vec<(String, String)>,
-    /// Relative to the workspace.
+    /// The paths are relative to the workspace.
     pub(crate) paths: Vec<StoredPath>,
     pub(crate) touches_hidden: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct IndexUpdate {
-    /// Relative to the work tree.
+    /// The path, relative to the work tree.
     #[serde(with = "crate::format::path")]
     pub(crate) path: PathBuf,
     pub(crate) before: Option<Staged>,

@@ -29,8 +29,8 @@ pub(super) struct TargetRepository {
 }
 
 impl TargetRepository {
-    /// Nothing if the directory has no repository where the change expects one. `is_original` says
-    /// whether it is the directory that the sandbox started on.
+    /// Returns `None` if the directory has no repository where the change expects one.
+    /// `is_original` says whether it is the directory that the sandbox started on.
     pub(super) fn find(
         root: &Path,
         directory: &HostDir,

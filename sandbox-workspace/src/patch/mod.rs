@@ -235,7 +235,7 @@ impl<'a, W: Write> Patch<'a, W> {
         })
     }
 
-    /// Nothing if it is binary or too large.
+    /// Returns `None` if the file is binary or too large.
     fn text(&self, side: Option<Side<'a>>) -> io::Result<Option<Vec<u8>>> {
         let length = side.map_or(0, |side| side.length);
         if length > LARGEST_TEXT {

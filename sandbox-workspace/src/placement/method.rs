@@ -15,7 +15,8 @@ pub enum Method {
     ReadOnlyBind,
     /// The backend provides an empty, writable directory, and the host fills it.
     Copy,
-    /// As [`Copy`](Self::Copy), and its changes are applied to the host's directory after each command.
+    /// Works like [`Copy`](Self::Copy), and its changes are applied to the host's directory after
+    /// each command.
     Mirror,
     /// The host fills a directory that the backend then makes read-only.
     ReadOnlyCopy,
@@ -52,12 +53,12 @@ pub(super) enum Writes {
 /// Whether a backend can do something for one sandbox.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Ability {
-    /// It can.
+    /// The backend can do it.
     Yes,
-    /// It never can, or the caller has chosen otherwise.
+    /// The backend never can, or the caller has chosen otherwise.
     #[default]
     No,
-    /// It usually can, but not here. The user is told the reason.
+    /// The backend usually can, but not here. The user is told the reason.
     Blocked(String),
 }
 

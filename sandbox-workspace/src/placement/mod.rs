@@ -24,9 +24,9 @@ pub struct Placed {
     pub purpose: Purpose,
     /// How it gets inside.
     pub method: Method,
-    /// Its path on the host, which is empty for [`Method::Empty`].
+    /// The path on the host, which is empty for [`Method::Empty`].
     pub source: PathBuf,
-    /// Its path inside.
+    /// The path inside.
     pub target: PathBuf,
 }
 

@@ -58,7 +58,7 @@ impl WorkDirectory {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)
     }
 
-    /// Held while the work is sealed, pruned or removed.
+    /// This lock is held while the work is sealed, pruned or removed.
     pub(super) fn lock(&self) -> io::Result<File> {
         let directory = File::open(&self.path)?;
         // Where a file system cannot lock a directory, two such steps at once are rare enough.
@@ -219,7 +219,7 @@ impl WorkDirectory {
     }
 
     pub(super) fn remove(&self) -> io::Result<()> {
-        // Without its record, what is left of it is never read.
+        // Once the record is gone, what is left of the work is never read.
         self.remove_part(RECORD_FILE)?;
         match remove_tree(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

@@ -21,7 +21,7 @@ const READ_BUFFER: usize = 128 << 10;
 
 pub(crate) struct Layer {
     pub(crate) directory: Arc<HostDir>,
-    /// Set if it is a whole copy, and not an overlay's upper layer.
+    /// This is set if the layer is a whole copy, and not an overlay's upper layer.
     copy: Option<FreshCopy>,
     /// The modes that files had before we opened them up.
     closed_modes: Mutex<HashMap<PathBuf, u32>>,
@@ -107,7 +107,7 @@ impl Layer {
                         EntryKind::WrittenFile { inode: status.inode, allocated: status.allocated }
                     }
                     FileType::Symlink => EntryKind::Symlink(parent.read_link(name.as_ref())?),
-                    // That is the overlay's mark for "not here".
+                    // A character device is the overlay's mark for a removed path.
                     _ if status.is_character_device => EntryKind::Removed,
                     _ => EntryKind::Special,
                 };

@@ -22,7 +22,7 @@ pub(crate) struct Record {
     /// A clone that the sandbox started on, which is removed once the work is sealed.
     pub(crate) clone: Option<StoredPath>,
     pub(crate) disk_limit: u64,
-    /// Empty if the work is saved by checkpoints.
+    /// The list is empty if the work is saved by checkpoints.
     pub(crate) layers: Vec<LayerPlan>,
 }
 
@@ -48,7 +48,7 @@ pub enum LayerKind {
 }
 
 impl LayerPlan {
-    /// Its name in the directory of the saved work.
+    /// The layer's name in the directory of the saved work.
     pub(crate) fn name(&self) -> &'static str {
         if self.is_linked_git { "git-layer" } else { "layer" }
     }
@@ -77,9 +77,9 @@ pub(crate) struct Sealed<M = Manifest> {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Summary {
     pub(crate) saved: Timestamp,
-    /// Set if the sandbox may have done more after this was saved.
+    /// Whether the sandbox may have done more after this was saved.
     pub(crate) is_checkpoint: bool,
-    /// Set once all but the ignored and the withheld changes have been applied.
+    /// Whether all but the ignored and the withheld changes have been applied.
     pub(crate) is_applied: bool,
     pub(crate) files: u64,
     pub(crate) ignored_files: u64,

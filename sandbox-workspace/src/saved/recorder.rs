@@ -28,7 +28,7 @@ pub struct Recorder {
     record: Record,
     collector: Collector,
     progress: WorkProgress,
-    /// Set if the directory that the sandbox started on goes with the sandbox.
+    /// Whether the directory that the sandbox started on is removed with the sandbox.
     has_temporary_base: bool,
     state: Mutex<RecorderState>,
 }
@@ -54,7 +54,7 @@ impl Recorder {
     }
 
     /// Writes all that a reader will need if this process dies. With no layers, the work is saved by
-    /// checkpoints. It blocks.
+    /// checkpoints. This call blocks.
     pub fn begin(
         spec: &Spec,
         store: &Path,
@@ -143,7 +143,7 @@ impl Recorder {
         self.record.layers.is_empty()
     }
 
-    /// Notes how each whole copy looks before any command has run. It blocks.
+    /// Notes how each whole copy looks before any command has run. This call blocks.
     pub fn note_fresh_copies(&self) -> Result<()> {
         for layer in self.record.layers.iter().filter(|layer| layer.kind == LayerKind::Copy) {
             let copy = HostWorkspace::open_whole(&layer.source)?;
@@ -195,8 +195,8 @@ impl Recorder {
         Ok(())
     }
 
-    /// For when the last checkpoint has failed: saves the work in a new store in the temporary
-    /// directory, and returns that store.
+    /// Saves the work in a new store in the temporary directory, and returns that store. Call this
+    /// when the last checkpoint has failed.
     pub async fn rescue(self: &Arc<Self>) -> Result<PathBuf> {
         let recorder = self.clone();
         run_blocking(move || {

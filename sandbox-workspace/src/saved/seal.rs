@@ -94,7 +94,8 @@ impl Sealer<'_> {
         self.progress.begin(WorkStage::Saving);
         for layer in self.record.layers.iter().filter(|layer| layer.kind == LayerKind::Upper) {
             if self.is_outside(layer) {
-                // On another file system or a full one, it stays, and sealing copies it.
+                // On another file system or a full one, the layer stays where it is, and sealing
+                // copies it.
                 fs::rename(&layer.source, self.in_store(layer)).ok();
             }
         }
@@ -173,7 +174,7 @@ impl Sealer<'_> {
         Ok(collector)
     }
 
-    /// Nothing if the workspace started empty.
+    /// Returns `None` if the workspace started empty.
     fn read_base(&self) -> io::Result<Option<HostWorkspace>> {
         let stored: Option<StoredWorkspace> = format::read(self.work.path(), BASE_FILE)?
             .ok_or_else(|| damaged("its base is missing"))?;
@@ -209,7 +210,7 @@ impl Sealer<'_> {
             .try_for_each(|part| self.work.remove_part(part))
     }
 
-    /// For the sandbox's own application, which has seen every process end.
+    /// Only the sandbox's own application may call this, because it has seen every process end.
     pub(super) fn remove_scratch(&self) -> io::Result<()> {
         match self.record.layers.first().filter(|_| self.left_outside().is_none()) {
             Some(layer) => gone_is_fine(remove_tree(parent_of(&layer.source))),

@@ -54,7 +54,8 @@ impl WorkStore {
         WorkDirectory::new(&self.root, &id.to_string()).has_content()
     }
 
-    /// All of its work, the newest first. Work whose application died is secured on the way.
+    /// Lists all work in the store, the newest first. Work whose application died is secured on the
+    /// way.
     pub async fn list(&self) -> Result<Vec<SavedWork>> {
         let store = self.clone();
         run_cancellable(&self.progress, move |job| store.starting_with("", job)).await
@@ -107,7 +108,8 @@ impl WorkStore {
         collected.await.unwrap_or_else(|error| vec![Err(error)])
     }
 
-    /// For backends: where to keep a running sandbox's files, so that a rename can bring them in.
+    /// Where to keep a running sandbox's files, so that a rename can bring them in. This is for
+    /// backends.
     #[doc(hidden)]
     pub fn scratch_in(store: &Path) -> PathBuf {
         store.join("scratch")

@@ -22,15 +22,15 @@ use crate::format::damaged;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WorkState {
-    /// Its sandbox has not been destroyed yet.
+    /// The sandbox has not been destroyed yet.
     Running,
-    /// It holds all that its sandbox did.
+    /// The work holds all that its sandbox did.
     Saved,
-    /// Its sandbox was lost, and may have done more after [`SavedWork::saved_at`].
+    /// The sandbox was lost, and may have done more after [`SavedWork::saved_at`].
     Checkpoint,
-    /// All but its ignored and withheld changes have been applied.
+    /// All but the ignored and withheld changes have been applied.
     Applied,
-    /// It cannot be read now. [`SavedWork::problem`] says why.
+    /// The work cannot be read now. [`SavedWork::problem`] says why.
     Unreadable,
 }
 
@@ -59,7 +59,7 @@ pub struct SavedWork {
 }
 
 impl SavedWork {
-    /// Nothing if there is no such work, or it turns out to hold no change. It blocks.
+    /// Returns `None` if there is no such work, or it turns out to hold no change. This call blocks.
     pub(super) fn open(work: WorkDirectory, progress: &WorkProgress, job: &Job) -> Option<Self> {
         let mut found = Self {
             work,
@@ -181,7 +181,7 @@ impl SavedWork {
         self.summary.commits
     }
 
-    /// Its own directory in the store.
+    /// The work's own directory in the store.
     pub fn location(&self) -> &Path {
         self.work.path()
     }

@@ -56,7 +56,7 @@ impl Listing {
         self.0.extend(other.0);
     }
 
-    /// Nothing if the path was no directory.
+    /// Returns `None` if the path was no directory.
     pub(crate) fn directory_mode(&self, path: &Path) -> Option<u32> {
         self.0.get(path).map(|directory| directory.mode)
     }
@@ -69,7 +69,7 @@ impl Listing {
         self.0.len()
     }
 
-    /// Empty if the path was no directory.
+    /// Yields nothing if the path was no directory.
     pub(crate) fn children(&self, path: &Path) -> impl Iterator<Item = (&OsStr, Listed)> + use<'_> {
         let mut rest = self.0.get(path).map_or(&[][..], |directory| &directory.packed);
         std::iter::from_fn(move || {

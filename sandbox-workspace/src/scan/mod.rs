@@ -59,13 +59,13 @@ pub struct HostWorkspace {
 }
 
 impl HostWorkspace {
-    /// Checks and scans the directory behind a workspace. It blocks.
+    /// Checks and scans the directory behind a workspace. This call blocks.
     pub fn open(directory: &Path, workspace: &Workspace) -> Result<Self> {
         Self::open_with_store(directory, workspace, None)
     }
 
-    /// As [`open`](Self::open), for a sandbox whose work is saved. The store may hold the journal of
-    /// an apply that was cut off in this directory, which is then undone first.
+    /// Works like [`open`](Self::open), for a sandbox whose work is saved. The store may hold the
+    /// journal of an apply that was cut off in this directory, which is then undone first.
     pub fn open_with_store(
         directory: &Path,
         workspace: &Workspace,
@@ -90,7 +90,7 @@ impl HostWorkspace {
         scan()
     }
 
-    /// Scans a directory in which nothing is hidden, and repositories are only files. It blocks.
+    /// Scans a directory in which nothing is hidden, and repositories are only files. This call blocks.
     pub fn open_whole(directory: &Path) -> Result<Self> {
         let scanned = Self::scan(directory.into(), &Patterns::new(&["!*".into()])?, false);
         let (scanned, _) = scanned.map_err(|error| Error::io("read", directory, error))?;
@@ -111,7 +111,7 @@ impl HostWorkspace {
         Ok(scanned)
     }
 
-    /// Also returns the files named `.git`.
+    /// This also returns the files named `.git`.
     fn scan(root: PathBuf, patterns: &Patterns, is_git: bool) -> io::Result<(Self, Vec<PathBuf>)> {
         let started = Timestamp::now();
         let directory = HostDir::open(&root)?;

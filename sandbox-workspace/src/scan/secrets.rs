@@ -15,7 +15,7 @@ const EXAMPLES: [&[u8]; 7] =
 pub(super) enum SecretLikelihood {
     None,
     Certain,
-    /// It is a secret if it holds one of these.
+    /// The file is a secret if it holds one of these.
     IfItHolds(&'static [&'static str]),
 }
 

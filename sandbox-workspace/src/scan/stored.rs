@@ -26,7 +26,7 @@ struct StoredTree<L> {
     root: PathBuf,
     started: Timestamp,
     listing: L,
-    /// Only what the sandbox saw, so no secret.
+    /// The edits have only what the sandbox saw, so they hold no secret.
     edits: Vec<(StoredPath, Option<Vec<u8>>)>,
 }
 

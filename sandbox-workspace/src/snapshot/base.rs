@@ -13,7 +13,7 @@ use crate::{HostWorkspace, Timestamp};
 
 pub(super) struct Base {
     pub(super) origin: Arc<HostWorkspace>,
-    /// Set if the directory is ours, so that nobody changes it.
+    /// The directory, if it is ours, in which case nobody changes it.
     owned: Option<Arc<OwnedDirectory>>,
 }
 
@@ -38,7 +38,7 @@ impl Base {
         Self { origin, owned: self.owned.clone() }
     }
 
-    /// For a directory of ours that nothing writes, so its files can be linked.
+    /// Copies a directory of ours that nothing writes, so that its files can be linked.
     pub(super) fn copy_of(
         origin: &HostWorkspace,
         workspace: &Workspace,

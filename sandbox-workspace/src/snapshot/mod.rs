@@ -35,7 +35,7 @@ pub(crate) fn is_own_directory(root: &Path) -> bool {
 }
 
 struct Frozen {
-    /// Absent for a workspace that started empty.
+    /// The base is `None` for a workspace that started empty.
     base: Option<Arc<Base>>,
     /// Parents come first, and each path's parent is here too.
     layer: BTreeMap<PathBuf, Item>,
@@ -82,7 +82,7 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    /// For the workspace that this collector works on.
+    /// The snapshots of the workspace that this collector works on.
     pub fn new(workspace: &Workspace, collector: Collector) -> Self {
         Self { workspace: workspace.clone(), collector, base: OnceCell::new() }
     }

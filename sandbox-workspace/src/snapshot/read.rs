@@ -60,7 +60,7 @@ fn unpack(source: impl Read, name: &Path) -> Result<Snapshot> {
     let (start, base) = if directories.is_empty() {
         (Workspace::empty(), None)
     } else {
-        // It has only what was in sight, and a stand-in for each file that was not.
+        // The stored base has only what was in sight, and a stand-in for each file that was not.
         let root = directory.path().join(BASE);
         let start =
             hidden.iter().fold(Workspace::copy_on_write(&root).reveal("*"), |start, path| {

@@ -36,9 +36,9 @@ pub(super) fn replay(collector: &Collector, frozen: &Frozen, job: &Job) -> Resul
 struct Replay<'a> {
     frozen: &'a Frozen,
     workspace: Option<&'a HostWorkspace>,
-    /// Those that have been sent.
+    /// The directories that have been sent.
     directories: HashSet<&'a Path>,
-    /// By directory, so that each is read once, however wide it is.
+    /// The names are kept by directory, so that each directory is read once, however wide it is.
     original_names: HashMap<&'a Path, HashSet<&'a OsStr>>,
 }
 

@@ -25,7 +25,7 @@ use crate::{Bytes, Rules, SandboxBuilder};
 pub(super) struct Server {
     pub(super) http: u16,
     pub(super) https: u16,
-    /// It greets, reads to the end, and then says how much that was.
+    /// The port of a server that greets, reads to the end, and then says how much it has read.
     pub(super) raw: u16,
     ca: PathBuf,
     state: Arc<State>,
@@ -52,14 +52,14 @@ async fn listen<F: Future<Output: Send> + Send + 'static>(
 }
 
 impl Server {
-    /// Absent if the sandbox lacks the clients, so that the case cannot be run.
+    /// Returns `None` if the sandbox lacks the clients, so that the case cannot be run.
     pub(super) async fn for_case(harness: &Harness) -> Option<Self> {
         harness.with_program("curl").await?;
         harness.with_program("python3").await?;
         Some(Self::start(harness).await)
     }
 
-    /// Its certificate is for `*.example.test`.
+    /// The server's certificate is for `*.example.test`.
     async fn start(harness: &Harness) -> Self {
         let mut root = CertificateParams::default();
         root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -239,7 +239,7 @@ async fn write_body(
             }
             sender.send_data(count.to_string().into()).await.ok()
         }
-        // As gRPC does: messages, and then the status in a trailer.
+        // Answer as gRPC does, with messages and then the status in a trailer.
         [_, "call"] => {
             while let Some(frame) = body.frame().await {
                 sender.send(frame.ok()?).await.ok()?;
