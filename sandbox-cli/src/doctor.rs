@@ -61,6 +61,7 @@ pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
             + &apparmor_profile(&findings[0]).unwrap_or_default()
             + verdict
     };
+    // If the output is closed, the exit status still tells the result.
     std::io::stdout().write_all(text.as_bytes()).ok();
     Ok(if is_ready { 0 } else { status::FAILED })
 }
@@ -164,21 +165,21 @@ impl Finding {
 
     fn table(&self) -> String {
         let mut text = format!("{} backend\n", self.name);
-        for safeguard in &self.enforcement {
+        for safeguard in self.enforcement.iter() {
             writeln!(
                 text,
                 "  {:<12}{:<11}{}",
                 safeguard.restriction, safeguard.level, safeguard.mechanism
             )
             .ok();
-            for fix in &safeguard.fix {
+            if let Some(fix) = &safeguard.fix {
                 writeln!(text, "  {:<23}fix: {fix}", "").ok();
             }
         }
         for note in &self.notes {
             writeln!(text, "  note: {note}").ok();
         }
-        for error in &self.error {
+        if let Some(error) = &self.error {
             writeln!(text, "  does not work here: {error}").ok();
         }
         text

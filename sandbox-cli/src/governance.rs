@@ -76,10 +76,10 @@ impl Governance {
         if let Some(ceiling) = ceiling {
             builder = builder.ceiling(ceiling);
         }
-        for agent in &self.agent {
+        if let Some(agent) = &self.agent {
             builder = builder.agent(agent);
         }
-        for task in &self.task {
+        if let Some(task) = &self.task {
             builder = builder.task(task);
         }
         if let Some(log) = &self.audit {
@@ -201,6 +201,7 @@ fn is_same_file(first: &Path, second: &Path) -> bool {
 fn make_room_for_connections() {
     let limit = getrlimit(Resource::Nofile);
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(8192);
+    // If the limit cannot be raised, fewer connections can be open at once.
     setrlimit(
         Resource::Nofile,
         Rlimit { current: limit.current.map(|now| now.max(wanted)), ..limit },

@@ -35,6 +35,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
+        // This fails only if the terminal is gone.
         tcsetattr(stdin(), OptionalActions::Drain, &self.0).ok();
     }
 }

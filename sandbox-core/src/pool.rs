@@ -151,9 +151,11 @@ async fn keep_filled(shared: Arc<PoolState>, index: usize) {
         shared.filled.notify_waiters();
         // A notice may be left over from the sandbox before.
         while slot.sandbox.lock().await.is_some() && Instant::now() < stale {
+            // The slot is refilled whether its sandbox was taken or has gone stale.
             tokio::time::timeout_at(stale, slot.emptied.notified()).await.ok();
         }
         if let Some(old) = shared.empty(slot).await {
+            // Nobody has used this sandbox, so a failure to end it loses nothing.
             old.destroy().await.ok();
         }
     }

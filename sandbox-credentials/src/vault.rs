@@ -95,6 +95,7 @@ impl CredentialBroker for VaultBroker {
         let mut lease = Lease::new(*secret.as_ref().unwrap_or(&""));
         lease.id = id.map(Into::into);
         if let Err(error) = secret {
+            // If this fails too, the lease ends when it expires.
             self.revoke(request, &lease).await.ok();
             return Err(error);
         }

@@ -171,6 +171,7 @@ pub(crate) async fn pump_scrubbed(
         };
         to.write_all(&data).await.and(to.flush().await).map_err(Refusal::upstream)?;
     }
+    // All data has been passed on, and the other side may have closed already.
     to.shutdown().await.ok();
     Ok(())
 }

@@ -75,6 +75,7 @@ pub(crate) async fn serve(
             "error": result.as_ref().err().map(|refusal| &refusal.message),
         });
         let outcome = if result.is_ok() { Outcome::Success } else { Outcome::Failure };
+        // The connection is over, so a failed record can no longer stop it.
         link.state.traffic.finish(permit, outcome, details).await.ok();
     }
     link.state.stop.run_until_cancelled(link.client.close()).await;
@@ -120,6 +121,7 @@ async fn forward(
         Service::new(link.clone(), Ok(upstream), approved.clone().filter(|_| !is_inspected))
     };
     if let Err(refusal) = check_hello(link, &preface, is_opened).await {
+        // The client is refused whether or not it gets the alert.
         stream.write_all(&ACCESS_DENIED).await.and(stream.shutdown().await).ok();
         return Err(refusal);
     }
@@ -253,6 +255,7 @@ async fn explain(link: &Arc<Link>, mut stream: Stream, refusal: Refusal) -> Resu
             _ => Ok(()),
         }
     };
+    // The client is refused whether or not it reads why.
     timeout(DIAL_TIMEOUT, told).await.ok();
     Err(refusal)
 }

@@ -44,6 +44,7 @@ impl Link {
         let late = |_| Refusal::upstream(format_args!("{} did not answer in time", self.endpoint));
         let (socket, path) =
             timeout(DIAL_TIMEOUT, self.open(is_plain_http)).await.map_err(late)??;
+        // Without this option, the connection is only slower.
         socket.set_nodelay(true).ok();
         Ok(Dialled {
             stream: Metered {

@@ -156,6 +156,7 @@ pub(crate) fn send_now(event: &Event) -> Result<()> {
 
 pub(crate) fn report_fatal(failure: Failure) {
     if !IS_OPEN.load(Relaxed) {
+        // This is the last way to report anything.
         write(rustix::stdio::stderr(), format!("{}\n", failure.message).as_bytes()).ok();
         return;
     }

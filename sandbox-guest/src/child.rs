@@ -35,6 +35,7 @@ impl Child {
 impl Drop for Child {
     fn drop(&mut self) {
         signals::send(self.0, libc::SIGKILL);
+        // The process may have been reaped already.
         process::reap(self.0).ok();
     }
 }

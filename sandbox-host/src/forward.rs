@@ -46,6 +46,7 @@ async fn relay(spec: Spec, channel: Arc<Channel>, mut client: TcpStream, port: u
     let stream =
         channel.open(&Request::Dial(port), Purpose("connect to", port.to_string().into()))?;
     let (mut server, peer) = socket::split(stream);
+    // Without this option, the connection is only slower.
     client.set_nodelay(true).ok();
     match tokio::io::copy_bidirectional(&mut client, &mut server).await {
         Ok(_) => peer.close().await,

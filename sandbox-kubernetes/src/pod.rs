@@ -52,6 +52,7 @@ impl Pod {
         let is_decided = |(pod, blind): &(Value, Option<String>)| {
             blind.is_some() || status::is_running(pod, container) || status::obstacle(pod).is_some()
         };
+        // The caller looks at the pod's last state, whether or not it came in time.
         tokio::time::timeout_at(deadline, self.seen.wait_for(is_decided)).await.ok();
         let (pod, blind) = self.seen.borrow().clone();
         match (status::obstacle(&pod), blind) {

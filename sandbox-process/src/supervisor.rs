@@ -36,6 +36,7 @@ impl Supervisor {
             let (channel, theirs) = StdStream::pair()?;
             // Room for a few whole frames, or for all of a gateway's trust files.
             for end in [&channel, &theirs] {
+                // With a smaller buffer, the start is only slower.
                 set_socket_send_buffer_size(end, 512 << 10).ok();
             }
             let process = Command::from(guest_command()?)
@@ -94,6 +95,7 @@ impl Supervisor {
 
     /// Waits until what it has built so far is gone.
     pub(crate) async fn abandon(mut self) {
+        // The caller has an error to report already, so those of the clean-up are dropped.
         self.channel.shutdown(Shutdown::Both).ok();
         self.isolation.tear_down().await.ok();
     }
@@ -109,6 +111,7 @@ impl Isolation for SupervisorProcess {
             tokio::spawn(async move { process.wait().await });
             return Ok(());
         }
+        // However the supervisor has ended, what it left is cleared next.
         process.wait().await.ok();
         let directories = std::mem::take(&mut self.directories);
         let cgroups = std::mem::take(&mut self.cgroups);

@@ -163,6 +163,7 @@ struct Lock(File);
 /// Closing is not enough: a child that is just being started has the file open too.
 impl Drop for Lock {
     fn drop(&mut self) {
+        // Closing the file releases the lock in any case.
         self.0.unlock().ok();
     }
 }

@@ -70,6 +70,7 @@ impl RunningMachine {
     }
 
     async fn console_output(&mut self) -> String {
+        // After the time-out, what has arrived so far will do.
         tokio::time::timeout(Duration::from_secs(2), self.console.join_next()).await.ok();
         Some(self.stderr.text())
             .filter(|said| !said.is_empty())

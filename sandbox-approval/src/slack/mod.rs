@@ -97,6 +97,7 @@ impl Approver for SlackApprover {
             let click = clicks.next().await?;
             if !self.approvers.contains(&click.user) {
                 let notice = json!({ "channel": posted.posted["channel"], "user": click.user, "text": "You are not an approver for this." });
+                // The notice is a courtesy. The click is ignored whether or not it arrives.
                 self.api.call("chat.postEphemeral", notice).await.ok();
                 continue;
             }
@@ -129,6 +130,7 @@ impl Drop for Posted {
         );
         update["ts"] = self.posted["ts"].clone();
         let api = self.api.clone();
+        // The answer stands even if the message cannot be updated.
         tokio::runtime::Handle::try_current()
             .map(|runtime| runtime.spawn(async move { api.call("chat.update", update).await }))
             .ok();

@@ -143,6 +143,7 @@ async fn read(socket: &mut Socket, clicks: &broadcast::Sender<Click>) -> Option<
             let user = &payload["user"];
             clicks
                 .send(Click {
+                    // Sending fails only if no request is waiting.
                     request: text(&action["value"]),
                     button: text(&action["action_id"]),
                     user: text(&user["id"]),

@@ -45,16 +45,16 @@ impl DockerOptions {
             Some(PullChoice::Always) => Pull::Always,
             Some(PullChoice::Never) => Pull::Never,
         });
-        for set_up in &self.set_up {
+        if let Some(set_up) = &self.set_up {
             docker = docker.set_up(set_up);
         }
-        for runtime in &self.runtime {
+        if let Some(runtime) = &self.runtime {
             docker = docker.runtime(runtime);
         }
-        for seccomp_profile in &self.seccomp_profile {
+        if let Some(seccomp_profile) = &self.seccomp_profile {
             docker = docker.seccomp_profile(seccomp_profile);
         }
-        for apparmor_profile in &self.apparmor_profile {
+        if let Some(apparmor_profile) = &self.apparmor_profile {
             docker = docker.apparmor_profile(apparmor_profile);
         }
         if is_quiet { docker } else { docker.on_progress(reporter()) }

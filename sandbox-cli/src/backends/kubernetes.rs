@@ -71,16 +71,16 @@ fn pair<'a>(flag: &str, text: &'a str) -> Result<(&'a str, &'a str)> {
 impl KubernetesOptions {
     pub(super) fn backend(&self, image: &str) -> Result<KubernetesBackend> {
         let mut backend = KubernetesBackend::new(image);
-        for namespace in &self.namespace {
+        if let Some(namespace) = &self.namespace {
             backend = backend.namespace(namespace);
         }
-        for context in &self.context {
+        if let Some(context) = &self.context {
             backend = backend.context(context);
         }
-        for guest_image in &self.guest_image {
+        if let Some(guest_image) = &self.guest_image {
             backend = backend.guest_image(guest_image);
         }
-        for runtime_class in &self.runtime_class {
+        if let Some(runtime_class) = &self.runtime_class {
             backend = backend.runtime_class(runtime_class);
         }
         for pull_secret in &self.pull_secret {

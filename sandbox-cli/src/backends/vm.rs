@@ -26,13 +26,13 @@ pub(super) struct VmOptions {
 impl VmOptions {
     pub(super) fn backend(&self, root: &str) -> VmBackend {
         let mut backend = VmBackend::new(root);
-        for kernel in &self.kernel {
+        if let Some(kernel) = &self.kernel {
             backend = backend.kernel(kernel);
         }
-        for modules in &self.modules {
+        if let Some(modules) = &self.modules {
             backend = backend.modules(modules);
         }
-        for qemu in &self.qemu {
+        if let Some(qemu) = &self.qemu {
             backend = backend.qemu(qemu);
         }
         backend.accelerator(if self.emulate { Accelerator::Emulation } else { Accelerator::Kvm })

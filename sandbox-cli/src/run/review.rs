@@ -192,6 +192,7 @@ impl<'a> Review<'a> {
         let mut all: Vec<&Change> = changes.iter().chain(changes.withheld()).collect();
         all.sort_by(|first, second| first.path.cmp(&second.path));
         if !all.is_empty() && terminal::is_interactive() {
+            // If the terminal is closed, there is nothing to reset.
             io::stderr().write_all(RESET.as_bytes()).ok();
         }
         let (kept, left_out): (Vec<&Change>, Vec<&Change>) =

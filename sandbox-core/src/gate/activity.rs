@@ -38,6 +38,7 @@ impl Activity {
     pub(super) async fn idle_for(&self, timeout: Duration) {
         let mut changes = self.0.subscribe();
         loop {
+            // The sender lives as long as this value, so the wait cannot fail.
             changes.wait_for(|state| state.uses == 0).await.ok();
             let end = |state: &mut ActivityState| {
                 state.ended = (state.uses == 0).then_some(timeout);

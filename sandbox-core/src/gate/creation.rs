@@ -23,6 +23,7 @@ pub(crate) async fn create(
         Ok(inner) => inner,
         Err(error) => {
             let failed = life.conclude(Err(error), |_| Value::Null).await;
+            // The creation's own error is the one to report.
             journal.flush().await.ok();
             return failed;
         }
@@ -42,6 +43,7 @@ async fn create_and_restore(backend: &dyn Backend, spec: &Spec) -> Result<Box<dy
     snapshot.check().await?;
     let sandbox = create_checked(backend, spec).await?;
     if let Err(error) = sandbox.restore(snapshot).await {
+        // The failed restore is the error to report.
         sandbox.destroy().await.ok();
         return Err(error);
     }
@@ -67,6 +69,7 @@ pub(crate) async fn create_checked(backend: &dyn Backend, spec: &Spec) -> Result
         false => Ok(()),
     };
     if let Err(error) = spec.accepts(sandbox.enforcement()).and(connected) {
+        // The refusal is the error to report.
         sandbox.destroy().await.ok();
         return Err(error);
     }

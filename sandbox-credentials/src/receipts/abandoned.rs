@@ -38,6 +38,7 @@ async fn revoke_and_remove(
     if let Some(receipt) = &receipt {
         revoke(receipt, brokers).await?;
     }
+    // A receipt that stays is tried again, which does no harm.
     remove_tree(directory).ok();
     Ok(receipt.map(|it| printable(format!("lease of {}, for the task {}", it.name, it.task))))
 }

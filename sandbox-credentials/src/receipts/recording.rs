@@ -54,6 +54,7 @@ impl RecordingBroker {
                 Ok(lease)
             }
             Err(error) => {
+                // If this fails too, the lease ends when it expires.
                 self.inner.revoke(request, &lease).await.ok();
                 let fix = "set XDG_RUNTIME_DIR to a writable directory on tmpfs";
                 Err(format!("cannot keep a receipt for the lease: {error}; {fix}").into())

@@ -96,6 +96,7 @@ impl Container {
         let label = format!("{SANDBOX_LABEL}={}", self.sandbox);
         Some(runtime.spawn(async move {
             if let Some(starting) = starting {
+                // The container is removed whether or not it has started.
                 starting.await.ok();
             }
             remove(&engine, &id).await?;

@@ -118,6 +118,7 @@ impl Service {
             ),
         };
         for permit in exchange.permits {
+            // The request has been handled, so a failed record can no longer stop it.
             self.link.state.traffic.finish(permit, outcome, details.clone()).await.ok();
         }
         let refusal = match result {
@@ -127,6 +128,7 @@ impl Service {
         };
         if let Some(mut body) = exchange.body.filter(|_| !waits_to_send) {
             tokio::time::timeout(DRAIN_TIMEOUT, async {
+                // The refusal is sent even if the body never ends.
                 while let Some(Ok(_)) = body.frame().await {}
             })
             .await

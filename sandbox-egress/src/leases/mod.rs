@@ -223,6 +223,7 @@ impl Leases {
             self.secrets.forget(old.number);
         }
         if let Some(old) = retired {
+            // A failure is recorded, and the old lease then ends when it expires.
             self.give_back(slot, &old).await.ok();
             // A server may still echo it, and its provider may be unable to revoke it.
             if let Some(oldest) = slot.retire(old.number) {

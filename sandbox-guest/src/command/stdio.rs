@@ -162,6 +162,7 @@ impl Stdio {
                 Ok(count) => {
                     total += count;
                     if count >= FULL_PIPE && !std::mem::replace(&mut output.enlarged, true) {
+                        // With a smaller pipe, output is only slower.
                         fcntl_setpipe_size(&output.pipe, 4 * MAX_DATA).ok();
                     }
                     if !self.discarding && self.output_window.spend(count).is_ok() {

@@ -122,6 +122,7 @@ fn pin(plan: &Contained) -> CpuSet {
     for (name, content) in
         [("online", online), ("possible", format!("0-{}", all.last().unwrap_or(&0)))]
     {
+        // Not every runtime makes this directory writable.
         std::fs::write(Path::new(CPU_DIRECTORY).join(name), content + "\n").ok();
     }
     chosen

@@ -63,6 +63,7 @@ pub(crate) fn supervise() -> Result<()> {
         }
     }
     if kept::secure_all(scratch, &kept) || remove_tree(CWD, scratch).is_ok() {
+        // If the host is gone, nobody waits for this byte.
         rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
     }
     result
@@ -122,6 +123,7 @@ fn serve(plan: &LandlockPlan) -> Result<()> {
     // The kernel counts all of the user's threads, so this only stops a runaway between two samples.
     let everybodys = monitor::read_small("/proc/loadavg")
         .and_then(|text| text.split(['/', ' ']).nth(4)?.parse::<u64>().ok());
+    // This is only a backstop, since the monitor counts threads too.
     set_limit(Resource::Nproc, 2 * (everybodys.unwrap_or(0) + plan.threads)).ok();
     set_limit(Resource::Core, 0).cannot("forbid core dumps")?;
     thread::set_no_new_privs(true).cannot("set no_new_privs")?;

@@ -73,6 +73,7 @@ fn furnish(machine: &Machine) -> io::Result<()> {
     fs::create_dir_all("/etc")?;
     for (path, start, is_kept) in &machine.files {
         let own = if *is_kept { fs::read(path.as_path()).unwrap_or_default() } else { Vec::new() };
+        // The image may not have this file.
         fs::remove_file(path.as_path()).ok();
         fs::write(path.as_path(), [start.as_bytes(), &own].concat())?;
     }

@@ -51,6 +51,7 @@ pub(crate) fn live_tags() -> Vec<u64> {
 }
 
 pub(crate) fn own_only_tags_below(top: u64) {
+    // This is called once, so the value cannot be set already.
     TOP_TAG.set(top).ok();
 }
 

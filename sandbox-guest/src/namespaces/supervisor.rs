@@ -62,6 +62,7 @@ pub(crate) fn supervise() -> Result<()> {
 
     drop(guest);
     if cgroups.remove() & scratch.remove() {
+        // If the host is gone, nobody waits for this byte.
         rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
     }
     Ok(())
@@ -73,6 +74,7 @@ fn start_elsewhere(child: i32) {
     let mut others = allowed;
     others.unset(sched_getcpu());
     for cpus in [others, allowed] {
+        // This only speeds the start up.
         sched_setaffinity(Pid::from_raw(child), &cpus).ok();
     }
 }

@@ -80,6 +80,7 @@ impl Connection {
 
     /// The client must not take a stream that was cut off for a whole one.
     pub(super) fn reset(self) {
+        // Without this option, the client sees an ordinary close instead of a reset.
         rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO)).ok();
     }
 
@@ -123,6 +124,7 @@ impl Connection {
             }
         }
         if std::mem::take(&mut self.host_has_ended) {
+            // The client may have closed already.
             self.socket.shutdown(Shutdown::Write).ok();
         }
     }

@@ -104,10 +104,12 @@ impl Network {
                 for (address, ports) in listen.iter() {
                     // A server of the sandbox's own may have the port on every address.
                     for &port in ports.iter() {
+                        // A server inside may have this port, and then keeps it.
                         self.listen((*address, port).into()).ok();
                     }
                 }
                 if let Some(names) = &self.names {
+                    // A client that gets no answer asks again.
                     names.send_to(&packet, client).ok();
                 }
             }

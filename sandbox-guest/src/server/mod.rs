@@ -188,6 +188,7 @@ impl Server {
                     Source::Host => self.last_heard = fill(decoder).map(|()| Instant::now())?,
                     Source::Room => {}
                     Source::Children => {
+                        // This only clears the wake-up, and there may be none.
                         read(&self.child_ended, &mut [0; 128]).ok();
                         self.commands.reap();
                     }

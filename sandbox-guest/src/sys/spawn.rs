@@ -64,6 +64,7 @@ pub(crate) fn spawn_watched(
     let pid = check(unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) })? as i32;
     if pid == 0 {
         let Err(error) = exec(&context);
+        // If the parent is gone, nobody waits for the report.
         rustix::io::write(report, &[error.raw_os_error() as u8]).ok();
         // SAFETY: it ends the child without running anything of the parent's.
         unsafe { libc::_exit(127) }

@@ -197,6 +197,7 @@ fn route(state: &mut ChannelState, stream: u32, item: Item) -> Result<(), Closed
         Item::Event(Event::EndOfOutput) if !slot.started => slot.started = true,
         Item::Event(_) => is_last = true,
     }
+    // The stream's reader may have been dropped, which cancels the request.
     slot.inbox.send(item).ok();
     if is_last {
         state.slots.remove(&stream);

@@ -55,6 +55,7 @@ impl Execs {
         let process = Process::new(exec.pid, exec.parent, exec.is_first);
         let task = tokio::spawn(async move {
             let refusal = lineage.admit(process, invocation).await.err().map(line);
+            // If the channel has closed, the waiting process is gone too.
             channel.send_control(&Request::Verdict { id, refusal }).ok();
             channel.state().execs.withdraw(id);
         });

@@ -141,6 +141,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let mut state = self.outgoing.channel.state();
         if state.slots.remove(&self.outgoing.id).is_some() {
+            // If the channel has closed, there is nothing to cancel.
             state.message(self.outgoing.id, &Request::Cancel).ok();
         }
     }

@@ -140,6 +140,7 @@ impl EntrySink for Download {
 impl Drop for Download {
     fn drop(&mut self) {
         if let Some((partial, directory)) = self.file.take().zip(self.directory.take()) {
+            // The download has failed already, and its error is the one to report.
             directory.remove_file(&partial.temporary).ok();
         }
     }

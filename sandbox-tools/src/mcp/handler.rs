@@ -83,6 +83,7 @@ async fn report_progress(context: &RequestContext<RoleServer>) {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let progress = ProgressNotificationParam::new(token.clone(), seconds.into())
             .with_message(format!("running for {seconds} s"));
+        // A client that misses a notice still gets the result.
         context.peer.notify_progress(progress).await.ok();
     }
 }

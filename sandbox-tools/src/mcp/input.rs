@@ -24,6 +24,7 @@ pub(super) fn watch<R>(reader: R) -> (Input<R>, Ended) {
 
 impl Ended {
     pub(super) async fn wait(&self) {
+        // A sender that is gone also means that the input has ended.
         self.0.clone().wait_for(Option::is_some).await.ok();
     }
 

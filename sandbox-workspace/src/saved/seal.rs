@@ -195,6 +195,7 @@ impl Sealer<'_> {
         for layer in self.record.layers.iter().filter(|layer| self.is_outside(layer)) {
             gone_is_fine(remove_tree(&layer.source))?;
             gone_is_fine(fs::remove_file(link_of(layer)))?;
+            // This fails while the directory still holds anything, which must then stay.
             fs::remove_dir(parent_of(&layer.source)).ok();
         }
         if let Some(clone) =

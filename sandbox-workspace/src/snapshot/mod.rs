@@ -140,6 +140,7 @@ impl Snapshots {
         };
         // This sandbox's own snapshots must keep a directory of that snapshot's alive. One base is enough.
         if let Some((base, scanned)) = frozen.base.as_ref().zip(scanned) {
+            // A base that is set already stays.
             self.base.set(Arc::new(base.seen_as(scanned.clone()))).ok();
         }
         let collector = self.collector.clone();
