@@ -79,7 +79,7 @@ async fn the_users_files_sockets_and_processes_are_out_of_reach() {
 }
 
 #[tokio::test]
-async fn every_process_is_gone_at_the_end_even_if_the_guest_or_the_keeper_is_killed() {
+async fn every_process_is_gone_at_the_end_even_if_the_guest_or_the_supervisor_is_killed() {
     let work = tempfile::tempdir().unwrap();
     let count = || on_host("/".as_ref(), "grep -las '^sleep.471[2]' /proc/[0-9]*/cmdline | wc -l");
     for victim in [":", "kill -9 $guest", "kill -9 $(cut -d' ' -f4 /proc/$guest/stat)"] {

@@ -141,9 +141,9 @@ async fn read(socket: &mut Socket, clicks: &broadcast::Sender<Click>) -> Option<
         } else if envelope["type"] == "interactive" && payload["type"] == "block_actions" {
             let action = &payload["actions"][0];
             let user = &payload["user"];
+            // Sending fails only if no request is waiting.
             clicks
                 .send(Click {
-                    // Sending fails only if no request is waiting.
                     request: text(&action["value"]),
                     button: text(&action["action_id"]),
                     user: text(&user["id"]),

@@ -103,7 +103,7 @@ fn a_killed_owners_container_removes_itself_and_gc_takes_only_what_the_dead_left
 }
 
 #[test]
-fn gc_removes_what_a_process_sandbox_left_when_its_keeper_was_killed_too() {
+fn gc_removes_what_a_process_sandbox_left_when_its_supervisor_was_killed_too() {
     if !crate::hosts::is_root() {
         return;
     }

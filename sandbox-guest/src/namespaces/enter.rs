@@ -24,7 +24,7 @@ use crate::{seccomp, sys};
 pub(super) fn run(
     plan: &NamespacePlan,
     supervisor: Handover,
-    keeper_is_privileged: bool,
+    supervisor_is_privileged: bool,
     started: Duration,
 ) -> Result<()> {
     isolate(plan).cannot("create namespaces").map_err(with_fault(Fault::Namespaces))?;
@@ -34,7 +34,7 @@ pub(super) fn run(
     supervisor.send(&[own(c"/proc/self/ns/user")?, own(c"/proc/self/ns/mnt")?])?;
     identity::empty_bounding_set()?;
 
-    let (items, scratch) = build_file_system(plan, &supervisor, keeper_is_privileged)?;
+    let (items, scratch) = build_file_system(plan, &supervisor, supervisor_is_privileged)?;
     // A change of identity clears this. If the supervisor died before it, sending fails.
     process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
     supervisor.send(&[])?;
@@ -79,7 +79,7 @@ pub(super) fn run(
 fn build_file_system(
     plan: &NamespacePlan,
     supervisor: &Handover,
-    keeper_is_privileged: bool,
+    supervisor_is_privileged: bool,
 ) -> Result<(Vec<Item>, OwnedFd)> {
     // Our user and group are mapped.
     supervisor.receive()?;
@@ -87,9 +87,13 @@ fn build_file_system(
     let receive_items = || decode::<Vec<Item>>(&supervisor.receive_bytes()?).map_err(bad_frame);
     let open_trees = |items: &[Item]| {
         let opened = supervisor.receive()?;
-        if keeper_is_privileged { Ok(opened) } else { host_tree::open_unprivileged(plan, items) }
+        if supervisor_is_privileged {
+            Ok(opened)
+        } else {
+            host_tree::open_unprivileged(plan, items)
+        }
     };
-    let (scratch, items) = if plan.host_id.is_some() && !keeper_is_privileged {
+    let (scratch, items) = if plan.host_id.is_some() && !supervisor_is_privileged {
         // Only we can open the trees, and only while we are still root to their permissions.
         let items = receive_items()?;
         let opened = open_trees(&items)?;

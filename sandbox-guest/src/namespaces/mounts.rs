@@ -43,11 +43,11 @@ pub(super) fn finish(
     items: &[Item],
     open: impl FnOnce() -> Result<Vec<OwnedFd>>,
 ) -> Result<OwnedFd> {
-    let from_keeper =
+    let from_supervisor =
         items.iter().filter(|item| matches!(item.node, Node::Tree(_) | Node::Scratch));
-    let from_keeper: Vec<_> = from_keeper.map(|item| item.path.as_path()).collect();
+    let from_supervisor: Vec<_> = from_supervisor.map(|item| item.path.as_path()).collect();
     let must_wait = |(_, item): &(usize, &Item)| {
-        from_keeper.iter().any(|path| item.path.as_path().starts_with(path))
+        from_supervisor.iter().any(|path| item.path.as_path().starts_with(path))
     };
     // Until the root is switched, a link leads to the host. Links are made last, so that none is
     // ever on our way.
