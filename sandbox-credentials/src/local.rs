@@ -64,7 +64,7 @@ async fn read(source: impl AsyncRead + Unpin) -> std::io::Result<Vec<u8>> {
 
 /// What an editor adds is no part of the secret.
 fn clean(bytes: &[u8]) -> Result<SecretString, &'static str> {
-    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    let (text, is_malformed) = UTF_8.decode_with_bom_removal(bytes);
     match text.trim() {
         _ if bytes.len() as u64 > LARGEST_SECRET => Err("exceeds 64 KiB"),
         _ if is_malformed || text.contains('\0') => Err("is not text in UTF-8"),

@@ -45,7 +45,7 @@ pub(crate) fn keep_layers(
 }
 
 pub(crate) fn keep(spec: &Spec, store: &Path, layer: &LayerPlan) -> Keep {
-    let record = Recorder::directory_for(spec, store);
-    let destination = Recorder::destination_for(&record, layer).map(OsBytes::new);
-    Keep { record: OsBytes::new(record), destination }
+    let directory = Recorder::directory_for(spec, store);
+    let destination = Recorder::destination_for(&directory, layer).map(OsBytes::new);
+    Keep { record: OsBytes::new(Recorder::record_file_in(&directory)), destination }
 }

@@ -105,7 +105,7 @@ pub enum Node {
 /// [`KEEP_SUFFIX`], leads to `record`. That tells anybody who clears away leftovers to spare it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keep {
-    /// The host directory that describes the work. If it does not exist, nothing is kept.
+    /// The host file that describes the work. If it does not exist, nothing is kept.
     pub record: OsBytes,
     /// Where to move the directory. It stays where it is if this is absent or on another file system.
     pub destination: Option<OsBytes>,

@@ -127,14 +127,24 @@ pub(super) async fn a_write_is_whole_or_not_at_all(harness: &Harness) {
         assert!(matches!(too_large, Err(Error::LimitReached(Limit::Disk))), "{too_large:?}");
         assert_eq!(sandbox.read("a").await.unwrap(), b"old\n");
 
-        // More than the channel takes at once, so it cannot be whole after one step.
-        let mut dropped = Box::pin(sandbox.write("a", noise(2 << 20)));
-        let first_step =
-            std::future::poll_fn(|context| std::task::Poll::Ready(dropped.as_mut().poll(context)));
-        assert!(first_step.await.is_pending());
-        drop(dropped);
-        until(async || sandbox.list(".").await.unwrap().len() == 2).await;
-        assert_eq!(sandbox.read("a").await.unwrap(), b"old\n");
+        // This is more than the channel takes at once, so it is nearly always dropped halfway. If the
+        // guest has kept up, the write must be whole, and it is tried again.
+        let large = noise(2 << 20);
+        loop {
+            let mut dropped = Box::pin(sandbox.write("a", &large));
+            let first_step = std::future::poll_fn(|context| {
+                std::task::Poll::Ready(dropped.as_mut().poll(context))
+            });
+            assert!(first_step.await.is_pending());
+            drop(dropped);
+            until(async || sandbox.list(".").await.unwrap().len() == 2).await;
+            let found = sandbox.read("a").await.unwrap();
+            if found == b"old\n" {
+                break;
+            }
+            assert!(found == large, "a part of the write has landed");
+            sandbox.write("a", "old\n").await.unwrap();
+        }
         assert_eq!(on_host(&work, "ls -A; cat a"), "a\nlink\nold\n");
 
         let contents = [vec![b'1'; 1500 << 10], vec![b'2'; 1200 << 10]];

@@ -100,7 +100,7 @@ impl Commands {
             match process::peek_children() {
                 Children::Ended(pid) => ended.extend(self.reap_one(pid)),
                 state => {
-                    self.has_children = matches!(state, Children::RunningCommand);
+                    self.has_children = matches!(state, Children::Running);
                     break;
                 }
             }

@@ -59,7 +59,7 @@ pub(crate) fn supervise() -> Result<()> {
         match sys::process::peek_children() {
             Children::None => break,
             Children::Ended(pid) => _ = sys::process::reap(pid),
-            Children::RunningCommand => std::thread::sleep(std::time::Duration::from_millis(1)),
+            Children::Running => std::thread::sleep(std::time::Duration::from_millis(1)),
         }
     }
     if kept::secure_all(scratch, &kept) || remove_tree(CWD, scratch).is_ok() {

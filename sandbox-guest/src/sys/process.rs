@@ -101,7 +101,7 @@ pub(super) fn vfork(
 /// The state of our children.
 pub(crate) enum Children {
     None,
-    RunningCommand,
+    Running,
     /// This one has ended, and is not reaped yet.
     Ended(i32),
 }
@@ -113,7 +113,7 @@ pub(crate) fn peek_children() -> Children {
         let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
         match (libc::waitid(libc::P_ALL, 0, &mut info, options), info.si_pid()) {
             (-1, _) => Children::None,
-            (_, 0) => Children::RunningCommand,
+            (_, 0) => Children::Running,
             (_, pid) => Children::Ended(pid),
         }
     }

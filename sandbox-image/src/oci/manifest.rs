@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 
-use oci_spec::image::{Descriptor, Digest, ImageIndex, ImageManifest};
+use oci_spec::image::{Digest, Platform};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -24,12 +24,19 @@ pub(super) struct ImageFiles {
     pub(super) layers: Vec<String>,
 }
 
-/// A descriptor in an index may lead to either of these.
+/// An index or a manifest, since a descriptor in an index may lead to either. Images that were made by
+/// hand often lack the media types and sizes that oci-spec's own types insist on, and nothing here needs them.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "its manifest is damaged")]
 enum Document {
-    Index(Box<ImageIndex>),
-    Manifest(Box<ImageManifest>),
+    Index { manifests: Vec<Descriptor> },
+    Manifest { config: Box<Descriptor>, layers: Vec<Descriptor> },
+}
+
+#[derive(Deserialize)]
+struct Descriptor {
+    digest: Digest,
+    platform: Option<Platform>,
 }
 
 pub(super) fn blob_path(digest: &Digest) -> String {
@@ -57,31 +64,33 @@ pub(super) fn find_image(layout: &Path) -> io::Result<ImageFiles> {
             "it has neither index.json nor manifest.json; if it is a plain root, unpack it and name the directory",
         ));
     }
-    let manifest = follow_indexes(layout)?;
-    Ok(ImageFiles {
-        config: blob_path(manifest.config().digest()),
-        repo_tags: None,
-        layers: manifest.layers().iter().map(|layer| blob_path(layer.digest())).collect(),
-    })
+    follow_indexes(layout)
 }
 
 /// An index may lead to another index, which has one image for each platform.
-fn follow_indexes(layout: &Path) -> io::Result<ImageManifest> {
+fn follow_indexes(layout: &Path) -> io::Result<ImageFiles> {
     let mut name = "index.json".to_owned();
     for _ in 0..=MOST_NESTED_INDEXES {
-        let index = match read_json(layout, &name)? {
-            Document::Manifest(manifest) => return Ok(*manifest),
-            Document::Index(index) => index,
+        let manifests = match read_json(layout, &name)? {
+            Document::Index { manifests } => manifests,
+            Document::Manifest { config, layers } => {
+                let layers = layers.iter().map(|layer| blob_path(&layer.digest)).collect();
+                return Ok(ImageFiles {
+                    config: blob_path(&config.digest),
+                    repo_tags: None,
+                    layers,
+                });
+            }
         };
-        let Some(chosen) = index.manifests().iter().find(|entry| fits_this_host(entry)) else {
+        let Some(chosen) = manifests.iter().find(|entry| fits_this_host(entry)) else {
             return Err(io::Error::other(format!("it has no image for linux/{ARCHITECTURE}")));
         };
-        name = blob_path(chosen.digest());
+        name = blob_path(&chosen.digest);
     }
     Err(io::Error::other("its indexes are nested more than four deep"))
 }
 
 fn fits_this_host(entry: &Descriptor) -> bool {
-    let platform = entry.platform().as_ref();
+    let platform = entry.platform.as_ref();
     platform.is_none_or(|platform| platform.architecture().to_string() == ARCHITECTURE)
 }

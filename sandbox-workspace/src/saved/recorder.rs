@@ -48,6 +48,12 @@ impl Recorder {
         WorkDirectory::new(store, &spec.identity().sandbox().to_string()).path().into()
     }
 
+    /// The file whose existence shows that a sandbox's work is to be kept. It is written before the first
+    /// command runs, so an application that dies earlier leaves nothing to keep.
+    pub fn record_file_in(directory: &Path) -> PathBuf {
+        directory.join(RECORD_FILE)
+    }
+
     /// Where the process outside the sandbox should move a layer, if it can.
     pub fn destination_for(directory: &Path, layer: &LayerPlan) -> Option<PathBuf> {
         (layer.kind == LayerKind::Upper).then(|| directory.join(layer.name()))
