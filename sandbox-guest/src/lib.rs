@@ -36,7 +36,7 @@ mod sys;
 pub fn main() -> i32 {
     let mode = std::env::args_os().nth(1).unwrap_or_default();
     let result = match mode.to_str() {
-        Some(cofferdam_wire::contained::ARGUMENT) => contained::run(Default::default(), None),
+        Some(cofferdam_wire::contained::ARGUMENT) => contained::start(),
         Some(cofferdam_wire::pod::ARGUMENT) => pod::run(),
         Some(cofferdam_wire::machine::ARGUMENT) => machine::run(),
         Some(cofferdam_wire::machine::MONITOR_ARGUMENT) => jail::run(),

@@ -24,6 +24,16 @@ use crate::{channel, seccomp};
 /// An engine can lose an attachment without closing our input. Until the host speaks, no lifetime runs.
 pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// Whatever started the guest may have leaked descriptors of the host's, which no command must inherit.
+pub(crate) fn start() -> Result<()> {
+    // Not every runtime allows this call, so it is made only if there is something to close. The listing
+    // has the three standard descriptors, and its own.
+    if std::fs::read_dir("/proc/self/fd").map_or(true, |open| open.count() > 4) {
+        crate::sys::process::close_inherited().cannot("close inherited descriptors")?;
+    }
+    run(Findings::default(), None)
+}
+
 /// `known` is what has been found already.
 pub(crate) fn run(known: Findings, sealer: Option<Sealer>) -> Result<()> {
     channel::write_to_standard_output();
