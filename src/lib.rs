@@ -31,6 +31,8 @@ pub use cofferdam_kubernetes::{self as kubernetes, KubernetesBackend};
 pub use cofferdam_policy::{self as policy, Rules};
 #[cfg(all(feature = "process", target_os = "linux"))]
 pub use cofferdam_process::{ProcessBackend, Tier};
+#[cfg(all(feature = "remote", target_os = "linux"))]
+pub use cofferdam_remote as remote;
 #[cfg(feature = "tools")]
 pub use cofferdam_tools as tools;
 #[cfg(all(feature = "vm", target_os = "linux"))]
@@ -67,6 +69,7 @@ pub mod storage {
 #[doc = include_str!("../docs/tools.md")]
 #[doc = include_str!("../docs/state.md")]
 #[doc = include_str!("../docs/work.md")]
+#[doc = include_str!("../docs/remote.md")]
 #[doc = include_str!("../docs/kubernetes.md")]
 #[doc = include_str!("../docs/vm.md")]
 struct Guides;

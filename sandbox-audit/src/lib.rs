@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod chain;
+mod digest;
 #[cfg(feature = "http")]
 mod http;
 mod jsonl;

@@ -6,8 +6,8 @@ use std::fmt::{self, Formatter};
 use cofferdam_core::text::printable;
 use cofferdam_core::{AuditRecord, Outcome};
 
-use crate::Verification;
 use crate::timeline::{detail, remarks, subject, usage};
+use crate::{Verification, digest};
 
 /// More would not open in a browser.
 const MOST_RECORDS: usize = 200_000;
@@ -152,21 +152,18 @@ fn sandbox(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
     let of = |event: &'static str| records.iter().filter(move |record| record.event == event);
     let text = |record, key| detail(record, key).unwrap_or_default();
 
-    let denials = records
-        .iter()
-        .filter(|record| record.result == Outcome::Denied && record.event != "approval");
-    let denial = |record| {
-        (
-            trouble(record),
-            vec![
-                time(record),
-                subject(record),
-                record.rule.clone().unwrap_or_default(),
-                text(record, "reason"),
-            ],
-        )
+    let denial = |(record, times): (_, usize)| {
+        let cells = vec![
+            time(record),
+            subject(record),
+            times.to_string(),
+            record.rule.clone().unwrap_or_default(),
+            text(record, "reason"),
+        ];
+        (trouble(record), cells)
     };
-    table(out, "Denials", &["time", "action", "rule", "reason"], denials.map(denial))?;
+    let denials = digest::denials(records).into_iter().map(denial);
+    table(out, "Denials", &["first", "action", "times", "rule", "reason"], denials)?;
     let answers = of("approval").filter(|record| record.result != Outcome::Started);
     let answer = |record: &AuditRecord| {
         (
@@ -177,7 +174,12 @@ fn sandbox(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
     table(out, "Approvals", &["time", "action", "result", "details"], answers.map(answer))?;
     let change =
         |record| (trouble(record), vec![subject(record), remarks(record), text(record, "sha256")]);
-    table(out, "Changed files", &["path", "change", "SHA-256"], of("change").map(change))?;
+    let is_listed = |record: &&AuditRecord| !digest::is_ignored_change(record);
+    let ignored = digest::ignored_files(records)
+        .into_iter()
+        .map(|(top, count)| (None, vec![top, format!("{count} that git ignores"), String::new()]));
+    let changes = of("change").filter(is_listed).map(change).chain(ignored);
+    table(out, "Changed files", &["path", "change", "SHA-256"], changes)?;
     let step = |record| {
         (
             trouble(record),
@@ -217,7 +219,7 @@ fn sandbox(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
         of("sandbox").chain(of("command")).filter_map(used),
     )?;
     table(out, "Process tree", &["program", "pid"], process_tree(records).into_iter())?;
-    table(out, "Timeline", &head, records.iter().map(step))
+    table(out, "Timeline", &head, records.iter().filter(is_listed).map(step))
 }
 
 impl fmt::Display for HtmlReport {
@@ -257,6 +259,8 @@ impl fmt::Display for HtmlReport {
                 self.records
             )?;
         }
+        let summaries = self.sandboxes.iter().map(|records| (None, digest::summary(records)));
+        table(out, "Summary", &digest::SUMMARY_HEADINGS, summaries)?;
         self.sandboxes.iter().try_for_each(|records| sandbox(out, records))
     }
 }

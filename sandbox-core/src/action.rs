@@ -4,11 +4,14 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::network::{Endpoint, HttpRequest};
 use crate::text::{command_line, printable};
 
 /// Something that a sandbox is about to do. It displays exactly, and safely for a terminal.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
     /// Run a program.
@@ -85,16 +88,20 @@ impl fmt::Display for Action {
 }
 
 /// A program with its arguments.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Invocation {
     /// The program, as it was named.
+    #[serde(with = "crate::encoding")]
     pub program: PathBuf,
     /// If it is a link, the target of each link on the way to the file.
+    #[serde(with = "crate::encoding")]
     pub aliases: Vec<PathBuf>,
     /// The program's arguments.
+    #[serde(with = "crate::encoding")]
     pub args: Vec<OsString>,
     /// The working directory, if it is known.
+    #[serde(with = "crate::encoding")]
     pub directory: Option<PathBuf>,
 }
 
@@ -122,7 +129,8 @@ impl fmt::Display for Invocation {
 }
 
 /// Whether a file is looked at or changed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Access {
     /// Read, list, describe or copy out.
@@ -138,19 +146,21 @@ impl fmt::Display for Access {
 }
 
 /// The use of a file through the sandbox's API.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FileUse {
     /// How it is used.
     pub access: Access,
     /// The file's absolute path in the sandbox, with no `.` or `..`.
+    #[serde(with = "crate::encoding")]
     pub path: PathBuf,
     /// The file's path relative to the workspace, if it is in there.
+    #[serde(with = "crate::encoding")]
     pub in_workspace: Option<PathBuf>,
 }
 
 /// The use of one of the application's tools.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ToolUse {
     /// The name that rules match.
@@ -158,11 +168,13 @@ pub struct ToolUse {
 }
 
 /// The applying of changes.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Apply {
     /// The host directory.
+    #[serde(with = "crate::encoding")]
     pub directory: PathBuf,
     /// What changes in it.
+    #[serde(with = "crate::encoding")]
     pub paths: Vec<PathBuf>,
 }

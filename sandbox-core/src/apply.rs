@@ -2,15 +2,18 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Change, Withheld};
 
 /// Which changes to apply or to put in a patch, and how. The default is all of them, with no merge.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ApplyOptions {
     git_control_files: bool,
     omits_ignored: bool,
     omits_commits: bool,
     merges: bool,
+    #[serde(with = "crate::encoding")]
     paths: Option<std::collections::BTreeSet<PathBuf>>,
 }
 
@@ -94,14 +97,18 @@ impl ApplyOptions {
 }
 
 /// What an apply did, beyond writing the changes as they were.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Applied {
     /// Files that now hold the edits of both sides.
+    #[serde(with = "crate::encoding")]
     pub merged: Vec<PathBuf>,
     /// Ignored files that the host had changed too. The host's version has stayed.
+    #[serde(with = "crate::encoding")]
     pub kept: Vec<PathBuf>,
     /// What the user should know about commits, such as a branch that could not move. Each is one
     /// sentence that is safe to print.
     pub notes: Vec<String>,
+    /// The id of the saved work from which to undo this apply, if it was of a live sandbox that has a store.
+    pub saved_as: Option<String>,
 }

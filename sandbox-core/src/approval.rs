@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use crate::text::{command_line, printable};
 use crate::{Action, BoxError, Decision, Identity};
@@ -26,7 +27,7 @@ impl<A: Approver + ?Sized> Approver for Arc<A> {
 }
 
 /// What an approver is asked.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ApprovalRequest {
     /// Who asks.
@@ -83,7 +84,8 @@ impl ApprovalRequest {
 }
 
 /// How far an approval reaches. It never covers any but the exact action.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ApprovalScope {
     /// This one time.
@@ -93,7 +95,7 @@ pub enum ApprovalScope {
 }
 
 /// An approver's answer, and who gave it.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Approval {
     /// How far it reaches. Absent for no.

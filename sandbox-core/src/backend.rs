@@ -37,6 +37,13 @@ pub trait Backend: Send + Sync {
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
+
+    /// Stands between the finished sandbox, gate and all, and the caller. This lets the conformance
+    /// suite test a layer above the gate.
+    #[doc(hidden)]
+    async fn present(&self, sandbox: Box<dyn Sandbox>) -> Result<Box<dyn Sandbox>> {
+        Ok(sandbox)
+    }
 }
 
 #[async_trait]
@@ -51,6 +58,10 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         B::collect_garbage(self).await
+    }
+
+    async fn present(&self, sandbox: Box<dyn Sandbox>) -> Result<Box<dyn Sandbox>> {
+        B::present(self, sandbox).await
     }
 }
 
@@ -70,6 +81,8 @@ pub struct Spec {
     pub(crate) brokers: BTreeMap<String, Arc<dyn CredentialBroker>>,
     pub(crate) resolver: Option<Arc<dyn Resolver>>,
     pub(crate) work: WorkOptions,
+    pub(crate) cache: Option<PathBuf>,
+    pub(crate) uses_git_settings: bool,
 }
 
 /// What the caller has said about the sandbox's work.
@@ -151,6 +164,18 @@ impl Spec {
         &self.work.progress
     }
 
+    /// Where to remember what is slow to find out about the host, if the caller has named a place.
+    #[doc(hidden)]
+    pub fn cache(&self) -> Option<&Path> {
+        self.cache.as_deref()
+    }
+
+    /// Whether git in the sandbox should have the user's identity and settings.
+    #[doc(hidden)]
+    pub fn uses_git_settings(&self) -> bool {
+        self.uses_git_settings
+    }
+
     /// Keeps the idle time-out from running, for as long as the result is held.
     #[doc(hidden)]
     pub fn in_use(&self) -> Result<InUse> {
@@ -211,6 +236,7 @@ pub struct Info {
     pub(crate) spec: Spec,
     pub(crate) enforcement: Enforcement,
     pub(crate) hidden: Vec<PathBuf>,
+    pub(crate) host_directory: Option<PathBuf>,
     pub(crate) notes: Vec<String>,
     pub(crate) has_gateway: bool,
     pub(crate) has_volumes: bool,
@@ -225,6 +251,7 @@ impl Info {
             spec: spec.clone(),
             enforcement,
             hidden: Vec::new(),
+            host_directory: None,
             notes: spec.choice.clone().into_iter().collect::<Vec<_>>(),
             has_gateway: false,
             has_volumes: false,
@@ -270,6 +297,12 @@ impl Info {
         Self { hidden, ..self }
     }
 
+    /// Names the user's directory behind the workspace, with links resolved.
+    #[must_use]
+    pub fn with_host_directory(self, host_directory: Option<PathBuf>) -> Self {
+        Self { host_directory, ..self }
+    }
+
     /// Adds what else the user should know about this sandbox.
     #[must_use]
     pub fn with_notes(mut self, notes: Vec<String>) -> Self {
@@ -296,6 +329,12 @@ pub trait Control: Send + Sync {
     fn signal(&self, signal: Signal);
     /// Resizes its terminal.
     fn resize(&self, size: TerminalSize);
+    /// Stops it as Ctrl-Z would, and says whether it did. By default it does not.
+    async fn suspend(&self) -> bool {
+        false
+    }
+    /// Is told that the command is to run on in the background.
+    fn detach(&self) {}
 }
 
 /// A sandbox's files. See the methods of the same names on [`dyn Sandbox`](Sandbox).
@@ -335,6 +374,12 @@ pub trait ChangeStore: Send + Sync {
     async fn digests(&self) -> Result<BTreeMap<PathBuf, String>> {
         Ok(BTreeMap::new())
     }
+    /// The store itself, for a backend that must recognise one of its own.
+    #[doc(hidden)]
+    fn as_any(&self) -> Option<&dyn Any> {
+        None
+    }
+
     /// Applies all of the changes, or none.
     async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<()>;
 
@@ -385,4 +430,9 @@ pub trait SnapshotStore: Any + Send + Sync {
     async fn check(&self) -> Result<()>;
     /// Writes it to a file.
     async fn save(&self, file: &Path) -> Result<()>;
+    /// A copy that a new sandbox can start from, if the content is in another process.
+    #[doc(hidden)]
+    async fn download(&self) -> Result<Option<crate::Snapshot>> {
+        Ok(None)
+    }
 }

@@ -45,6 +45,8 @@ pub struct SandboxBuilder {
     capacity: Option<Capacity>,
     parent: Option<SandboxId>,
     work: WorkOptions,
+    cache: Option<PathBuf>,
+    uses_git_settings: bool,
 }
 
 impl SandboxBuilder {
@@ -66,6 +68,8 @@ impl SandboxBuilder {
             capacity: None,
             parent: None,
             work: WorkOptions::default(),
+            cache: None,
+            uses_git_settings: false,
         }
     }
 
@@ -120,6 +124,25 @@ impl SandboxBuilder {
             access,
         });
         self
+    }
+
+    /// Makes a volume the sandbox's home directory, so that caches and settings outlive the sandbox.
+    pub fn home(self, volume: impl VolumeSource + 'static) -> Self {
+        self.volume(volume, "/home/sandbox", Access::Write)
+    }
+
+    /// Gives git in the sandbox the identity and the harmless settings that it would have in the
+    /// workspace on the host. Without this, commits have a placeholder for their author.
+    pub fn git_settings(self, is_used: bool) -> Self {
+        Self { uses_git_settings: is_used, ..self }
+    }
+
+    /// Names a private directory in which to remember what is slow to find out about the host: where
+    /// its package indexes are, and which files in `/etc` are as their packages installed them. The
+    /// process backend shows those files only if there is such a directory. No sandbox may be able
+    /// to write to it, and it can be removed whenever no sandbox is running.
+    pub fn cache_in(self, directory: impl AsRef<Path>) -> Self {
+        Self { cache: Some(directory.as_ref().into()), ..self }
     }
 
     /// Saves each sandbox's work in this store, however the sandbox ends, under the sandbox's id.
@@ -230,7 +253,7 @@ impl SandboxBuilder {
 
     /// Creates a sandbox. It needs a Tokio runtime with I/O and time enabled.
     pub async fn create(&self) -> Result<Box<dyn Sandbox>> {
-        Ok(self.create_governed().await?.hand_over())
+        self.backend.present(self.create_governed().await?.hand_over()).await
     }
 
     pub(crate) async fn create_governed(&self) -> Result<gate::Governed> {
@@ -239,6 +262,20 @@ impl SandboxBuilder {
 
     /// Calls `has_room` once the sandbox has its share of the capacity.
     pub(crate) async fn create_after(&self, has_room: impl FnOnce()) -> Result<gate::Governed> {
+        let local = self.with_local_snapshot().await?;
+        local.as_ref().unwrap_or(self).create_locally(has_room).await
+    }
+
+    /// Returns another builder if the workspace is a snapshot whose content is in another process.
+    async fn with_local_snapshot(&self) -> Result<Option<Self>> {
+        let Some(snapshot) = &self.workspace.snapshot else { return Ok(None) };
+        let Some(local) = snapshot.store.download().await? else { return Ok(None) };
+        let workspace = Workspace::from_snapshot(&local).at(self.workspace.path());
+        let workspace = self.workspace.patterns().iter().fold(workspace, Workspace::hide);
+        Ok(Some(self.clone().workspace(workspace)))
+    }
+
+    async fn create_locally(&self, has_room: impl FnOnce()) -> Result<gate::Governed> {
         let mut spec = self.spec()?;
         let backend = self.backend.name();
         let sandbox = spec.identity().sandbox();
@@ -271,7 +308,7 @@ impl SandboxBuilder {
             volume.access = Access::Read;
         }
         builder.parent = Some(parent.id());
-        let fork = builder.create().await?;
+        let fork = builder.create_governed().await?.hand_over();
         if let Some(policy) = parent.gate().replacement() {
             fork.gate().replace_policy(policy).await?;
         }
@@ -318,6 +355,8 @@ impl SandboxBuilder {
             brokers: self.brokers.clone(),
             resolver: self.resolver.clone(),
             work: self.work.clone(),
+            cache: self.cache.clone(),
+            uses_git_settings: self.uses_git_settings,
         })
     }
 }

@@ -5,12 +5,15 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::backend::ChangeStore;
 use crate::text::printable;
 use crate::{Applied, ApplyOptions, FileType, RefChange, Result};
 
 /// What happened to a path.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChangeKind {
     /// The path is new.
@@ -22,7 +25,8 @@ pub enum ChangeKind {
 }
 
 /// Why a change is left out of an apply.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Withheld {
     /// The file could make git run code on the host, as a hook or a configuration file can.
@@ -57,10 +61,11 @@ impl fmt::Display for Withheld {
 /// One changed path. A directory is listed only if nothing beneath it is.
 ///
 /// A repository with new commits, or other staged files, is listed as one modified `.git` directory.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Change {
     /// The path, relative to the workspace.
+    #[serde(with = "crate::encoding")]
     pub path: PathBuf,
     /// What happened.
     pub kind: ChangeKind,
@@ -118,6 +123,12 @@ impl Changes {
     pub fn with_notes(mut self, notes: Vec<String>) -> Self {
         self.notes.extend(notes);
         self
+    }
+
+    /// The store that holds the content. This is for backends.
+    #[doc(hidden)]
+    pub fn store(&self) -> &Arc<dyn ChangeStore> {
+        &self.store
     }
 
     /// What else the user should know, such as why a repository's commits are left out. Each is one

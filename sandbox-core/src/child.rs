@@ -4,13 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use crate::backend::{Control, Events, InUse};
 use crate::output::Capture;
 use crate::{ByteSize, Exit, Output, Result, Signal, TerminalSize};
 
 /// What a running command produces.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// Part of its standard output.
@@ -93,6 +95,7 @@ impl Child {
     pub fn detach(mut self) -> ChildHandle {
         let handle = self.handle();
         self.in_use = None;
+        handle.0.detach();
         tokio::spawn(async move { self.wait().await });
         handle
     }
@@ -127,6 +130,14 @@ impl ChildHandle {
     /// Kills all of its processes.
     pub fn kill(&self) {
         self.signal(Signal::KILL);
+    }
+
+    /// Stops a command on a terminal, as Ctrl-Z stops a job, until it gets [`Signal::CONTINUE`].
+    ///
+    /// Returns false, and does nothing, if the command manages jobs itself, as an interactive shell
+    /// does. Write the key to it then.
+    pub async fn suspend(&self) -> bool {
+        self.0.suspend().await
     }
 
     /// Resizes its terminal, if it has one.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use crate::gate::Lineage;
 use crate::limits::check_duration;
@@ -25,17 +26,21 @@ const LONGEST_COMMAND: usize = 2 << 20;
 /// let command = Command::new("cargo").arg("test").current_dir("api").timeout(Duration::from_secs(60));
 /// assert_eq!(command.to_string(), "cargo test");
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 #[must_use]
 pub struct Command {
+    #[serde(with = "crate::encoding")]
     argv: Vec<OsString>,
+    #[serde(with = "crate::encoding")]
     env: BTreeMap<OsString, OsString>,
+    #[serde(with = "crate::encoding")]
     directory: Option<PathBuf>,
     timeout: Option<Duration>,
     has_input: bool,
     pub(crate) input: Option<Bytes>,
     terminal: Option<TerminalSize>,
     pub(crate) capture_limit: ByteSize,
+    #[serde(skip)]
     pub(crate) lineage: Option<Lineage>,
 }
 
@@ -133,6 +138,11 @@ impl Command {
         self.terminal
     }
 
+    /// How much of each output is kept when capturing.
+    pub fn get_capture_limit(&self) -> ByteSize {
+        self.capture_limit
+    }
+
     /// Whether input will be written to it.
     pub fn has_input(&self) -> bool {
         self.has_input
@@ -200,7 +210,7 @@ impl fmt::Debug for Command {
 }
 
 /// The size of a terminal, in characters.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TerminalSize {
     rows: u16,
     columns: u16,

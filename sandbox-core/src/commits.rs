@@ -3,11 +3,13 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Withheld;
 use crate::text::printable;
 
 /// A commit that a sandbox has made.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Commit {
     /// The commit's id, in hexadecimal.
@@ -31,10 +33,11 @@ impl fmt::Display for Commit {
 }
 
 /// A branch or tag that a sandbox has created, moved or deleted.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RefChange {
     /// The repository's work tree, relative to the workspace. Empty for the workspace itself.
+    #[serde(with = "crate::encoding")]
     pub repository: PathBuf,
     /// The full name, such as `refs/heads/main`, or `HEAD` for commits that are on no branch.
     pub name: String,
@@ -45,6 +48,7 @@ pub struct RefChange {
     /// The new commits, newest first.
     pub commits: Vec<Commit>,
     /// Every path that those commits or the move touch, relative to the workspace.
+    #[serde(with = "crate::encoding")]
     pub paths: Vec<PathBuf>,
     /// Why an apply does not move this ref, if it does not.
     pub withheld: Option<Withheld>,

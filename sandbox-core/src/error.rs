@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::text::printable;
 use crate::{Denial, Limit, Restriction};
 
@@ -120,7 +122,8 @@ pub enum Error {
 }
 
 /// The kind of an [`Error::Platform`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, thiserror::Error, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum PlatformProblem {
     /// A quota has no room for it now.

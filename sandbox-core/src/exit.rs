@@ -3,10 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ByteSize, Denial};
 
 /// How a command ended.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
     code: Option<i32>,
     signal: Option<i32>,
@@ -90,7 +92,8 @@ impl fmt::Display for Exit {
 }
 
 /// A limit that a command can run into.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Limit {
     /// The command's time-out.
@@ -118,7 +121,7 @@ impl fmt::Display for Limit {
 }
 
 /// Resources used by a command or a sandbox.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// Time on the clock.
@@ -132,7 +135,7 @@ pub struct Usage {
 }
 
 /// The account of a sandbox.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// What all commands used. Its duration is the sandbox's age.
@@ -143,4 +146,16 @@ pub struct Report {
     pub bytes_in: ByteSize,
     /// Output and files moved out of it.
     pub bytes_out: ByteSize,
+}
+
+/// What a sandbox is using at one moment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CurrentUse {
+    /// The memory of its processes, with shared pages counted once.
+    pub memory: ByteSize,
+    /// What counts towards its disk limit.
+    pub disk: ByteSize,
+    /// Its live processes.
+    pub processes: u32,
 }

@@ -3,10 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use crate::ByteSize;
 
 /// The type of a file.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FileType {
     /// A regular file.
@@ -20,10 +23,11 @@ pub enum FileType {
 }
 
 /// Facts about a file in a sandbox. A link is described, not followed.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Metadata {
     /// The file's absolute path in the sandbox.
+    #[serde(with = "crate::encoding")]
     pub path: PathBuf,
     /// The file's type.
     pub file_type: FileType,
@@ -34,6 +38,7 @@ pub struct Metadata {
     /// When it was last modified.
     pub modified: SystemTime,
     /// Where it points, if it is a link.
+    #[serde(with = "crate::encoding")]
     pub link_target: Option<PathBuf>,
 }
 
@@ -47,13 +52,15 @@ impl Metadata {
 }
 
 /// What a copy into or out of a sandbox moved.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Transfer {
     /// The files and links that were copied, relative to the destination.
+    #[serde(with = "crate::encoding")]
     pub files: Vec<PathBuf>,
     /// The total size of the files.
     pub size: ByteSize,
     /// Sockets, pipes, devices and, on the way out, links that lead out of the tree.
+    #[serde(with = "crate::encoding")]
     pub skipped: Vec<PathBuf>,
 }

@@ -1,6 +1,9 @@
 //! Who is at work, on what, and where.
 
 use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
@@ -22,8 +25,33 @@ impl fmt::Display for SandboxId {
     }
 }
 
+impl FromStr for SandboxId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_id = text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let number = u64::from_str_radix(text, 16).ok().filter(|_| is_id);
+        number
+            .map(Self)
+            .ok_or_else(|| Error::invalid("sandbox id", "it is not 16 hexadecimal digits"))
+    }
+}
+
+/// An id is its text, because many readers of JSON would round so large a number.
+impl Serialize for SandboxId {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for SandboxId {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
 /// The sandbox, agent and task that an action belongs to.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     sandbox: SandboxId,
     agent: String,

@@ -34,6 +34,8 @@ mod child;
 mod command;
 mod commits;
 mod credential;
+#[doc(hidden)]
+pub mod encoding;
 mod ending;
 mod enforcement;
 mod error;
@@ -48,6 +50,8 @@ mod output;
 mod policy;
 mod pool;
 mod progress;
+#[doc(hidden)]
+pub mod remote;
 mod sandbox;
 mod snapshot;
 pub mod text;
@@ -73,7 +77,7 @@ pub use credential::{Attach, Credential, CredentialBroker, Lease, LeaseRequest};
 pub use ending::Ending;
 pub use enforcement::{Enforcement, Level, Restriction, Safeguard};
 pub use error::{BoxError, Error, PlatformProblem, Result};
-pub use exit::{Exit, Limit, Report, Usage};
+pub use exit::{CurrentUse, Exit, Limit, Report, Usage};
 pub use files::{FileType, Metadata, Transfer};
 pub use forward::ForwardedPort;
 pub use gate::{Gate, Permit};

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ByteSize, Error, Result};
 
 const THREADS_PER_PROCESS: u64 = 10;
@@ -13,7 +15,7 @@ const FOREVER: Duration = Duration::new(100 * 365 * 24 * 3600, 1);
 /// Limits on a whole sandbox.
 ///
 /// The defaults are 2 CPUs, 4 GiB of memory, 10 GiB of disk, 100 processes and 15 minutes.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     cpus: Option<f64>,
     memory: Option<ByteSize>,
@@ -77,6 +79,12 @@ impl Limits {
     #[must_use]
     pub fn with_command_timeout(self, timeout: Duration) -> Self {
         Self { command_timeout: Some(timeout), ..self }
+    }
+
+    /// Takes away the time-out of a command that sets none.
+    #[must_use]
+    pub fn without_command_timeout(self) -> Self {
+        Self { command_timeout: None, ..self }
     }
 
     /// Processor time, in CPUs.

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::network::Network;
 use crate::text::printable;
 use crate::{Action, Limits};
@@ -134,7 +136,8 @@ impl<C: Policy, P: Policy> Policy for Narrowed<C, P> {
 }
 
 /// The three answers, from the most to the least permissive.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// Go ahead.
     Allow,
@@ -155,7 +158,7 @@ impl fmt::Display for Verdict {
 }
 
 /// A verdict, with the rule that gave it and the reason.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Decision {
     verdict: Verdict,
     rule: Arc<str>,
@@ -206,7 +209,7 @@ impl Decision {
 }
 
 /// An action that was refused. It displays as one line that an agent can act on.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Denial {
     /// What was refused.

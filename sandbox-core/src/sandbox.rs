@@ -9,8 +9,8 @@ use async_trait::async_trait;
 
 use crate::backend::{Files, Info};
 use crate::{
-    Change, Changes, Child, Command, Ending, Enforcement, Error, ForwardedPort, Gate, Identity,
-    Limits, Metadata, Output, Report, Result, SandboxId, Snapshot, Transfer,
+    Change, Changes, Child, Command, CurrentUse, Ending, Enforcement, Error, ForwardedPort, Gate,
+    Identity, Limits, Metadata, Output, Report, Result, SandboxId, Snapshot, Transfer,
 };
 
 /// The most that [`read`](trait.Sandbox.html#method.read) holds in memory.
@@ -75,6 +75,15 @@ pub trait Sandbox: Send + Sync {
         Err(self.info().lacks("snapshots"))
     }
 
+    /// Carries on with saved work: its files and commits become this sandbox's own changes. Call it
+    /// before the first command, on a sandbox of the directory that the work started on.
+    ///
+    /// What the user has changed since is in sight, except in the files that the work changes too.
+    /// A later apply merges those, or names the conflict. Returns the paths that could not be put back.
+    async fn resume(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
+        Err(self.info().lacks("way to resume saved work"))
+    }
+
     /// Creates another sandbox from the same builder, with the workspace as it is now and the policy
     /// now in force. It shares no later write, process, approval or lease, its volumes are read-only,
     /// and it has a whole lifetime of its own. Backends need not implement this.
@@ -100,6 +109,11 @@ pub trait Sandbox: Send + Sync {
 
     /// What the sandbox has used so far.
     async fn report(&self) -> Result<Report>;
+
+    /// What the sandbox is using now.
+    async fn current_use(&self) -> Result<CurrentUse> {
+        Err(self.info().lacks("measure of its current use"))
+    }
 
     /// How much of the lifetime is left. Absent if there is no limit, or the backend does not say.
     fn time_remaining(&self) -> Option<Duration> {
@@ -141,6 +155,16 @@ impl dyn Sandbox + '_ {
     /// Where the workspace is, inside.
     pub fn workspace(&self) -> &Path {
         self.info().spec.workspace().path()
+    }
+
+    /// The user's directory behind the workspace. An empty workspace and a git URL have none.
+    pub fn host_directory(&self) -> Option<&Path> {
+        self.info().host_directory.as_deref()
+    }
+
+    /// Whether the workspace is the user's directory itself, so that there is nothing to apply.
+    pub fn writes_to_the_host(&self) -> bool {
+        matches!(self.info().spec.workspace().source(), crate::WorkspaceSource::ReadWrite(_))
     }
 
     /// The limits in force.

@@ -33,6 +33,12 @@ impl Claim {
     ) -> Self {
         Self { name: name.into(), directory: directory.into(), size_limit, held: Box::new(held) }
     }
+
+    /// Lowers the limit for this use of the volume.
+    #[must_use]
+    pub fn at_most(self, limit: ByteSize) -> Self {
+        Self { size_limit: self.size_limit.min(limit), ..self }
+    }
 }
 
 impl std::fmt::Debug for Claim {

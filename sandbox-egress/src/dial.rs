@@ -1,6 +1,6 @@
 //! From a permitted endpoint to a socket, directly or through the host's own proxy.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use cofferdam_core::network::{Endpoint, Host};
@@ -94,10 +94,24 @@ impl Link {
                 .await
                 .map_err(failed);
         }
-        let socket = race(permitted).await.map_err(failed)?;
+        let socket = match race(permitted).await {
+            Err(refused) if self.may_try_ipv6_loopback() => {
+                let other = TcpStream::connect((Ipv6Addr::LOCALHOST, endpoint.port)).await;
+                other.map_err(|_| failed(refused))?
+            }
+            dialled => dialled.map_err(failed)?,
+        };
         let address = socket.peer_addr().map_err(failed)?.ip();
         *lock(&self.address) = Some(address);
         Ok((socket, if address.is_loopback() { Path::Loopback } else { Path::Network }))
+    }
+
+    /// `localhost` in a rule is 127.0.0.1, but a server on "localhost" often listens only on ::1.
+    fn may_try_ipv6_loopback(&self) -> bool {
+        let mut other = self.endpoint.clone();
+        other.address = Some(Ipv6Addr::LOCALHOST.into());
+        self.endpoint.host == Host::Address(Ipv4Addr::LOCALHOST.into())
+            && self.state.traffic.gate().decide(&Action::Connect(other)).verdict() != Verdict::Deny
     }
 
     /// The rule and the reason against dialling one of the endpoint's addresses.

@@ -32,7 +32,7 @@ impl Gateway {
     pub fn prepare(spec: &Spec, brokers: Brokers) -> Result<Option<(Self, Setup)>> {
         let Some(traffic) = spec.traffic() else { return Ok(None) };
         let network = traffic.network();
-        let registries = Registries::locate(&traffic.network())?;
+        let registries = Registries::locate(&network, spec.cache())?;
         let state = GatewayState {
             names: Names::default(),
             meter: Arc::new(Meter::new(&network.limits)),

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use cofferdam_core::ByteSize;
 use cofferdam_core::network::TrafficLimits;
+use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -19,12 +20,16 @@ use crate::sync::lock;
 pub(crate) const RATE_RULE: &str = "network.rate";
 /// This many connections beyond the limit are told why they are refused. Further ones are reset.
 const MOST_EXPLAINED_REFUSALS: usize = 64;
+/// Connections leave this many descriptors for the refusals, and for all else that we and the guest do.
+const SPARE_DESCRIPTORS: u64 = 192;
 
 /// A limit's key in the policy, and the reason to give.
 pub(crate) type Breach = (&'static str, String);
 
 pub(crate) struct Meter {
     connections: u32,
+    /// Whether the host's limit on open files, and not the policy, sets that number.
+    is_short_of_descriptors: bool,
     connection_permits: Arc<Semaphore>,
     refusal_permits: Arc<Semaphore>,
     rate: u32,
@@ -42,10 +47,14 @@ pub(crate) struct ConnectionPermit {
 
 impl Meter {
     pub(crate) fn new(limits: &TrafficLimits) -> Self {
-        let connections = limits.connections.unwrap_or(1024);
+        let of_policy = limits.connections.unwrap_or(1024);
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let room = descriptors.saturating_sub(SPARE_DESCRIPTORS).max(descriptors / 2);
+        let connections = u64::from(of_policy).min(room) as u32;
         let rate = limits.rate.unwrap_or(50_000);
         Self {
             connections,
+            is_short_of_descriptors: connections < of_policy,
             connection_permits: Arc::new(Semaphore::new(connections as usize)),
             refusal_permits: Arc::new(Semaphore::new(MOST_EXPLAINED_REFUSALS)),
             rate,
@@ -59,10 +68,11 @@ impl Meter {
         if let Ok(held) = self.connection_permits.clone().try_acquire_owned() {
             return Some(ConnectionPermit { _held: held, breach: self.charge().err() });
         }
-        let breach = Some((
-            "network.connections",
-            format!("{} connections are open already", self.connections),
-        ));
+        let mut reason = format!("{} connections are open already", self.connections);
+        if self.is_short_of_descriptors {
+            reason += ", and the host's limit on open files (ulimit -n) has room for no more";
+        }
+        let breach = Some(("network.connections", reason));
         Some(ConnectionPermit {
             _held: self.refusal_permits.clone().try_acquire_owned().ok()?,
             breach,

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use cofferdam_core::network::{Host, Network};
 use serde_json::json;
 use url::Url;
@@ -79,6 +81,9 @@ pub(crate) fn describe(network: &Network, trust: &Trust, authority: &Authority) 
         "JAVA_TOOL_OPTIONS",
         format!("-Djavax.net.ssl.trustStore={store} -Djavax.net.ssl.trustStoreType=JKS"),
     );
+    // Chromium ignores all those variables, but trusts the roots in a managed policy.
+    let root = STANDARD.encode(authority.certificate());
+    setup.file("chromium.json", json!({ "CACertificates": [root] }).to_string());
     let wget = setup.file("wgetrc", format!("ca_certificate = {bundle}\n"));
     // As another user, APT's downloader would be out of the guest's sight.
     let apt = setup.file(

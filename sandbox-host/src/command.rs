@@ -117,6 +117,10 @@ impl Control for Remote {
     fn resize(&self, size: TerminalSize) {
         self.outgoing.message(&Request::Resize(terminal_size(size)));
     }
+
+    async fn suspend(&self) -> bool {
+        self.outgoing.suspend(Purpose("suspend", self.program.clone())).await.is_ok()
+    }
 }
 
 fn terminal_size(size: TerminalSize) -> wire::TerminalSize {

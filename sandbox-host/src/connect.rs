@@ -2,12 +2,13 @@
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam_core::backend::{Info, Spec};
-use cofferdam_core::{Error, Result, Sandbox};
+use cofferdam_core::{Error, Result, Sandbox, WorkspaceSource};
+use cofferdam_image::etc::HOME;
 use cofferdam_wire::{Config, Failure, Lane, OsBytes, Request, VERSION};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -18,7 +19,7 @@ use crate::launch::Role;
 use crate::sandbox::GuestSandbox;
 use crate::supply::{self, MirroredVolume};
 use crate::work::Work;
-use crate::{Isolation, Launch, assessment, contained};
+use crate::{Isolation, Launch, assessment, contained, git_settings};
 
 /// A helper gets at least this long, however short the sandbox's own lifetime is.
 const SHORTEST_HELPER_LIFETIME: Duration = Duration::from_secs(3600);
@@ -97,8 +98,12 @@ pub async fn connect(
     let (work, mirrored) = start_with_work(spec, &channel, config, &mut launch).await?;
 
     let hidden = launch.placement.workspace().map(|workspace| workspace.secrets().to_vec());
+    let is_clone = matches!(spec.workspace().source(), WorkspaceSource::Git(_));
+    let on_host = launch.placement.workspace().filter(|_| !is_clone);
+    let on_host = on_host.map(|workspace| workspace.root().to_owned());
     let info = Info::new(spec, std::mem::take(&mut launch.enforcement))
         .with_hidden(hidden.unwrap_or_default())
+        .with_host_directory(on_host)
         .with_volumes()
         .with_saved_work()
         .with_end_signal(channel.end_signal())
@@ -164,7 +169,12 @@ async fn start_with_work(
     launch: &mut Launch,
 ) -> Result<(Work, Vec<MirroredVolume>), LaunchError> {
     let beginning = Work::begin(spec, channel, launch);
-    let (work, started) = tokio::join!(beginning, start(spec, channel, config, launch));
+    let asking_git = git_settings::read(spec, launch);
+    let (work, mut started, settings) =
+        tokio::join!(beginning, start(spec, channel, config, launch), asking_git);
+    if let Some(file) = git_settings::apply(settings, launch).filter(|_| started.is_ok()) {
+        started = write_files(channel, vec![file]).await.and(started);
+    }
     let (work, error) = match (work, started) {
         (Ok(work), Ok(mirrored)) => match work.note_supplied().await {
             Ok(()) => return Ok((work, mirrored)),
@@ -192,7 +202,12 @@ async fn start(
 ) -> Result<Vec<MirroredVolume>> {
     channel.send_control(&Request::Hello(VERSION))?;
     channel.send_control(&Request::Configure(config))?;
-    write_files(channel, std::mem::take(&mut launch.files)).await?;
+    // A lasting home may still have to be copied in, and its old files must not replace the new ones.
+    let files = std::mem::take(&mut launch.files).into_iter();
+    let has_lasting_home = spec.volumes().iter().any(|volume| volume.path == Path::new(HOME));
+    let (in_home, others): (Vec<_>, Vec<_>) =
+        files.partition(|(path, _)| has_lasting_home && path.starts_with(HOME));
+    write_files(channel, others).await?;
     if let Phase::Gone(_) = channel.reaches(|phase| !matches!(phase, Phase::Starting)).await {
         return Err(channel.closed().unwrap_or(Closed::Destroyed).into());
     }
@@ -212,7 +227,11 @@ async fn start(
     if let Some(workspace) = launch.placement.workspace() {
         workspace.wait_until_edits_show().await;
     }
-    supply::supply(spec, channel, launch).await
+    let mirrored = supply::supply(spec, channel, launch).await?;
+    if !in_home.is_empty() {
+        write_files(channel, in_home).await?;
+    }
+    Ok(mirrored)
 }
 
 /// All files are sent before any answer is awaited, so that they arrive with the guest's start.

@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
+use cofferdam_core::backend::{Mount, Spec};
+use cofferdam_core::{Access, Error, Result};
 use cofferdam_image::etc::HOME;
 use cofferdam_wire::contained::Contained;
 use cofferdam_wire::{Fault, OsBytes};
@@ -28,10 +28,15 @@ const LONGEST_STDERR: usize = 500;
 /// Refuses a workspace or a volume where the sandbox has something of its own.
 pub fn check_paths(spec: &Spec) -> Result<()> {
     check_path("workspace path", spec.workspace().path())?;
-    for volume in spec.volumes() {
+    for volume in spec.volumes().iter().filter(|volume| !is_home(volume)) {
         check_path("volume path", &volume.path)?;
     }
     Ok(())
+}
+
+/// A writable volume can take the place of the home directory.
+fn is_home(volume: &Mount) -> bool {
+    volume.path == Path::new(HOME) && volume.access == Access::Write
 }
 
 fn check_path(what: &'static str, path: &Path) -> Result<()> {
@@ -47,7 +52,8 @@ fn check_path(what: &'static str, path: &Path) -> Result<()> {
 pub fn empty_directories(placement: &Placement) -> Vec<&Path> {
     let planned = placement.iter().filter(|placed| placed.method.starts_empty());
     let planned = planned.map(|placed| placed.target.as_path());
-    OWN_DIRECTORIES.into_iter().map(Path::new).chain(planned).collect()
+    let own = OWN_DIRECTORIES.into_iter().map(Path::new);
+    own.filter(|own| placement.iter().all(|placed| placed.target != *own)).chain(planned).collect()
 }
 
 /// What the guest of the caller's sandbox is told.

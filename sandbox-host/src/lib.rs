@@ -23,6 +23,7 @@ pub mod contained;
 mod ending;
 mod files;
 mod forward;
+mod git_settings;
 mod isolation;
 mod launch;
 mod sandbox;

@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use cofferdam_core::backend::{Files, Info, Spec};
 use cofferdam_core::{
-    ByteSize, Change, Changes, Child, Command, Error, ExposeSecret, ForwardedPort, Report, Result,
-    Sandbox, Snapshot, async_trait,
+    ByteSize, Change, Changes, Child, Command, CurrentUse, Error, ExposeSecret, ForwardedPort,
+    Report, Result, Sandbox, Snapshot, async_trait,
 };
-use cofferdam_wire::Request;
+use cofferdam_wire::{Event, Request};
 use cofferdam_workspace::placement::Method;
 use cofferdam_workspace::{Recorder, Snapshots, WriteMode};
 
 use crate::channel::egress::{self, Gateway};
-use crate::channel::{Channel, Phase};
+use crate::channel::{Channel, Incoming, Phase, Purpose};
 use crate::ending::Lifecycle;
 use crate::files::GuestFiles;
 use crate::launch::Role;
@@ -144,6 +144,14 @@ impl Sandbox for GuestSandbox {
         }
     }
 
+    async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
+        let left_out = self.life.work.collector.resume(work).await?;
+        if let Some(recorder) = self.life.work.checkpoints() {
+            recorder.checkpoint(false).await?;
+        }
+        Ok(left_out)
+    }
+
     async fn revoke(&self, credential: &str) -> Result<()> {
         let none = || Error::invalid("credential", "the sandbox has none");
         self.gateway.as_ref().ok_or_else(none)?.revoke(credential).await
@@ -175,6 +183,20 @@ impl Sandbox for GuestSandbox {
     async fn report(&self) -> Result<Report> {
         self.channel.check_running()?;
         self.life.fetch_usage(&Request::Usage).await.map(|()| self.last_report())
+    }
+
+    async fn current_use(&self) -> Result<CurrentUse> {
+        let purpose = Purpose("measure", self.workspace.clone());
+        let mut stream = self.channel.open(&Request::CurrentUse, purpose)?;
+        let Incoming::Event(Event::CurrentUse { memory, disk, processes }) = stream.next().await?
+        else {
+            return Err(stream.unexpected());
+        };
+        let mut current = CurrentUse::default();
+        current.memory = ByteSize::bytes(memory);
+        current.disk = ByteSize::bytes(disk);
+        current.processes = processes;
+        Ok(current)
     }
 
     fn time_remaining(&self) -> Option<Duration> {

@@ -13,6 +13,8 @@ pub const HOME: &str = "/home/sandbox";
 pub const HOSTNAME: &str = "cofferdam";
 /// The file of further patterns for git to ignore. Every backend can write it after the start.
 pub const GIT_IGNORE: &str = "/dev/shm/.cofferdam/gitignore";
+/// The file of the user's own settings for git, which is written in the same way.
+pub const GIT_SETTINGS: &str = "/dev/shm/.cofferdam/gitconfig";
 
 /// The variables that describe the sandbox's user.
 pub const USER_VARIABLES: [(&str, &str); 5] = [
@@ -82,7 +84,8 @@ impl Etc<'_> {
         }
         groups += &format!("{USER}:x:{}:\n", self.user.gid);
         let [users_path, groups_path, git_path] = ACCOUNT_FILES;
-        [(users_path, users), (groups_path, groups), (git_path, self.git_config() + git)]
+        let git = format!("[include]\n\tpath = {GIT_SETTINGS}\n{git}");
+        [(users_path, users), (groups_path, groups), (git_path, self.git_config() + &git)]
     }
 
     /// The [`ACCOUNT_FILES`] for a sandbox that has no image, or cannot read those of its image.
@@ -136,6 +139,6 @@ mod tests {
             etc.account_files(["app:x:501:20::/:\n", "staff:x:20:", "[own]"]);
         assert_eq!(users.1, "sandbox:x:501:20:sandbox:/home/sandbox:/bin/sh\napp:x:501:20::/:\n");
         assert_eq!(groups.1, "staff:x:20:\nsandbox:x:20:\n");
-        assert!(git.1.ends_with("invalid\n[own]"));
+        assert!(git.1.ends_with(&format!("invalid\n[include]\n\tpath = {GIT_SETTINGS}\n[own]")));
     }
 }

@@ -3,11 +3,23 @@
 use std::fs;
 use std::path::Path;
 
+use cofferdam_core::backend::Spec;
+use cofferdam_host::wire::OsBytes;
+use cofferdam_host::wire::namespaces::{Node, Tree};
 use cofferdam_image::etc::{Etc, name_files};
 
 use crate::layout::Layout;
+use crate::packaged;
 
 pub(crate) const GIT_IGNORE: &str = "/etc/gitignore";
+
+/// Where the packaged files are mounted.
+const PACKAGED: &str = "/run/packaged-etc";
+
+/// The gateway writes this file, which makes Chromium trust it.
+const CHROMIUM_POLICY: &str = "/dev/shm/.cofferdam/chromium.json";
+const CHROMIUM_DIRECTORIES: [&str; 3] =
+    ["/etc/chromium", "/etc/opt/chrome", "/etc/opt/chrome_for_testing"];
 
 const SHARED: [&str; 27] = [
     "R",
@@ -63,6 +75,44 @@ pub(crate) fn add(layout: &mut Layout, has_gateway: bool) {
         } else if name == "maven" {
             // Maven insists on this file, and the host's may hold passwords.
             layout.file("/etc/maven/settings.xml", "<settings/>\n");
+        }
+    }
+}
+
+/// Adds what only a sandbox with mounts of its own can have. All else in `/etc` must be planned by now.
+pub(crate) fn add_for_namespaces(layout: &mut Layout, spec: &Spec) {
+    for directory in CHROMIUM_DIRECTORIES.iter().filter(|_| spec.traffic().is_some()) {
+        let policy = Path::new(directory).join("policies/managed/cofferdam.json");
+        if !layout.shows(&policy) {
+            layout.link(policy, CHROMIUM_POLICY);
+        }
+    }
+    let Some(cache) = spec.cache() else { return };
+    let copy = match packaged::verified_copy(cache) {
+        Ok(Some(copy)) => copy,
+        Ok(None) => return,
+        Err(error) => return tracing::warn!(%error, "cannot copy the packaged files of /etc"),
+    };
+    // One mount and some links cost far less than a mount for each name.
+    let source = OsBytes::new(&copy);
+    layout.add(
+        PACKAGED,
+        Node::Tree(Tree { source, owner: None, writable: false, workspace: false, layer: None }),
+    );
+    link_packaged(layout, &copy, Path::new(""));
+}
+
+fn link_packaged(layout: &mut Layout, copy: &Path, directory: &Path) {
+    for entry in fs::read_dir(copy.join(directory)).into_iter().flatten().flatten() {
+        let relative = directory.join(entry.file_name());
+        let inside = Path::new("/etc").join(&relative);
+        if layout.has(&inside) {
+            continue;
+        }
+        if layout.has_beneath(&inside) {
+            link_packaged(layout, copy, &relative);
+        } else {
+            layout.link(inside, Path::new(PACKAGED).join(relative));
         }
     }
 }

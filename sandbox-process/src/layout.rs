@@ -6,6 +6,7 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{Item, Node, Tree};
 use cofferdam_image::etc::{HOME, USER_VARIABLES};
@@ -22,6 +23,8 @@ pub(crate) struct Layout {
     pub(crate) env: BTreeMap<OsString, OsString>,
     /// Whether root's rights can make other users' files the sandbox's.
     pub(crate) maps_owners: bool,
+    /// Files for the guest to write once it is confined.
+    pub(crate) later_files: Vec<(PathBuf, Vec<u8>)>,
 }
 
 impl Layout {
@@ -113,6 +116,35 @@ impl Layout {
         if !is_taken && !self.shows(name) {
             self.link(name, path);
         }
+    }
+
+    /// Makes room for a volume as the home directory. Earlier sandboxes have written that, so nothing
+    /// may be created in it while a link there would still lead to the host.
+    pub(crate) fn vacate_home(&mut self) -> Result<()> {
+        self.nodes.remove(Path::new(HOME));
+        let beneath: Vec<PathBuf> =
+            self.nodes.keys().filter(|path| path.starts_with(HOME)).cloned().collect();
+        for path in beneath {
+            for node in self.nodes.remove(&path).unwrap_or_default() {
+                let Node::File(content) = node else {
+                    let reason = format!("{HOME} would overlap {}", path.display());
+                    return Err(Error::invalid("volume path", reason));
+                };
+                self.later_files.push((path.clone(), content));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether anything is planned at this path.
+    pub(crate) fn has(&self, path: &Path) -> bool {
+        self.nodes.contains_key(path)
+    }
+
+    /// Whether anything is planned beneath this path.
+    pub(crate) fn has_beneath(&self, path: &Path) -> bool {
+        let mut later = self.nodes.range(path.to_owned()..).map(|(planned, _)| planned);
+        later.find(|planned| *planned != path).is_some_and(|planned| planned.starts_with(path))
     }
 
     /// What stands in the way of mounting something of ours at this path.

@@ -25,6 +25,7 @@ mod kernel;
 mod landlock_tier;
 mod layout;
 mod mounts;
+mod packaged;
 mod plan;
 mod scratch;
 mod stragglers;

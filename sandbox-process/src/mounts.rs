@@ -1,11 +1,12 @@
 //! Carries out a placement with mounts, and says what the kernel lets this backend do.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Restriction, Result};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{Edit, Node, Tree};
+use cofferdam_image::etc::HOME;
 use cofferdam_workspace::HostWorkspace;
 use cofferdam_workspace::placement::{
     Abilities, Ability, Cover, Covers, Method, Placed, Placement, Purpose, overlaps,
@@ -70,7 +71,10 @@ pub(crate) fn add_readable(layout: &mut Layout, placement: &Placement) -> Result
 pub(crate) fn add_directories(layout: &mut Layout, placement: &Placement) -> Result<()> {
     for placed in placement.iter().filter(|placed| placed.purpose != Purpose::Readable) {
         let target = &placed.target;
-        if placed.purpose == Purpose::Volume
+        let is_home = target == Path::new(HOME) && placed.method != Method::ReadOnlyBind;
+        if placed.purpose == Purpose::Volume && is_home {
+            layout.vacate_home()?;
+        } else if placed.purpose == Purpose::Volume
             && let Some(other) = layout.obstacle(target)
         {
             let reason = format!("{} would overlap {}", target.display(), other.display());
@@ -122,6 +126,9 @@ fn add_covers(layout: &mut Layout, placed: &Placed, covers: Covers) {
     for (path, cover) in covers.mounts {
         let node = match cover {
             Cover::Mask => Node::Mask,
+            Cover::Lookalike { size, modified, is_executable } => {
+                Node::Lookalike { size, modified, is_executable }
+            }
             Cover::Content(content) => Node::Cover(content),
             Cover::Pin { read_only } => Node::Pin { read_only },
         };

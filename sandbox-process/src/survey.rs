@@ -1,10 +1,12 @@
 //! Plans the sandbox's file system, from what the host has.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use cofferdam_core::{Error, Result};
+use cofferdam_core::{Error, Result, WorkspaceSource};
 use cofferdam_host::Launch;
 use cofferdam_host::wire::namespaces::{Item, NamespacePlan, Node};
+use cofferdam_image::etc::HOME;
 use cofferdam_workspace::placement::{Abilities, Ability, Method, Placement};
 use cofferdam_workspace::{HostWorkspace, homes};
 
@@ -48,6 +50,10 @@ impl HostSurvey {
                 homes: &homes,
                 workspace: (workspace.as_deref().map(HostWorkspace::root), inside),
                 network: network.as_deref(),
+                has_lasting_home: spec
+                    .volumes()
+                    .iter()
+                    .any(|volume| volume.path == Path::new(HOME)),
             }
             .follow_path()
         };
@@ -96,6 +102,8 @@ impl HostSurvey {
         }
         describe_machine(&mut self.layout, &plan);
         mounts::add_directories(&mut self.layout, &placement)?;
+        self.add_host_path(request);
+        etc::add_for_namespaces(&mut self.layout, &request.spec);
 
         let mut items = self.layout.items();
         let mut layers = Vec::new();
@@ -106,13 +114,27 @@ impl HostSurvey {
             let path = scratch.path.display();
             format!("what the sandbox writes counts as memory, because {path} is in memory")
         });
-        let launch = Launch::new(placement)
+        let mut launch = Launch::new(placement)
             .with_enforcement(enforcement)
             .with_notes(memory_note)
             .with_env(self.layout.env)
             .with_layers(layers)
             .with_spool(scratch.path);
+        for (path, content) in self.layout.later_files {
+            launch = launch.with_file(path, content);
+        }
         Ok((items, launch))
+    }
+
+    /// Scripts and build directories name the workspace by its path on the host, so that leads to it too.
+    fn add_host_path(&mut self, request: &CreateRequest) {
+        let asked_for = request.spec.workspace();
+        let is_clone = matches!(asked_for.source(), WorkspaceSource::Git(_));
+        if let Some(workspace) = self.workspace.as_ref().filter(|_| !is_clone)
+            && self.layout.obstacle(workspace.root()).is_none()
+        {
+            self.layout.alias(workspace.root(), asked_for.path());
+        }
     }
 
     fn overlay_ability(&self, request: &CreateRequest, scratch: &ScratchDisk) -> Ability {

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::named_store::{NamedStore, VERSION};
 
 const CONTENT: &str = "data";
+/// A volume with a file of this name can have several writers. A release that does not know it allows one.
+const SHARED_MARK: &str = "shared";
 
 /// A host directory that holds named volumes. Many processes can share it. Its methods block briefly.
 #[derive(Debug, Clone)]
@@ -19,7 +21,7 @@ pub struct VolumeStore(NamedStore);
 /// A directory that outlives sandboxes. Give it to [`SandboxBuilder::volume`](cofferdam_core::SandboxBuilder::volume).
 ///
 /// Its owner may read and write it, and other agents as far as they are granted. One sandbox at a time
-/// can write it, and any number can read.
+/// can write it, unless it is [shared](VolumeStore::create_shared), and any number can read.
 #[derive(Debug, Clone)]
 pub struct Volume {
     store: NamedStore,
@@ -52,10 +54,29 @@ impl VolumeStore {
     /// Makes an empty volume for the agent of this name, with a limit from 1 MiB to 1 PiB.
     /// If the name is taken, the error's `io_kind` is `AlreadyExists`.
     pub fn create(&self, name: &str, owner: &str, size_limit: ByteSize) -> Result<Volume> {
+        self.create_with(name, owner, size_limit, false)
+    }
+
+    /// Works like [`create`](Self::create), for a volume that several sandboxes can write at once.
+    /// Use it for caches, whose programs expect other writers. Nothing keeps two from changing one file.
+    pub fn create_shared(&self, name: &str, owner: &str, size_limit: ByteSize) -> Result<Volume> {
+        self.create_with(name, owner, size_limit, true)
+    }
+
+    fn create_with(
+        &self,
+        name: &str,
+        owner: &str,
+        size_limit: ByteSize,
+        is_shared: bool,
+    ) -> Result<Volume> {
         Limits::new().with_disk(size_limit).validate().and(Identity::new(owner, "check"))?;
         let draft = self.0.draft()?;
-        std::fs::create_dir(draft.path().join(CONTENT))
-            .map_err(|error| Error::io("write to", draft.path(), error))?;
+        let failed = |error| Error::io("write to", draft.path(), error);
+        std::fs::create_dir(draft.path().join(CONTENT)).map_err(failed)?;
+        if is_shared {
+            File::create(draft.path().join(SHARED_MARK)).map_err(failed)?;
+        }
         let description = Description {
             version: VERSION,
             owner: owner.into(),
@@ -94,6 +115,11 @@ impl Volume {
     /// and run nothing from it.
     pub fn directory(&self) -> PathBuf {
         self.place.join(CONTENT)
+    }
+
+    /// Whether several sandboxes can write it at once.
+    pub fn is_shared(&self) -> bool {
+        self.place.join(SHARED_MARK).exists()
     }
 
     /// The agent that owns it.
@@ -180,8 +206,8 @@ impl VolumeSource for Volume {
                 std::io::Error::new(std::io::ErrorKind::PermissionDenied, cause),
             ));
         }
-        let writer =
-            (access == Access::Write).then(|| self.lock("writer", File::try_lock)).transpose()?;
+        let take = if self.is_shared() { File::try_lock_shared } else { File::try_lock };
+        let writer = (access == Access::Write).then(|| self.lock("writer", take)).transpose()?;
         Ok(Claim::new(&self.name, self.directory(), self.size_limit()?, (users, writer)))
     }
 }

@@ -1,14 +1,22 @@
 //! Shows what has changed in the workspace.
 
-use cofferdam_core::{Changes, Error, Result};
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use cofferdam_core::text::printable;
+use cofferdam_core::{ApplyOptions, Change, Changes, Error, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::excerpt::Excerpt;
-use crate::reply::Answer;
+use crate::files::inside;
+use crate::reply::{Answer, fail};
 use crate::tool::Tool;
 use crate::toolbox::Context;
+
+const MOST_IGNORED_NAMED: usize = 5;
+const LONGEST_LINE: u64 = 256 << 10;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -16,6 +24,8 @@ pub(crate) struct ShowChanges {
     /// Whether to show a diff, and not just the names.
     #[serde(default)]
     diff: bool,
+    /// Only this file or directory, even if git ignores it.
+    path: Option<String>,
 }
 
 impl Tool for ShowChanges {
@@ -25,28 +35,69 @@ impl Tool for ShowChanges {
     const IS_READ_ONLY: bool = true;
 
     async fn run(self, Context { sandbox, budget, .. }: Context<'_>) -> Answer {
+        let whole = sandbox.workspace().join(inside(sandbox, self.path.as_deref().unwrap_or(".")));
+        let Ok(within) = whole.strip_prefix(sandbox.workspace()) else {
+            return fail("That path is outside the workspace.");
+        };
+        let mut listed = sandbox.changed_files().await?;
+        listed.retain(|change| change.path.starts_with(within));
+        // A path that holds nothing but ignored files was named in order to see them.
+        let shows_ignored =
+            within != Path::new("") && listed.iter().all(|change| change.is_ignored);
+        let (folded, listed): (Vec<_>, Vec<_>) =
+            listed.into_iter().partition(|change| change.is_ignored && !shows_ignored);
+
         let mut shown = Excerpt::new(budget);
-        if self.diff {
-            read_patch(&sandbox.changes().await?, &mut shown).await?;
+        if self.diff && !listed.is_empty() {
+            let options = ApplyOptions::new().only([within]).include_ignored(shows_ignored);
+            read_patch(&sandbox.changes().await?, &options, &mut shown).await?;
         } else {
-            for change in sandbox.changed_files().await? {
+            for change in listed {
                 let note = change.withheld.map(|why| format!(" (will not be kept: {why})"));
                 shown.push(format!("{change}{}\n", note.unwrap_or_default()).as_bytes());
             }
+        }
+        if !folded.is_empty() {
+            shown.push(summary_of_ignored(&folded).as_bytes());
         }
         Ok(if shown.is_empty() { "No changes.".into() } else { shown.take() })
     }
 }
 
-/// Through a file, because the sandbox decides how large the patch is.
-async fn read_patch(changes: &Changes, shown: &mut Excerpt) -> Result<()> {
+fn summary_of_ignored(ignored: &[Change]) -> String {
+    let tops: BTreeSet<_> = ignored.iter().filter_map(|change| change.path.iter().next()).collect();
+    let mut names: Vec<String> = tops.iter().take(MOST_IGNORED_NAMED).map(printable).collect();
+    if tops.len() > MOST_IGNORED_NAMED {
+        names.push("...".into());
+    }
+    format!(
+        "[{} that git ignores, in {}; give a path to see them]\n",
+        count_of(ignored.len()),
+        names.join(", ")
+    )
+}
+
+fn count_of(files: usize) -> String {
+    if files == 1 { "1 file".into() } else { format!("{files} files") }
+}
+
+/// The patch goes through a file, because the sandbox decides how large it is.
+async fn read_patch(changes: &Changes, options: &ApplyOptions, shown: &mut Excerpt) -> Result<()> {
     let failed = |error| Error::io("keep the patch in", std::env::temp_dir(), error);
     let place = tempfile::NamedTempFile::with_prefix("patch-").map_err(failed)?;
-    changes.save_patch(place.path()).await?;
-    let mut file = tokio::fs::File::open(place.path()).await.map_err(failed)?;
-    let mut buffer = vec![0; 256 << 10];
-    while let count @ 1.. = file.read(&mut buffer).await.map_err(failed)? {
-        shown.push(&buffer[..count]);
+    changes.save_patch_with(place.path(), options).await?;
+    let mut file = BufReader::new(tokio::fs::File::open(place.path()).await.map_err(failed)?);
+    let mut line = Vec::new();
+    let mut is_in_binary = false;
+    while (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line).await.map_err(failed)? > 0 {
+        is_in_binary &= !line.starts_with(b"diff --git ");
+        if line == b"GIT binary patch\n" {
+            shown.push(b"[a binary file]\n");
+            is_in_binary = true;
+        } else if !is_in_binary {
+            shown.push(&line);
+        }
+        line.clear();
     }
     Ok(())
 }

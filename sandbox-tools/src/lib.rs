@@ -17,16 +17,19 @@ mod background;
 mod changes;
 mod excerpt;
 mod files;
+mod instructions;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 mod reply;
 #[cfg(feature = "rig-0-44")]
 pub mod rig_0_44;
 mod run;
+mod schema;
 mod session;
 mod tool;
 mod toolbox;
 
 pub use reply::Reply;
+pub use schema::SchemaDialect;
 pub use tool::Definition;
 pub use toolbox::Toolbox;

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::reply::{Answer, Failure};
+use crate::schema::{self, SchemaDialect};
 use crate::toolbox::Context;
 
 pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
@@ -28,7 +29,7 @@ pub struct Definition {
     schema: Value,
     is_read_only: bool,
     /// Checks the arguments. Nothing happens until the result is awaited.
-    pub(crate) prepare: for<'a> fn(Value, Context<'a>) -> Result<ToolFuture<'a>, Failure>,
+    pub(crate) prepare: for<'a> fn(Value, &Value, Context<'a>) -> Result<ToolFuture<'a>, Failure>,
 }
 
 impl Definition {
@@ -47,7 +48,9 @@ impl Definition {
             description: T::DESCRIPTION,
             schema: schema.to_value(),
             is_read_only: T::IS_READ_ONLY,
-            prepare: |arguments, context| Ok(Box::pin(parse::<T>(arguments)?.run(context))),
+            prepare: |arguments, schema, context| {
+                Ok(Box::pin(parse::<T>(arguments, schema)?.run(context)))
+            },
         }
     }
 
@@ -66,13 +69,18 @@ impl Definition {
         &self.schema
     }
 
+    /// The same schema, for an API that would refuse some of its keywords.
+    pub fn schema_for(&self, dialect: SchemaDialect) -> Value {
+        schema::translate(&self.schema, dialect)
+    }
+
     /// Whether it leaves the sandbox as it is.
     pub fn is_read_only(&self) -> bool {
         self.is_read_only
     }
 }
 
-fn parse<T: Tool>(arguments: Value) -> Result<T, Failure> {
+fn parse<T: Tool>(arguments: Value, schema: &Value) -> Result<T, Failure> {
     let wrong = |cause: String| Failure(format!("Wrong arguments for {}: {cause}", T::NAME));
     // Some APIs deliver the arguments as text, and some models write null for "left out".
     let arguments = match arguments {
@@ -87,6 +95,14 @@ fn parse<T: Tool>(arguments: Value) -> Result<T, Failure> {
         _ => return Err(wrong("they must be a JSON object".into())),
     };
     fields.retain(|_, value| !value.is_null());
+    // Some models quote numbers and booleans too.
+    for (name, value) in &mut fields {
+        let is_text = schema::type_of(&schema["properties"][name]) == "string";
+        let unquoted = value.as_str().filter(|_| !is_text).map(serde_json::from_str);
+        if let Some(Ok(plain @ (Value::Number(_) | Value::Bool(_)))) = unquoted {
+            *value = plain;
+        }
+    }
     serde_path_to_error::deserialize(Value::Object(fields))
         .map_err(|error| wrong(error.to_string()))
 }

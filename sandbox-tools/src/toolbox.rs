@@ -83,6 +83,12 @@ impl Toolbox {
         &*self.shared.sandbox
     }
 
+    /// What a model should know about this sandbox before it starts: where its edits go, which hosts
+    /// it can reach, and which files are hidden.
+    pub fn instructions(&self) -> String {
+        crate::instructions::describe(self.sandbox())
+    }
+
     /// The tools to offer: all that the policy does not deny.
     pub fn definitions(&self) -> Vec<Definition> {
         let verdict = |name: &str| self.sandbox().gate().decide(&Action::tool(name)).verdict();
@@ -95,8 +101,12 @@ impl Toolbox {
     /// call, and any command that it waits for.
     pub async fn call(&self, name: &str, arguments: Value) -> Reply {
         let answer = self.answer(name, arguments).await;
-        let is_error = answer.is_err();
+        let mut is_error = answer.is_err();
         let (Ok(text) | Err(Failure(text))) = answer;
+        let text = self.sandbox().gate().redact(text).await.unwrap_or_else(|error| {
+            is_error = true;
+            error.to_string()
+        });
         Reply { text: Excerpt::of(&text, self.budget + NOTES), is_error }
     }
 
@@ -109,7 +119,7 @@ impl Toolbox {
         let ToolboxState { sandbox, session, processes, editing } = &*self.shared;
         let context =
             Context { sandbox: &**sandbox, session, processes, editing, budget: self.budget };
-        let work = (tool.prepare)(arguments, context)?;
+        let work = (tool.prepare)(arguments, tool.schema(), context)?;
         let permit = sandbox.gate().admit(Action::tool(name)).await?;
         let answer = work.await;
         permit.finish(if answer.is_ok() { Outcome::Success } else { Outcome::Failure }).await?;

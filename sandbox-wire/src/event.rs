@@ -57,6 +57,15 @@ pub enum Event {
     Found(Findings),
     /// No process is left of the commands on these streams, though others still run.
     Finished(Vec<u32>),
+    /// Final: what the sandbox is using now.
+    CurrentUse {
+        /// Bytes of memory.
+        memory: u64,
+        /// Bytes that count towards the disk limit.
+        disk: u64,
+        /// Live processes.
+        processes: u32,
+    },
 }
 
 /// A program that is about to run.

@@ -97,6 +97,15 @@ pub enum Node {
     },
     /// Spares what the sandbox writes to an earlier item of this path, when all else is removed.
     Keep(Keep),
+    /// Works like `Mask` on a file, and gives the unreadable one this size, time and executable bit.
+    Lookalike {
+        /// The size in bytes.
+        size: u64,
+        /// The time of modification, in seconds since 1970.
+        modified: u64,
+        /// Whether its owner may run it.
+        is_executable: bool,
+    },
 }
 
 /// What becomes of a directory that holds the sandbox's work.

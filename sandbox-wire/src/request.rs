@@ -103,6 +103,11 @@ pub enum Request {
     Stop,
     /// Answered by `Paths`: the directory that a command would reach by this path, with no link in it.
     ResolveDirectory(OsBytes),
+    /// Answered by `CurrentUse`.
+    CurrentUse,
+    /// Stops the command on this stream as a job; answered by `Done`. It fails if the command
+    /// manages jobs itself.
+    Suspend(u32),
 }
 
 /// What the guest must know before the first command.

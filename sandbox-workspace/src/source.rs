@@ -68,8 +68,9 @@ pub fn work_store(spec: &Spec) -> Result<Option<PathBuf>> {
         // A path that does not exist, or that holds the home directory, is refused with a better reason.
         let Ok(path) = named.canonicalize() else { continue };
         let holds_home = homes.iter().any(|home| home.starts_with(&path)) && what != "volume";
-        let is_private_part =
-            ["work", "journals"].iter().any(|part| path.starts_with(store.join(part)));
+        let is_private_part = ["work", "journals", "sandboxes", "cache"]
+            .iter()
+            .any(|part| path.starts_with(store.join(part)));
         if !holds_home && (store.starts_with(&path) || is_private_part) {
             let reason = format!(
                 "{} would show the sandbox the saved work in {}; keep the two apart",

@@ -156,6 +156,7 @@ macro_rules! __conformance_cases {
                 work_is_saved_however_the_sandbox_ends,
                 saved_work_has_no_secret_and_no_sandbox_sees_the_store,
                 an_apply_of_saved_work_can_be_undone_with_its_commits,
+                saved_work_is_resumed_and_still_merges_with_the_users_edits,
                 an_ended_sandbox_can_be_read_and_the_trail_says_what_ended_it,
                 shared_directories_keep_the_last_writes_and_their_times;
             snapshots:
@@ -166,6 +167,7 @@ macro_rules! __conformance_cases {
                 every_mode_but_read_write_can_be_forked;
             state:
                 a_volume_outlives_its_sandbox_and_needs_a_grant,
+                a_home_is_kept_and_a_shared_volume_has_two_writers,
                 a_volume_has_a_size_limit_of_its_own,
                 artifacts_are_kept_with_their_hashes,
                 a_lifetime_can_be_extended_or_lifted_as_far_as_the_policy_lets,

@@ -169,3 +169,17 @@ while client := server.accept()[0]: client.sendall(client.makefile('rb').read())
     drop(port);
     until(async || echo().await.is_err()).await;
 }
+
+pub(super) async fn a_home_is_kept_and_a_shared_volume_has_two_writers(harness: &Harness) {
+    let store = VolumeStore::open(harness.directory("store", "")).unwrap();
+    let home = store.create_shared("home", "unnamed", ByteSize::mib(20)).unwrap();
+    let builder = harness.builder().home(home);
+    let first = builder.create().await.unwrap();
+    let second = builder.create().await.unwrap();
+    run(&*first, "mkdir -p ~/.cache; echo 1 > ~/.cache/first").await;
+    run(&*second, "mkdir -p ~/.cache; echo 2 > ~/.cache/second").await;
+    assert_eq!(first.current_use().await.unwrap().processes, 0);
+    first.destroy().await.unwrap();
+    second.destroy().await.unwrap();
+    assert_eq!(run(&*builder.create().await.unwrap(), "cat ~/.cache/*").await, "1\n2\n");
+}

@@ -158,3 +158,34 @@ pub(super) async fn shared_directories_keep_the_last_writes_and_their_times(harn
         assert_eq!(on_host(&directory, "cat last; stat -c %Y a"), "last\n1000000000\n");
     }
 }
+
+pub(super) async fn saved_work_is_resumed_and_still_merges_with_the_users_edits(harness: &Harness) {
+    let store = WorkStore::open(harness.directory("store", "")).unwrap();
+    let work =
+        harness.repository("work", &format!("seq 30 > text; echo built > .gitignore; {BEFORE}"));
+    let builder = harness.builder().workspace(Workspace::copy_on_write(&work)).save_work_in(&store);
+    let first = builder.create().await.unwrap();
+    let script =
+        "git checkout -qb topic; rm -r gone; git commit -qam second; sed -i 's/^2$/sandbox/' text
+        echo staged > edited; git add edited; echo ignored > built";
+    run(&*first, script).await;
+    let state = "git log --format=%s; git status -sb; cat built";
+    let before = run(&*first, state).await;
+    first.destroy().await.unwrap();
+
+    on_host(&work, "sed -i 's/^28$/user/' text");
+    let saved = store.find(first.id()).await.unwrap().unwrap();
+    let second = builder.create().await.unwrap();
+    assert!(second.resume(&saved.changes().await.unwrap()).await.unwrap().is_empty());
+    assert_eq!(run(&*second, state).await, before);
+
+    let merging = ApplyOptions::new().merge(true);
+    let applied = second.changes().await.unwrap().apply(&work, &merging).await.unwrap();
+    assert_eq!(
+        on_host(&work, "grep '[a-z]' text; git log -1 --format=%s topic"),
+        "sandbox\nuser\nsecond\n"
+    );
+    let copy = store.find(applied.saved_as.unwrap()).await.unwrap().unwrap();
+    copy.undo(&work, &merging).await.unwrap();
+    assert_eq!(on_host(&work, "grep '[a-z]' text; cat gone/a"), "user\nold\n");
+}

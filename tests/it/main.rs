@@ -17,6 +17,7 @@ mod mock;
 mod network;
 mod pool;
 mod process;
+mod remote;
 mod servers;
 mod stored;
 mod support;

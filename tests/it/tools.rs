@@ -1,11 +1,11 @@
 //! The tools, as a model calls them.
 
 use cofferdam::approval::from_fn;
-use cofferdam::tools::Toolbox;
-use cofferdam::{Approval, ByteSize, Rules, SandboxBuilder, Verdict};
+use cofferdam::tools::{SchemaDialect, Toolbox};
+use cofferdam::{Approval, ByteSize, Rules, SandboxBuilder, Verdict, Workspace};
 use serde_json::{Value, json};
 
-use crate::support::{assert_has, builder};
+use crate::support::{assert_has, builder, on_host};
 
 async fn toolbox(builder: SandboxBuilder) -> Toolbox {
     Toolbox::new(builder.create().await.unwrap()).with_budget(ByteSize::bytes(1024))
@@ -229,4 +229,73 @@ async fn the_policy_decides_what_is_offered_and_a_denial_is_advice() {
     }
     let found = works(&tools, "search_files", json!({ "pattern": "word" })).await;
     assert!(found.starts_with("b:1:word\n[1 not searched"), "{found}");
+}
+
+#[tokio::test]
+async fn ignored_files_are_one_line_of_the_changes_until_their_path_is_named() {
+    let directory = tempfile::tempdir().unwrap();
+    on_host(directory.path(), "git init -q; echo .venv > .gitignore");
+    let tools = toolbox(builder().workspace(Workspace::copy_on_write(directory.path()))).await;
+    run(&tools, "mkdir .venv; touch .venv/{1..50}; echo a > text; cp /bin/true binary").await;
+    let listed = works(&tools, "show_changes", json!({})).await;
+    assert_eq!(
+        listed,
+        "A binary\nA text\n[50 files that git ignores, in .venv; give a path to see them]\n"
+    );
+    let diff = works(&tools, "show_changes", json!({ "diff": true })).await;
+    assert!(
+        diff.contains("[a binary file]") && diff.contains("+a\n") && !diff.contains(".venv/"),
+        "{diff}"
+    );
+    assert_eq!(works(&tools, "show_changes", json!({ "path": ".venv/7" })).await, "A .venv/7\n");
+}
+
+#[tokio::test]
+async fn a_host_path_and_a_quoted_number_are_understood_and_a_hidden_file_is_explained() {
+    let directory = tempfile::tempdir().unwrap();
+    on_host(directory.path(), "echo HUSH > .env; echo word > a");
+    let tools = toolbox(builder().workspace(Workspace::copy_on_write(directory.path()))).await;
+    assert_eq!(
+        works(&tools, "read_file", json!({ "path": directory.path().join("a") })).await,
+        "1\tword\n"
+    );
+    assert_has(&fails(&tools, "read_file", json!({ "path": ".env" })).await, "may hold secrets");
+    assert_has(
+        &fails(&tools, "run_command", json!({ "command": "sleep 60", "timeout_seconds": "1" }))
+            .await,
+        "timeout_seconds",
+    );
+    works(&tools, "run_command", json!({ "command": "true", "timeout_seconds": "10" })).await;
+}
+
+#[tokio::test]
+async fn an_exposed_credential_is_redacted_from_a_file() {
+    let policy =
+        "credentials.db = { source = 'command:echo hush-hush', attach = 'expose', env = 'DB' }";
+    let tools = toolbox(builder().policy(Rules::from_toml(policy).unwrap())).await;
+    run(&tools, "echo password=$DB > a").await;
+    assert_eq!(
+        works(&tools, "read_file", json!({ "path": "a" })).await,
+        "1\tpassword=[redacted]\n"
+    );
+    assert_has(&works(&tools, "search_files", json!({ "pattern": "pass" })).await, "[redacted]");
+}
+
+#[tokio::test]
+async fn each_dialect_of_a_schema_has_only_what_its_api_takes_and_its_nulls_are_accepted() {
+    let tools = toolbox(builder()).await;
+    for tool in tools.definitions() {
+        let gemini = tool.schema_for(SchemaDialect::Gemini).to_string();
+        assert!(!gemini.contains("additionalProperties") && !gemini.contains("null"), "{gemini}");
+        let strict = tool.schema_for(SchemaDialect::Strict);
+        assert!(
+            !strict.to_string().contains("minimum") && strict["additionalProperties"] == false,
+            "{strict}"
+        );
+        assert_eq!(
+            strict["required"].as_array().unwrap().len(),
+            strict["properties"].as_object().unwrap().len()
+        );
+    }
+    works(&tools, "list_files", json!({ "path": null, "depth": null })).await;
 }

@@ -39,11 +39,13 @@ impl ChangeLog {
         }
         let digests = changes.store.digests().await?;
         let mut recorded = self.0.lock().await;
-        for Change { path, kind, withheld, .. } in changes.all.iter() {
+        for Change { path, kind, withheld, is_ignored, .. } in changes.all.iter() {
             let kind = format!("{kind:?}").to_lowercase();
             let withheld = withheld.map(|reason| reason.to_string());
+            let ignored = is_ignored.then_some(true);
+            let digest = digests.get(path);
             let details =
-                json!({ "kind": kind, "sha256": digests.get(path), "withheld": withheld });
+                json!({ "kind": kind, "sha256": digest, "withheld": withheld, "ignored": ignored });
             if recorded.get(path) != Some(&details) {
                 let record = AuditRecord {
                     resource: Some(printable(path)),
@@ -92,6 +94,10 @@ struct GovernedStore {
 
 #[async_trait]
 impl ChangeStore for GovernedStore {
+    fn as_any(&self) -> Option<&dyn std::any::Any> {
+        self.inner.store.as_any()
+    }
+
     async fn patch(&self) -> Result<Vec<u8>> {
         self.inner.patch().await
     }

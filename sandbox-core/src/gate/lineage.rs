@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use serde_json::json;
 
+use super::push::Pushes;
 use super::{Admission, Gate};
 use crate::{Action, Denial, Error, Invocation, Result};
 
@@ -15,8 +16,8 @@ const MOST_DENIALS: usize = 100;
 /// A process that is about to run a program. This is for backends.
 #[derive(Debug, Clone, Copy)]
 pub struct Process {
-    pid: u32,
-    parent: u32,
+    pub(super) pid: u32,
+    pub(super) parent: u32,
     is_first: bool,
 }
 
@@ -42,15 +43,17 @@ struct LineageInner {
 struct LineageState {
     /// What each process has approval for, and from whom. The first process has no id here.
     approved: HashMap<Option<u32>, (Invocation, String)>,
+    pushes: Pushes,
     denials: Vec<Denial>,
 }
 
 impl Lineage {
     pub(super) fn new(gate: Gate, step: u64, approved: Option<(Invocation, String)>) -> Self {
-        let state = LineageState {
-            approved: approved.map(|approved| (None, approved)).into_iter().collect(),
-            denials: Vec::new(),
-        };
+        let mut state = LineageState::default();
+        if let Some((invocation, by)) = approved {
+            state.pushes.note_approved(None, &invocation, &by);
+            state.approved.insert(None, (invocation, by));
+        }
         let lineage = Self(Arc::new(LineageInner { gate, step, state: Mutex::new(state) }));
         lineage.0.gate.0.running.list().push(Arc::downgrade(&lineage.0));
         lineage
@@ -85,6 +88,8 @@ impl Lineage {
             .get(&key)
             .filter(|(earlier, _)| is_same(earlier))
             .map(|(_, by)| by.clone());
+        let for_push = self.state().pushes.approver_of(process, &invocation);
+        let approved_by = approved_by.or(for_push);
         let details =
             json!({ "within": self.0.step, "pid": process.pid, "parent": process.parent });
         let action = Action::Run(invocation);
@@ -101,7 +106,9 @@ impl Lineage {
                 if let Some(by) = approver
                     && let Action::Run(invocation) = action
                 {
-                    self.state().approved.insert(key, (invocation, by));
+                    let mut state = self.state();
+                    state.pushes.note_approved(Some(process.pid), &invocation, &by);
+                    state.approved.insert(key, (invocation, by));
                 }
                 Ok(())
             }

@@ -11,6 +11,7 @@ mod life;
 mod lineage;
 mod paths;
 mod permit;
+mod push;
 mod redaction;
 mod sandbox;
 mod traffic;
@@ -33,6 +34,7 @@ use serde_json::{Value, json};
 pub use traffic::{Approved, Traffic};
 
 use crate::network::Network;
+use crate::remote::RemoteGate;
 use crate::{
     Access, Action, Approver, AuditRecord, AuditSink, Decision, Denial, Error, Identity, Narrowed,
     Outcome, Policy, Result, SecretString, Verdict,
@@ -91,6 +93,10 @@ struct GateInner {
     journal: Arc<Journal>,
     running: lineage::RunningCommands,
     activity: Activity,
+    /// The secrets that the sandbox has had on loan.
+    leased: redaction::Redaction,
+    /// The real gate, if the sandbox is in another process.
+    remote: Option<Arc<dyn RemoteGate>>,
 }
 
 /// The policy, already beneath the ceiling.
@@ -120,6 +126,23 @@ fn beneath(ceiling: Option<&Arc<dyn Policy>>, policy: Arc<dyn Policy>) -> Arc<dy
 
 impl Gate {
     pub(crate) fn new(identity: Identity, workspace: PathBuf, governance: Governance) -> Self {
+        Self::with_parts(identity, workspace, governance, None)
+    }
+
+    pub(crate) fn remote(
+        identity: Identity,
+        workspace: PathBuf,
+        real: Arc<dyn RemoteGate>,
+    ) -> Self {
+        Self::with_parts(identity, workspace, Governance::default(), Some(real))
+    }
+
+    fn with_parts(
+        identity: Identity,
+        workspace: PathBuf,
+        governance: Governance,
+        remote: Option<Arc<dyn RemoteGate>>,
+    ) -> Self {
         let Governance { policy, ceiling, secrets, approver, approval_timeout, sink, best_effort } =
             governance;
         let journal = Arc::new(Journal::new(identity, sink, best_effort));
@@ -136,6 +159,8 @@ impl Gate {
             workspace: RwLock::new(workspace),
             approvals: Approvals::new(approver, approval_timeout),
             journal,
+            leased: redaction::Redaction::default(),
+            remote,
         }))
     }
 
@@ -186,6 +211,10 @@ impl Gate {
     /// Replaces the rules of a live sandbox, beneath the same ceiling, and forgets standing
     /// approvals. Its limits, its credentials and what it sees stay as they were built.
     pub async fn replace_policy(&self, policy: impl Policy + 'static) -> Result<()> {
+        if self.0.remote.is_some() {
+            let reason = "only the process that serves this sandbox can replace its policy";
+            return Err(Error::invalid("policy", reason));
+        }
         if !self.is_watching() {
             return Err(Error::invalid(
                 "policy",
@@ -235,13 +264,56 @@ impl Gate {
     }
 
     /// What the policy says of an action. Nobody is asked, and nothing is recorded.
+    ///
+    /// The client of a served sandbox does not have the policy, so there the answer is always "ask".
+    /// [`consult`](Self::consult) works everywhere.
     pub fn decide(&self, action: &Action) -> Decision {
+        if self.0.remote.is_some() {
+            return Decision::ask("remote")
+                .because("the policy is in the process that serves the sandbox");
+        }
         self.policy().map_or_else(|| Decision::allow("no policy"), |policy| policy.decide(action))
+    }
+
+    /// Works like [`decide`](Self::decide), even if the sandbox is served by another process.
+    pub async fn consult(&self, action: &Action) -> Result<Decision> {
+        match &self.0.remote {
+            Some(remote) => remote.consult(action).await,
+            None => Ok(self.decide(action)),
+        }
+    }
+
+    /// Replaces each credential that the sandbox has had on loan with `[redacted]`. Use it on text
+    /// from the sandbox's files before a model or a person sees that.
+    pub async fn redact(&self, mut text: String) -> Result<String> {
+        if let Some(remote) = &self.0.remote {
+            return remote.redact(text).await;
+        }
+        self.0.leased.clean(&mut text);
+        Ok(text)
+    }
+
+    /// The hosts and the package indexes that the policy opens, to tell an agent. Rules may still
+    /// deny single requests to them.
+    pub fn allowed_hosts(&self) -> Vec<String> {
+        if let Some(remote) = &self.0.remote {
+            return remote.allowed_hosts();
+        }
+        let Some(network) = self.in_force().network else { return Vec::new() };
+        let open = network.routes.iter().filter(|route| route.is_open);
+        let mut hosts: Vec<String> = open.map(|route| route.to.to_string()).collect();
+        hosts.extend(network.registries.keys().map(|ecosystem| format!("the {ecosystem} index")));
+        hosts.sort();
+        hosts.dedup();
+        hosts
     }
 
     /// Lets an action through, or fails with [`Error::Denied`] or [`Error::Audit`].
     pub async fn admit(&self, action: Action) -> Result<Permit> {
-        self.admit_with(action, Value::Null).await
+        match &self.0.remote {
+            Some(remote) => remote.admit(action).await.map(Permit::remote),
+            None => self.admit_with(action, Value::Null).await,
+        }
     }
 
     async fn admit_with(&self, action: Action, details: Value) -> Result<Permit> {

@@ -29,23 +29,26 @@ impl Redaction {
         known.sort_by_key(|secret| std::cmp::Reverse(secret.expose_secret().len()));
     }
 
-    pub(super) fn apply(&self, record: &mut AuditRecord) {
+    pub(super) fn clean(&self, text: &mut String) {
         let known = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let clean = |text: &mut String| {
-            for secret in known.iter().map(ExposeSecret::expose_secret) {
-                if text.contains(secret) {
-                    *text = text.replace(secret, "[redacted]");
-                }
+        for secret in known.iter().map(ExposeSecret::expose_secret) {
+            if text.contains(secret) {
+                *text = text.replace(secret, "[redacted]");
             }
-        };
-        for text in [&mut record.command, &mut record.resource].into_iter().flatten() {
-            clean(text);
         }
-        let mut pending: Vec<_> =
-            record.details.values_mut().filter(|_| !known.is_empty()).collect();
+    }
+
+    pub(super) fn apply(&self, record: &mut AuditRecord) {
+        if self.0.read().unwrap_or_else(PoisonError::into_inner).is_empty() {
+            return;
+        }
+        for text in [&mut record.command, &mut record.resource].into_iter().flatten() {
+            self.clean(text);
+        }
+        let mut pending: Vec<_> = record.details.values_mut().collect();
         while let Some(value) = pending.pop() {
             match value {
-                Value::String(text) => clean(text),
+                Value::String(text) => self.clean(text),
                 Value::Array(items) => pending.extend(items),
                 Value::Object(fields) => pending.extend(fields.values_mut()),
                 _ => {}

@@ -1,6 +1,7 @@
 //! Wraps any backend's sandbox, so that nothing reaches it but through the gate.
 
 use std::any::Any;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +16,8 @@ use super::{InUse, Permit, command};
 use crate::backend::{Files, Info};
 use crate::limits::check_duration;
 use crate::{
-    Change, Changes, Child, Command, Error, ForwardedPort, Outcome, Report, Result, Sandbox,
-    SandboxBuilder, Snapshot,
+    Change, Changes, Child, Command, CurrentUse, Error, ForwardedPort, Outcome, Report, Result,
+    Sandbox, SandboxBuilder, Snapshot,
 };
 
 pub(crate) struct Governed {
@@ -126,6 +127,11 @@ impl Sandbox for Governed {
         self.announced(("restore", Value::Null), restore).await
     }
 
+    async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
+        let details = json!({ "changes": work.all.len() });
+        self.announced(("resume", details), self.inner().resume(work)).await
+    }
+
     async fn fork(&self) -> Result<Box<dyn Sandbox>> {
         let _in_use = self.inner().gate().in_use()?;
         let snapshot = Snapshot { is_fresh: true, ..self.snapshot().await? };
@@ -173,6 +179,10 @@ impl Sandbox for Governed {
     /// Watching a sandbox is no use of it.
     async fn report(&self) -> Result<Report> {
         self.inner().report().await
+    }
+
+    async fn current_use(&self) -> Result<CurrentUse> {
+        self.inner().current_use().await
     }
 
     fn time_remaining(&self) -> Option<Duration> {

@@ -85,6 +85,7 @@ impl Traffic {
     /// Keeps a secret out of the records from now on.
     pub fn redact(&self, secret: &SecretString) {
         self.0.0.journal.redaction.add(secret);
+        self.0.0.leased.add(secret);
     }
 
     fn tell(&self, error: &Error) {

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::Host;
 use crate::text::printable;
 
 /// The other end of a connection.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Endpoint {
     /// The host, as the client named it.
@@ -35,7 +37,7 @@ impl fmt::Display for Endpoint {
 }
 
 /// An HTTP request. Its headers and its body are no part of the action.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HttpRequest {
     /// Where it goes. Its registry is set only if this request is a download from that registry.
@@ -90,7 +92,8 @@ impl fmt::Display for HttpRequest {
 }
 
 /// A family of packages, with one kind of index.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Ecosystem {
     /// Python's simple index.
@@ -119,7 +122,7 @@ impl fmt::Display for Ecosystem {
 }
 
 /// A package's name, in one spelling.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Package(String);
 
 impl Package {

@@ -1,7 +1,7 @@
 //! Where each ecosystem's index is, as the host's own client has it, and how to tell the sandbox's.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 
@@ -9,6 +9,7 @@ use cofferdam_core::network::Ecosystem;
 use cofferdam_core::{Error, Result};
 use encoding_rs::UTF_8;
 
+use super::cache::CachedIndexes;
 use crate::Setup;
 use crate::sync::lock;
 
@@ -36,11 +37,20 @@ fn configured(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> Found {
         .collect()
 }
 
-pub(super) fn indexes(ecosystem: Ecosystem, named: &[String]) -> Result<Found> {
+pub(super) fn indexes(
+    ecosystem: Ecosystem,
+    named: &[String],
+    cache: Option<&Path>,
+) -> Result<Found> {
     if !named.is_empty() {
         return Ok(configured(named));
     }
+    let cached = cache.and_then(|cache| CachedIndexes::new(cache, ecosystem));
+    if let Some(addresses) = cached.as_ref().and_then(CachedIndexes::read) {
+        return Ok(configured(addresses));
+    }
     let mut asked = lock(&ASKED);
+    let is_fresh = !asked.contains_key(&ecosystem);
     let found = asked.get(&ecosystem).cloned().or_else(|| match ecosystem {
         Ecosystem::Pypi => pip(),
         Ecosystem::Npm => Some(configured([variable("npm_config_registry")
@@ -55,6 +65,11 @@ pub(super) fn indexes(ecosystem: Ecosystem, named: &[String]) -> Result<Found> {
         reason: format!("no client on this host says where the index for {ecosystem} is"),
         fix: format!("set packages.{ecosystem}.index in the policy"),
     })?;
+    if let Some(cached) = cached.filter(|_| is_fresh) {
+        let addresses: Vec<&str> = found.iter().map(|(address, _)| address.as_str()).collect();
+        // Without the file, the next start is only slower.
+        cached.write(&addresses).ok();
+    }
     Ok(asked.entry(ecosystem).or_insert(found).clone())
 }
 

@@ -1,5 +1,6 @@
 //! Knows which requests are downloads from a package index, and of which package.
 
+mod cache;
 mod layout;
 mod links;
 mod locate;
@@ -95,10 +96,10 @@ impl CanonicalUrl {
 }
 
 impl Registries {
-    pub(crate) fn locate(network: &Network) -> Result<Self> {
+    pub(crate) fn locate(network: &Network, cache: Option<&std::path::Path>) -> Result<Self> {
         let mut indexes = Vec::new();
         for (&ecosystem, named) in &network.registries {
-            for (address, role) in locate::indexes(ecosystem, named)? {
+            for (address, role) in locate::indexes(ecosystem, named, cache)? {
                 let url = Url::parse(address.trim_start_matches("sparse+")).ok();
                 let located = url.and_then(|url| Some((CanonicalUrl::of_url(&url)?, url)));
                 let (mut place, url) = located.ok_or_else(|| {

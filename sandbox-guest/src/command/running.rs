@@ -7,7 +7,7 @@ use cofferdam_wire::{Exit, Limit, Status, Usage};
 use super::launch::Launched;
 use super::stdio::Stdio;
 use crate::channel::Outbox;
-use crate::monitor::{Hits, signal_tagged};
+use crate::monitor::{Hits, ignores_signal, signal_tagged};
 use crate::sys::signals;
 
 /// The time from SIGTERM to SIGKILL.
@@ -74,6 +74,19 @@ impl RunningCommand {
         } else if self.ended.is_none() {
             signals::send(-self.pid, signal);
         }
+    }
+
+    /// Stops the command as a job, unless it runs jobs of its own. Returns whether it did.
+    ///
+    /// The kernel would discard SIGTSTP, because no parent in the command's session could continue it.
+    pub(crate) fn suspend(&self) -> bool {
+        let is_job = self.ended.is_none()
+            && self.stdio.foreground_group() == Some(self.pid)
+            && !ignores_signal(self.pid, libc::SIGTSTP);
+        if is_job {
+            signals::send(-self.pid, libc::SIGSTOP);
+        }
+        is_job
     }
 
     /// Stops its clock from a moment in the past until shortly after now.

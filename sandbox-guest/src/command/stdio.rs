@@ -9,7 +9,7 @@ use rustix::fs::{Mode, OFlags, fcntl_setfl};
 use rustix::io::{self, Errno, read, write};
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::termios::{Winsize, tcgetpgrp, tcsetwinsize};
 
 use crate::channel::Outbox;
 use crate::error::{Result, bad_frame};
@@ -95,6 +95,11 @@ impl Stdio {
     pub(crate) fn resize(&self, size: TerminalSize) {
         // The call fails on a pipe, where there is nothing to resize.
         self.outputs.first().map(|output| tcsetwinsize(&output.pipe, winsize(size)));
+    }
+
+    /// The process group that has the terminal, if there is one.
+    pub(super) fn foreground_group(&self) -> Option<i32> {
+        Some(tcgetpgrp(&self.outputs.first()?.pipe).ok()?.as_raw_pid())
     }
 
     pub(crate) fn queue_input(&mut self, data: &[u8]) -> Result<()> {

@@ -82,7 +82,7 @@ impl Replacement {
             Self::InPlace { file, content } => {
                 let length = content.len() as u64;
                 // With the room reserved first, a full disk cannot cut the write short.
-                let reserved = fs::fallocate(&file, fs::FallocateFlags::KEEP_SIZE, 0, length);
+                let reserved = crate::sys::exempt::reserve(&file, content.len());
                 if let Err(full @ (Errno::NOSPC | Errno::DQUOT)) = reserved {
                     return Err(full).bare();
                 }

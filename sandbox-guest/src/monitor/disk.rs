@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use cofferdam_wire::{Fault, Limit};
 use rustix::fs::fstatfs;
 
+use super::allocations::Allocations;
 use super::processes::{self, Process};
 use super::{Breach, by_tag};
 use crate::error::{Result, failure};
 use crate::files::walk::Walker;
 use crate::files::{changed_at, kind};
+use crate::sys::seccomp::Call;
 
 /// The least that an entry counts for, so that the limit also bounds their number.
 const SMALLEST_ENTRY: u64 = 4096;
@@ -75,6 +77,7 @@ pub(crate) struct Disk {
     unmeasurable: bool,
     /// Files with no name cannot be told apart by area, so only the sandbox's own limit has them.
     counts_nameless: bool,
+    allocations: Allocations,
 }
 
 impl Disk {
@@ -93,6 +96,7 @@ impl Disk {
             next_walk,
             unmeasurable: false,
             counts_nameless: true,
+            allocations: Allocations::default(),
         }
     }
 
@@ -133,6 +137,30 @@ impl Disk {
         }
     }
 
+    /// Whether a command may allocate this many bytes at once.
+    pub(super) fn admit_allocation(&mut self, call: &Call, bytes: u64) -> bool {
+        if self.used.saturating_add(bytes) >= self.limit {
+            // Calls are looked at first, so that one that ends meanwhile is counted and not missed.
+            let under_way = self.allocations.under_way(call);
+            let Ok(named) = self.named_use() else { return false };
+            self.used = named + self.nameless_use(&processes::sample()) + under_way;
+        }
+        let fits = self.used.saturating_add(bytes) < self.limit;
+        if fits {
+            self.used += bytes;
+            self.allocations.add(call, bytes);
+        }
+        fits
+    }
+
+    pub(super) fn named_use(&self) -> Result<u64> {
+        self.areas.iter().map(Area::used).sum()
+    }
+
+    fn nameless_use(&self, sample: &[Process]) -> u64 {
+        if self.counts_nameless { processes::nameless_on_disk(sample) } else { 0 }
+    }
+
     pub(super) fn check(&mut self, sample: &[Process]) -> Option<Breach> {
         (Instant::now() >= self.next_walk || self.may_have_overflowed())
             .then(|| self.measure(sample))?
@@ -148,10 +176,10 @@ impl Disk {
         let began = Instant::now();
         self.written_since = 0;
         self.free = self.areas.iter().map(Area::free).collect();
-        let named: Result<u64> = self.areas.iter().map(Area::used).sum();
+        let named = self.named_use();
         // What we cannot measure, such as a tree past the depth limit, counts as too much.
         self.unmeasurable = named.is_err();
-        let nameless = if self.counts_nameless { processes::nameless_on_disk(sample) } else { 0 };
+        let nameless = self.nameless_use(sample);
         let used = named.map_or(self.limit, |named| named + nameless);
         let growth = used.saturating_sub(std::mem::replace(&mut self.used, used));
         self.next_walk = began + (began.elapsed() * 30).max(Duration::from_secs(1));

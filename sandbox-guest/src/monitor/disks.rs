@@ -2,11 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
 use super::Breach;
 use super::disk::{Area, CLEANUP_ALLOWANCE, Disk};
 use super::processes::Process;
 use crate::error::{Context, Result};
 use crate::files::directory::open_path;
+use crate::sys::seccomp::{Answer, Call};
 
 pub(crate) struct Disks {
     own: Disk,
@@ -31,6 +34,24 @@ impl Disks {
     pub(crate) fn holding(&mut self, path: &Path) -> &mut Disk {
         let volume = self.volumes.iter_mut().find(|(root, _)| path.starts_with(root));
         volume.map_or(&mut self.own, |(_, disk)| disk)
+    }
+
+    pub(super) fn own_use(&self) -> Result<u64> {
+        self.own.named_use()
+    }
+
+    /// Answers a call of `fallocate` as a file system of the limit's size would.
+    pub(crate) fn judge_allocation(&mut self, call: &Call) -> Answer {
+        let [descriptor, _mode, _offset, length, ..] = call.arguments;
+        let link = format!("/proc/{}/fd/{}", call.thread, descriptor as i32);
+        // A file that cannot be named counts towards the sandbox's own limit.
+        let path = std::fs::read_link(link).unwrap_or_default();
+        let is_memory =
+            path.starts_with("/dev/shm") || path.to_string_lossy().starts_with("/memfd:");
+        if is_memory || self.holding(&path).admit_allocation(call, length) {
+            return Answer::Continue;
+        }
+        Answer::Return(Err(Errno::NOSPC))
     }
 
     /// The largest file that a new command may write. While any is full, that is only enough to clean up.

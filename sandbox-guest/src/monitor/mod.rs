@@ -2,6 +2,7 @@
 //!
 //! It runs only while a command's process exists, so an idle sandbox uses no processor time.
 
+mod allocations;
 mod counter;
 mod disk;
 mod disks;
@@ -10,16 +11,18 @@ mod processes;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use cofferdam_wire::{Config, Limit};
+use cofferdam_wire::{Config, Event, Limit};
 pub(crate) use counter::Counter;
 pub(crate) use disk::Area;
 use disks::Disks;
 use processes::Process;
 pub(crate) use processes::{
-    holder_of, ids as own_processes, is_ours, kill_everything, live_tags, own_only_tags_below,
-    read as read_small, signal_tagged,
+    holder_of, ids as own_processes, ignores_signal, is_ours, kill_everything, live_tags,
+    own_only_tags_below, read as read_small, signal_tagged,
 };
 use rustix::thread::CpuSet;
+
+use crate::error::Result;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const QUIET_PAUSE: Duration = Duration::from_millis(100);
@@ -104,6 +107,15 @@ impl Monitor {
         };
         let threads = count(Limit::Processes) + self.times_at_max_threads;
         Hits { memory: count(Limit::Memory), threads }
+    }
+
+    pub(crate) fn current_use(&self) -> Result<Event> {
+        let sample = processes::sample();
+        Ok(Event::CurrentUse {
+            memory: sample.iter().map(Process::anonymous_share).sum(),
+            disk: self.disks.own_use()?,
+            processes: sample.len() as u32,
+        })
     }
 
     /// Whether one more process would be within the limit.

@@ -38,6 +38,13 @@ pub(crate) fn read(path: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes[..count]).into())
 }
 
+pub(crate) fn ignores_signal(pid: i32, signal: i32) -> bool {
+    let status = read(&format!("/proc/{pid}/status")).unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
+}
+
 /// Every process but the guest.
 pub(crate) fn ids() -> Vec<i32> {
     let mut ids = numbers_in("/proc");

@@ -6,10 +6,13 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use cofferdam_wire::Fault;
 use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, Tree};
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdir, mknodat, openat2};
+use rustix::fs::{
+    CWD, FileType, Mode, OFlags, ResolveFlags, fchmod, fstat, mkdir, mknodat, openat2,
+};
 use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount,
@@ -163,6 +166,13 @@ fn place(item: &Item, slot: Slot, target: &Path) -> io::Result<()> {
                 mknodat(CWD, spare(), FileType::RegularFile, Mode::empty(), 0)?;
             }
             cover(&covered, &open_exactly(&spare())?, true)
+        }
+        Node::Lookalike { size, modified, is_executable } => {
+            let file = File::create(spare())?;
+            file.set_len(*size)?;
+            file.set_modified(UNIX_EPOCH + Duration::from_secs(*modified))?;
+            fchmod(&file, if *is_executable { Mode::XUSR } else { Mode::empty() })?;
+            cover(&open_exactly(target)?, &open_exactly(&spare())?, true)
         }
         Node::Cover(content) => {
             fs::write(spare(), content)?;

@@ -16,6 +16,7 @@ use connection::Connection;
 use redirect::Redirects;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::process::{Resource, getrlimit};
 use waiting::Waiting;
 
 use crate::channel::Outbox;
@@ -26,6 +27,8 @@ use crate::sys::seccomp::{Answer, Call, Listener};
 /// What `epoll` reports: a stream's number, this for DNS, or this plus one plus a listener's index.
 const NAMES: u64 = 1 << 32;
 const LARGEST_QUERY: usize = 512;
+/// Connections leave this many descriptors for commands, and for measuring the disk.
+const SPARE_DESCRIPTORS: u64 = 48;
 
 pub(crate) struct Network {
     epoll: OwnedFd,
@@ -178,6 +181,11 @@ impl Network {
         let (address, listener) = &self.listeners[index];
         let Ok((socket, client)) = listener.accept() else { return };
         let to = if index == 0 { self.redirects.take(client.port()) } else { Some(*address) };
+        let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let held = self.listeners.len() + self.offered.len() + self.connections.len();
+        if held as u64 + SPARE_DESCRIPTORS >= most {
+            return;
+        }
         if let (Some(to), Ok(()), Ok(())) =
             (to, socket.set_nonblocking(true), socket.set_nodelay(true))
         {

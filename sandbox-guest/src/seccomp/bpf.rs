@@ -31,7 +31,7 @@ pub(super) enum Test {
     Pass(u64),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Filter {
     rules: Vec<(u32, Vec<sock_filter>)>,
 }

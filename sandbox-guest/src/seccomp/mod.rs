@@ -174,11 +174,15 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
     if options.has_no_namespaces {
         landlock_tier::tighten(&mut filter, guest);
     }
-    let program = filter.compile(NEWEST_REVIEWED);
-    let installed = if options.notifies() {
-        seccomp::install_with_listener(&program).map(Some)
-    } else {
-        seccomp::install(&program, 0).map(|_| None)
-    };
-    installed.cannot("install the seccomp filter")
+    let without_listener = filter.clone();
+    let frees_room = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) as u32;
+    filter.rule(libc::SYS_fallocate, &[guest, (AnyBit(1, frees_room), Allow)], Notify);
+    match seccomp::install_with_listener(&filter.compile(NEWEST_REVIEWED)) {
+        // Some runtimes have no listener to give. Allocations are then only sampled, like all writes.
+        Err(_) if !options.notifies() => {
+            seccomp::install(&without_listener.compile(NEWEST_REVIEWED), 0).map(|_| None)
+        }
+        installed => installed.map(Some),
+    }
+    .cannot("install the seccomp filter")
 }

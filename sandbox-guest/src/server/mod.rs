@@ -217,6 +217,9 @@ impl Server {
                 Some(execs) => execs.hold(call, listener, &self.commands, &mut self.outbox),
                 None => {
                     let answer = match (&mut self.network, &self.scratch) {
+                        _ if call.number == libc::SYS_fallocate => {
+                            self.commands.monitor.disks.judge_allocation(&call)
+                        }
                         (_, Some(scratch)) if attributes::CALLS.contains(&call.number) => {
                             Answer::Return(attributes::perform(&call, scratch))
                         }

@@ -142,6 +142,12 @@ impl Server {
             }
             Request::Cancel => drop((self.senders.remove(&stream), self.receivers.remove(&stream))),
             Request::Usage => return Ok(Some(Event::Usage(self.commands.usage()))),
+            Request::CurrentUse => return self.commands.monitor.current_use().map(Some),
+            Request::Suspend(command) => {
+                let command = self.commands.running.get(&command);
+                command.filter(|command| command.suspend()).ok_or(Errno::NOTTY).bare()?;
+                return Ok(Some(Event::Done));
+            }
             Request::RestartLifetime => {
                 self.expires = Instant::now().checked_add(self.lifetime);
                 return Ok(Some(Event::Usage(self.commands.usage())));

@@ -59,6 +59,13 @@ pub(crate) fn rename(
     unsafe { call(libc::SYS_renameat2, arguments) }.map(drop)
 }
 
+/// Reserves room for a file's first `length` bytes, without changing its size.
+pub(crate) fn reserve(file: impl AsFd, length: usize) -> Result<()> {
+    let arguments = [raw(&file), libc::FALLOC_FL_KEEP_SIZE as usize, 0, length, 0];
+    // SAFETY: the descriptor outlives the call, which takes no pointer.
+    unsafe { call(libc::SYS_fallocate, arguments) }.map(drop)
+}
+
 pub(crate) fn connect(socket: impl AsFd, to: SocketAddr) -> Result<()> {
     let to = SocketAddrAny::from(to);
     let arguments = [raw(&socket), to.as_ptr() as usize, to.addr_len() as usize, 0, 0];

@@ -156,6 +156,11 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
+    /// Stops this stream's command as a job.
+    pub(crate) async fn suspend(&self, purpose: Purpose) -> Result<()> {
+        self.channel.open(&Request::Suspend(self.id), purpose)?.done().await
+    }
+
     /// A frame of this length has been taken from the inbox.
     pub(super) fn acknowledge(&self, length: usize) {
         let credit = self

@@ -20,7 +20,7 @@ use crate::{Rules, RulesBuilder};
 const LARGEST_FILE: u64 = 1 << 20;
 const MOST_FILES: usize = 64;
 
-pub(crate) const PRESETS: [(&str, &str); 19] = [
+pub(crate) const PRESETS: [(&str, &str); 23] = [
     ("coding", include_str!("../../presets/coding.toml")),
     ("code-review", include_str!("../../presets/code-review.toml")),
     ("docs", include_str!("../../presets/docs.toml")),
@@ -38,6 +38,10 @@ pub(crate) const PRESETS: [(&str, &str); 19] = [
     ("pagerduty", include_str!("../../presets/pagerduty.toml")),
     ("prometheus", include_str!("../../presets/prometheus.toml")),
     ("aws-readonly", include_str!("../../presets/aws-readonly.toml")),
+    ("anthropic", include_str!("../../presets/anthropic.toml")),
+    ("openai", include_str!("../../presets/openai.toml")),
+    ("gemini", include_str!("../../presets/gemini.toml")),
+    ("openrouter", include_str!("../../presets/openrouter.toml")),
     ("basics", include_str!("../../presets/basics.toml")),
     ("git-read", include_str!("../../presets/git-read.toml")),
 ];

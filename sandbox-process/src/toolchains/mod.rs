@@ -44,6 +44,8 @@ const MANAGERS: [(&str, &str); 6] = [
 const SETTINGS: [&str; 6] =
     [".condarc", "condarc", "pip.conf", "etc/npmrc", "conf/settings.xml", "etc/gitconfig"];
 
+const VIRTUAL_ENVIRONMENTS: [&str; 2] = [".venv", "venv"];
+
 /// The most links to follow out of one directory.
 const MOST_LINKS: usize = 200;
 
@@ -51,6 +53,8 @@ pub(crate) struct ToolchainFinder<'a> {
     pub(crate) network: Option<&'a cofferdam_core::network::Network>,
     pub(crate) layout: &'a mut Layout,
     pub(crate) homes: &'a [PathBuf],
+    /// Whether the sandbox's home directory is a volume.
+    pub(crate) has_lasting_home: bool,
     /// The workspace on the host, and inside.
     pub(crate) workspace: (Option<&'a Path>, &'a Path),
 }
@@ -74,7 +78,29 @@ impl ToolchainFinder<'_> {
                 path.extend(usable.filter(|usable| !path.contains(usable)));
             }
         }
+        self.show_python_of_workspace();
         std::env::join_paths(path).unwrap_or_else(|_| system_path())
+    }
+
+    /// A virtual environment links to an interpreter that need not be on `PATH`. The workspace is not
+    /// trusted, so its link can bring in an installation of Python, and nothing else.
+    fn show_python_of_workspace(&mut self) {
+        let Some(workspace) = self.workspace.0 else { return };
+        for name in ["python", "python3"]
+            .into_iter()
+            .flat_map(|name| VIRTUAL_ENVIRONMENTS.map(|it| format!("{it}/bin/{name}")))
+        {
+            let Ok(named) = fs::read_link(workspace.join(name)) else { continue };
+            let Some(named_bin) = named.parent().filter(|bin| bin.is_absolute()) else { continue };
+            let Ok(bin) = named_bin.canonicalize() else { continue };
+            let Some(root) = bin.parent().filter(|root| root.join("bin/pydoc3").is_file()) else {
+                continue;
+            };
+            let is_shown = self.layout.shows(root) || self.show_installation(root);
+            if is_shown && !named_bin.iter().any(|name| name == "..") {
+                self.layout.alias(named_bin, &bin);
+            }
+        }
     }
 
     /// Returns the directory's path in the sandbox, if it is there.

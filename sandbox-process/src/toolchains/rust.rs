@@ -37,7 +37,12 @@ pub(super) fn add(finder: &mut ToolchainFinder<'_>, beside_bin: &Path) {
         finder.layout.set("CARGO_NET_OFFLINE", "true");
     }
     let Some(cargo) = cargo else { return };
-    let own = Path::new(HOME).join(".cargo");
+    let mut own = Path::new(HOME).join(".cargo");
+    if finder.has_lasting_home && !is_online {
+        // The links below would stay in the home, and keep a later sandbox from downloading.
+        own = "/tmp/.cargo".into();
+        finder.layout.set("CARGO_HOME", &own);
+    }
     // To download, Cargo must write where these links would be.
     if !is_online && finder.show(&cargo.join("registry")).is_some() {
         // Cargo unpacks into `src`, so that one must be the sandbox's own.

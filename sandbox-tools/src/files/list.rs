@@ -5,7 +5,7 @@ use cofferdam_core::text::printable;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{is_freely_read, one, show, workspace};
+use super::{inside, is_freely_read, one, show, workspace};
 use crate::reply::{Answer, with_status};
 use crate::tool::Tool;
 use crate::toolbox::Context;
@@ -31,7 +31,7 @@ impl Tool for ListFiles {
     async fn run(self, Context { sandbox, budget, .. }: Context<'_>) -> Answer {
         let mut shown = String::new();
         let mut directories = std::collections::VecDeque::new();
-        let mut entries = sandbox.list(&self.path).await?;
+        let mut entries = sandbox.list(inside(sandbox, &self.path)).await?;
         let mut level = 1;
         loop {
             for entry in entries {
@@ -48,7 +48,7 @@ impl Tool for ListFiles {
                 if entry.file_type == FileType::Directory
                     && level < self.depth
                     && !entry.path.ends_with(".git")
-                    && is_freely_read(sandbox, &entry.path)
+                    && is_freely_read(sandbox, &entry.path).await
                 {
                     directories.push_back((entry.path, level + 1));
                 }

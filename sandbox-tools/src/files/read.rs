@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{is_binary, one};
+use super::{explain_hidden, inside, is_binary, one};
 use crate::excerpt::start_of;
 use crate::reply::{Answer, fail, with_status};
 use crate::tool::Tool;
@@ -61,6 +61,7 @@ impl Tool for ReadFile {
 impl ReadFile {
     /// More than the budget, unless the file ends first.
     async fn content_from_start_line(&self, context: Context<'_>) -> Answer {
+        let path = inside(context.sandbox, &self.path);
         let mut content = Vec::new();
         let mut offset = 0;
         let mut line = 1;
@@ -71,7 +72,8 @@ impl ReadFile {
                     "That line lies beyond the first 256 MiB. Use a command such as tail.",
                 );
             }
-            let chunk = context.sandbox.read_range(&self.path, offset, CHUNK).await?;
+            let chunk = context.sandbox.read_range(&path, offset, CHUNK).await;
+            let chunk = chunk.map_err(|error| explain_hidden(context.sandbox, &path, error))?;
             if offset == 0 && is_binary(&chunk) {
                 return fail("This is not UTF-8 text. Use a command such as file, iconv or xxd.");
             }
@@ -91,6 +93,7 @@ impl ReadFile {
         if content.is_empty() && self.start_line > 1 {
             return fail(format!("The file ends at line {}.", line - 1 + u32::from(is_mid_line)));
         }
-        Ok(String::from_utf8_lossy(&content).into())
+        // A secret of several lines could no longer be found once they are numbered.
+        Ok(context.sandbox.gate().redact(String::from_utf8_lossy(&content).into()).await?)
     }
 }

@@ -10,7 +10,7 @@ use regex::bytes::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{is_binary, is_freely_read, show, workspace};
+use super::{inside, is_binary, is_freely_read, show, workspace};
 use crate::excerpt::Excerpt;
 use crate::reply::{Answer, Failure, with_status};
 use crate::tool::Tool;
@@ -49,7 +49,7 @@ impl Tool for SearchFiles {
         let mut wanted = GitignoreBuilder::new(sandbox.workspace());
         let wanted = wanted.add_line(None, &self.glob).and_then(|builder| builder.build());
         let wanted = wanted.map_err(|error| Failure(format!("glob: {error}")))?;
-        let root = sandbox.stat(&self.path).await?;
+        let root = sandbox.stat(inside(sandbox, &self.path)).await?;
         let root_path = root.path.clone();
         let mut pending = vec![(root, Ignores::new())];
         let mut shown = String::new();
@@ -62,7 +62,7 @@ impl Tool for SearchFiles {
                 && (wanted.is_empty() || wanted.matched(&entry.path, false).is_ignore());
             if !(is_root || is_directory || is_wanted) {
                 continue;
-            } else if !is_root && !is_freely_read(sandbox, &entry.path) {
+            } else if !is_root && !is_freely_read(sandbox, &entry.path).await {
                 unread += 1;
                 continue;
             }
@@ -95,7 +95,8 @@ async fn enter(
 ) -> Result<Vec<(Metadata, Ignores)>> {
     let entries = sandbox.list(directory).await?;
     let rules = entries.iter().find(|entry| entry.path.ends_with(".gitignore"));
-    if let Some(rules) = rules.filter(|rules| is_freely_read(sandbox, &rules.path))
+    if let Some(rules) = rules
+        && is_freely_read(sandbox, &rules.path).await
         && let Ok(content) = sandbox.read_range(&rules.path, 0, LARGEST_IGNORE_FILE).await
     {
         let mut builder = GitignoreBuilder::new(directory);

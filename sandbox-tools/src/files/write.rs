@@ -4,6 +4,7 @@ use memchr::memmem;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::{explain_hidden, inside};
 use crate::reply::{Answer, fail};
 use crate::tool::Tool;
 use crate::toolbox::Context;
@@ -26,7 +27,7 @@ impl Tool for WriteFile {
 
     async fn run(self, Context { sandbox, editing, .. }: Context<'_>) -> Answer {
         let _alone = editing.lock().await;
-        sandbox.write(&self.path, &self.content).await?;
+        sandbox.write(inside(sandbox, &self.path), &self.content).await?;
         Ok(format!("Wrote {} bytes.", self.content.len()))
     }
 }
@@ -55,7 +56,9 @@ impl Tool for EditFile {
             return fail("old_text is empty. To create a file, use write_file.");
         }
         let _alone = editing.lock().await;
-        let content = sandbox.read_range(&path, 0, LARGEST_EDITED as u64 + 1).await?;
+        let path = inside(sandbox, &path);
+        let content = sandbox.read_range(&path, 0, LARGEST_EDITED as u64 + 1).await;
+        let content = content.map_err(|error| explain_hidden(sandbox, &path, error))?;
         if content.len() > LARGEST_EDITED {
             return fail(TOO_LARGE);
         }

@@ -1,7 +1,12 @@
 //! Puts an approval to the client's user.
 
 use cofferdam_core::{Approval, ApprovalRequest, Approver, BoxError, async_trait};
-use rmcp::model::{ElicitRequestParams, ElicitationAction};
+use rmcp::model::{
+    CancelledNotificationParam, ClientResult, ElicitRequest, ElicitRequestParams, ElicitResult,
+    ElicitationAction, RequestId, ServerRequest,
+};
+use rmcp::service::PeerRequestOptions;
+use rmcp::{Peer, RoleServer};
 use serde_json::json;
 
 use super::Client;
@@ -29,12 +34,44 @@ impl Approver for Elicitation {
         let message = format!("Approval needed\n\n{}", facts.collect::<String>());
         let form =
             ElicitRequestParams::FormElicitationParams { meta: None, message, requested_schema };
-        let answer = client.create_elicitation(form).await?;
+        let answer = ask(client, form).await?;
         let content = answer.content.filter(|_| answer.action == ElicitationAction::Accept);
         Ok(match content.as_ref().and_then(|content| content["allow"].as_str()) {
             Some("once") => Approval::once(by),
             Some("always in this sandbox") => Approval::for_sandbox(by),
             _ => Approval::refused(by),
         })
+    }
+}
+
+async fn ask(
+    client: &Peer<RoleServer>,
+    form: ElicitRequestParams,
+) -> Result<ElicitResult, BoxError> {
+    let request = ServerRequest::ElicitRequest(ElicitRequest::new(form));
+    let sent = client.send_cancellable_request(request, PeerRequestOptions::no_options()).await?;
+    let mut withdrawal = Withdrawal { client: client.clone(), unanswered: Some(sent.id.clone()) };
+    let response = sent.await_response().await;
+    withdrawal.unanswered = None;
+    match response? {
+        ClientResult::ElicitResult(answer) => Ok(answer),
+        _ => Err("the MCP client sent something other than an answer".into()),
+    }
+}
+
+/// Takes the question off the user's screen when nobody waits for its answer any more.
+struct Withdrawal {
+    client: Peer<RoleServer>,
+    unanswered: Option<RequestId>,
+}
+
+impl Drop for Withdrawal {
+    fn drop(&mut self) {
+        let Some(id) = self.unanswered.take() else { return };
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let reason = "the action no longer waits for approval".into();
+        let notice = CancelledNotificationParam::new(Some(id), Some(reason));
+        let client = self.client.clone();
+        runtime.spawn(async move { client.notify_cancelled(notice).await });
     }
 }

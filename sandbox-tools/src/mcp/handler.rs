@@ -25,15 +25,10 @@ pub(super) struct Handler {
 
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
-        let instructions = format!(
-            "These tools work in a disposable sandbox. The workspace is {}. A policy decides what may \
-             run and which hosts can be reached, and some actions wait for the user's approval.",
-            self.toolbox.sandbox().workspace().display()
-        );
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("cofferdam", env!("CARGO_PKG_VERSION")))
             .with_protocol_version(NEWEST)
-            .with_instructions(instructions)
+            .with_instructions(self.toolbox.instructions())
     }
 
     fn supported_protocol_versions(&self) -> Cow<'static, [ProtocolVersion]> {

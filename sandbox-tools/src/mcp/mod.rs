@@ -14,6 +14,7 @@
 mod elicitation;
 mod handler;
 mod input;
+mod transport;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -56,7 +57,7 @@ impl Server {
         let _stop_on_return = stop.clone().drop_guard();
         let handler = handler::Handler { toolbox, client: self.client };
         let serve = async {
-            match handler.serve_with_ct((input, stdout), stop).await {
+            match handler.serve_with_ct(transport::CheckedLines::new(input, stdout), stop).await {
                 Ok(running) => running.waiting().await.map(drop).map_err(|error| error.to_string()),
                 Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
                 Err(error) => Err(error.to_string()),

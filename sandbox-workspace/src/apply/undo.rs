@@ -23,6 +23,7 @@ const MOST_NAMED: usize = 10;
 
 pub(crate) struct Undo<'a> {
     pub(crate) work: &'a WorkDirectory,
+    pub(crate) sandbox_id: &'a str,
     /// The target directory, with links resolved.
     pub(crate) target: &'a Path,
     pub(crate) is_original: bool,
@@ -102,7 +103,7 @@ impl Undo<'_> {
     ) -> io::Result<Vec<Import<'c>>> {
         let mut imports = Vec::new();
         for change in changes {
-            let id = self.work.id();
+            let id = self.sandbox_id;
             let opened = Import::open(
                 self.target,
                 directory,

@@ -30,6 +30,8 @@ pub(super) enum Note {
     Checked(StoredPath),
     /// The sandbox started from a snapshot of a path that the user had changed too.
     Contested(StoredPath),
+    /// The sandbox resumed work that had started from this, and the user has changed it since.
+    Inherited(StoredPath, Option<Node>),
 }
 
 #[derive(Debug)]
@@ -44,6 +46,7 @@ struct Notes {
     skipped: HashSet<PathBuf>,
     checked: HashSet<PathBuf>,
     contested: HashSet<PathBuf>,
+    inherited: HashMap<PathBuf, Option<Node>>,
     file: Option<File>,
 }
 
@@ -54,6 +57,7 @@ impl Notes {
             Note::Skipped(path) => drop(self.skipped.insert(path.0)),
             Note::Checked(path) => drop(self.checked.insert(path.0)),
             Note::Contested(path) => drop(self.contested.insert(path.0)),
+            Note::Inherited(path, node) => drop(self.inherited.insert(path.0, node)),
         }
     }
 }
@@ -120,6 +124,37 @@ impl Originals {
         self.notes().contested.clone()
     }
 
+    /// Makes this the base of a path, whatever the host has there. `content` is that of a file.
+    pub(crate) fn inherit(
+        &self,
+        path: &Path,
+        mut base: Option<Node>,
+        content: Option<impl Read>,
+        job: &Job,
+    ) -> io::Result<()> {
+        if let Some((blob, content)) = base.as_mut().and_then(Node::content_mut).zip(content) {
+            *blob = self.spool.store(content, job)?;
+        }
+        self.add(vec![Note::Inherited(StoredPath(path.into()), base)])
+    }
+
+    pub(crate) fn inherited_paths(&self) -> Vec<PathBuf> {
+        self.notes().inherited.keys().cloned().collect()
+    }
+
+    /// The inherited base of a path, if it has one, with a file's content copied into the spool.
+    pub(crate) fn inherited(
+        &self,
+        path: &Path,
+        spool: &Spool,
+        job: &Job,
+    ) -> io::Result<Option<Option<Node>>> {
+        let Some(base) = self.notes().inherited.get(path).cloned() else { return Ok(None) };
+        let Some(node) = base else { return Ok(Some(None)) };
+        let copied = self.copy_node(node, spool, job)?;
+        Ok(Some(Some(copied.unwrap_or(Node::Unknown { is_link: false }))))
+    }
+
     pub(super) fn was_clean(&self, path: &Path) -> bool {
         let notes = self.notes();
         notes.checked.contains(parent_of(path))
@@ -134,7 +169,11 @@ impl Originals {
         spool: &Spool,
         job: &Job,
     ) -> io::Result<Option<Node>> {
-        let Some(mut node) = self.notes().copied.get(path).cloned() else { return Ok(None) };
+        let Some(node) = self.notes().copied.get(path).cloned() else { return Ok(None) };
+        self.copy_node(node, spool, job)
+    }
+
+    fn copy_node(&self, mut node: Node, spool: &Spool, job: &Job) -> io::Result<Option<Node>> {
         if let Some(content) = node.content_mut() {
             *content = match spool.store(self.spool.reader(*content), job) {
                 Err(error) if error.kind() == ErrorKind::InvalidData => return Ok(None),

@@ -124,10 +124,16 @@ impl Comparison<'_> {
         if self.contested.contains(path) {
             return Ok(Some(Node::Unknown { is_link: false }));
         }
-        let Some((listed, bases)) = candidate.was.zip(self.bases.as_mut()) else { return Ok(None) };
         if let Some(known) = self.state.bases.get(path) {
             return Ok(Some(known.clone()));
         }
+        if let Some(inherited) =
+            self.collector.originals.inherited(path, &self.content.spool, self.job)?
+        {
+            self.state.bases.extend(inherited.clone().map(|node| (path.into(), node)));
+            return Ok(inherited);
+        }
+        let Some((listed, bases)) = candidate.was.zip(self.bases.as_mut()) else { return Ok(None) };
         let needs_content = match self.collector.options.write_mode {
             WriteMode::Isolated => self.detail == Detail::Content || candidate.now.is_some(),
             // A file that had credentials taken out is compared with what the sandbox was shown.

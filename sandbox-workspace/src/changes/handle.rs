@@ -76,18 +76,29 @@ impl ChangesHandle {
             .canonicalize()
             .map_err(|error| Error::io("apply changes to", directory, error))?;
         let is_mirror = self.write_mode == WriteMode::Mirrored;
+        let is_original = self.original.as_ref() == Some(&target);
+        let chosen = self.changeset.choose(options);
+        let is_live = self.live.strong_count() > 0 && is_original && !is_mirror;
+        let copy = self.work.as_ref().filter(|_| is_live && !self.changeset.is_empty());
+        let copy =
+            copy.map(|work| work.save_applied_copy(&self.changeset, &chosen, job)).transpose();
+        let copy = copy.map_err(|error| Error::io("save what is applied to", &target, error))?;
         let request = Request {
             changeset: &self.changeset,
-            chosen: self.changeset.choose(options),
+            chosen,
             options,
             target: &target,
-            is_original: self.original.as_ref() == Some(&target),
+            is_original,
             is_mirror,
             work_id: &self.id,
-            work: self.work.as_ref(),
+            work: copy.as_ref().or(self.work.as_ref()),
             job,
         };
-        let (applied, whole_repositories) = match apply::apply(&request)? {
+        let outcome = apply::apply(&request);
+        if let Some(copy) = copy.as_ref().filter(|_| !matches!(outcome, Ok(Outcome::Applied(..)))) {
+            copy.discard_applied_copy();
+        }
+        let (mut applied, whole_repositories) = match outcome? {
             Outcome::Applied(applied, whole_repositories) => (applied, whole_repositories),
             Outcome::Conflict(paths) => {
                 let patch = self.rescue(options, job).map_err(|error| {
@@ -97,6 +108,11 @@ impl ChangesHandle {
             }
         };
         let cannot_note = |error| Error::io("note what was applied to", &target, error);
+        if let Some(copy) = &copy {
+            copy.note_applied(&self.changeset, &request.chosen, &whole_repositories)
+                .map_err(cannot_note)?;
+            applied.saved_as = Some(copy.id().into());
+        }
         match (self.live.upgrade(), &self.work) {
             (Some(state), _) if request.is_original => {
                 let mut state = state.lock().unwrap_or_else(PoisonError::into_inner);
@@ -130,6 +146,10 @@ impl ChangesHandle {
 
 #[async_trait]
 impl ChangeStore for ChangesHandle {
+    fn as_any(&self) -> Option<&dyn std::any::Any> {
+        Some(self)
+    }
+
     async fn patch(&self) -> Result<Vec<u8>> {
         self.check_isolated()?;
         let changeset = self.changeset.clone();

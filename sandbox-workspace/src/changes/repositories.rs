@@ -65,7 +65,8 @@ pub(super) fn collect(
             root: if repository.is_linked { LINKED_GIT.as_ref() } else { &options.path },
             candidates: &own,
             start_index: bases.start_index(repository),
-            is_contested: !repository.is_linked && contested.iter().any(is_contested),
+            is_contested: contested.contains(&repository.contest_mark())
+                || (!repository.is_linked && contested.iter().any(is_contested)),
             is_direct: options.write_mode == WriteMode::Direct,
             budget: collector.budget(),
             temporary_directory: &options.temporary_directory,

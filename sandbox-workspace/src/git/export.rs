@@ -174,7 +174,8 @@ impl Export<'_> {
         let holder = self.workspace.holder_of(self.repository);
         let host_common = join(holder.root(), &self.repository.common);
         let quarantine = Quarantine::new(self.temporary_directory, self.repository, &host_common)?;
-        let git = quarantine.view("after", &self.with_shared_indexes(after_files))?;
+        let git =
+            quarantine.view("after", &self.repository.with_shared_indexes(holder, after_files))?;
         let objects = self.candidates.iter();
         let objects =
             objects.filter(|(path, found)| found.is_file() && place_of_object(path).is_some());
@@ -190,7 +191,8 @@ impl Export<'_> {
         let before = match applied {
             Some(applied) => applied,
             None => {
-                let view = quarantine.view("before", &self.with_shared_indexes(before_files))?;
+                let view = quarantine
+                    .view("before", &self.repository.with_shared_indexes(holder, before_files))?;
                 Arc::new(State::read(&view)?)
             }
         };
@@ -212,22 +214,6 @@ impl Export<'_> {
         }
         self.describe(&git, &mut change, &exclusions)?;
         Ok(Some(Exported { change, after }))
-    }
-
-    /// A split index leans on files that never change, so the host's own serve for the start too.
-    fn with_shared_indexes(&self, files: &RefFiles) -> RefFiles {
-        let holder = self.workspace.holder_of(self.repository);
-        let git_directory = self.repository.git_directory();
-        let mut files = files.clone();
-        for (name, _) in holder.listing.children(&git_directory) {
-            if name.as_bytes().starts_with(b"sharedindex.")
-                && let Ok(content) =
-                    holder.directory.read(&git_directory.join(name), index::LARGEST)
-            {
-                files.entry(StoredPath(self.repository.own.join(name))).or_insert(content);
-            }
-        }
-        files
     }
 
     fn host_git_directory(&self) -> PathBuf {

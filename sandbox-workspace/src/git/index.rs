@@ -75,7 +75,7 @@ impl IndexEntry<'_> {
 #[derive(Clone, Copy)]
 pub(crate) struct FileSummary {
     changed: Timestamp,
-    modified: Timestamp,
+    pub(crate) modified: Timestamp,
     inode: u32,
     pub(crate) size: u32,
     pub(crate) is_executable: bool,

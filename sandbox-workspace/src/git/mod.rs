@@ -8,8 +8,9 @@ pub(crate) mod export;
 pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod link;
-mod quarantine;
+pub(crate) mod quarantine;
 pub(crate) mod repository;
+pub(crate) mod settings;
 pub(crate) mod state;
 mod target;
 

@@ -14,13 +14,13 @@ use super::repository::{RefFiles, Repository};
 use crate::entry::{join, parent_of};
 use crate::{Entry, EntryKind, EntrySink};
 
-pub(super) struct Quarantine<'a> {
+pub(crate) struct Quarantine<'a> {
     directory: OwnedDirectory,
     repository: &'a Repository,
 }
 
 impl<'a> Quarantine<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         parent: &Path,
         repository: &'a Repository,
         host_common: &Path,
@@ -35,7 +35,7 @@ impl<'a> Quarantine<'a> {
         Ok(quarantine)
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
 
@@ -52,7 +52,7 @@ impl<'a> Quarantine<'a> {
     }
 
     /// Makes a git directory of these files, which are by path in the common directory.
-    pub(super) fn view(&self, name: &str, files: &RefFiles) -> io::Result<Git> {
+    pub(crate) fn view(&self, name: &str, files: &RefFiles) -> io::Result<Git> {
         let common = self.path(name);
         let git_directory = join(&common, &self.repository.own);
         fs::create_dir_all(common.join("refs"))?;

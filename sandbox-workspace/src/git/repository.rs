@@ -158,6 +158,26 @@ impl Repository {
         files
     }
 
+    /// A split index leans on files that never change, so the host's own serve for the start too.
+    pub(crate) fn with_shared_indexes(&self, holder: &HostWorkspace, files: &RefFiles) -> RefFiles {
+        let git_directory = self.git_directory();
+        let mut files = files.clone();
+        for (name, _) in holder.listing.children(&git_directory) {
+            if name.as_encoded_bytes().starts_with(b"sharedindex.")
+                && let Ok(content) =
+                    holder.directory.read(&git_directory.join(name), index::LARGEST)
+            {
+                files.entry(StoredPath(self.own.join(name))).or_insert(content);
+            }
+        }
+        files
+    }
+
+    /// The path that is noted as contested when both sides have moved a ref of this repository.
+    pub(crate) fn contest_mark(&self) -> PathBuf {
+        self.work_tree.join(".git/HEAD")
+    }
+
     pub(crate) fn read_held_index(&self) -> Option<Vec<u8>> {
         let file = self.held_index.as_ref()?;
         let length = file.metadata().ok()?.len().min(index::LARGEST);

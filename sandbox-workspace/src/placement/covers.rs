@@ -1,21 +1,33 @@
 //! What to mount over parts of a directory that is itself mounted, with no overlay to edit.
 
+use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use cofferdam_core::{Error, Result};
 
 use super::Placed;
 use crate::HostWorkspace;
+use crate::git::index::{self, FileSummary};
 
 /// What to mount over one path.
 #[derive(Debug)]
 pub enum Cover {
     /// An unreadable file or directory.
     Mask,
+    /// An unreadable file that git takes for the one that it has staged, so that it never opens it.
+    Lookalike {
+        /// The staged size.
+        size: u64,
+        /// The staged time of modification, in seconds since 1970.
+        modified: u64,
+        /// Whether the staged file is executable.
+        is_executable: bool,
+    },
     /// A read-only file with this content.
     Content(Vec<u8>),
     /// The path itself, so that it cannot be renamed or removed.
@@ -49,6 +61,7 @@ impl Covers {
     /// The covers for a mount of this directory.
     pub fn of(workspace: &HostWorkspace, is_writable: bool) -> Self {
         let mut covers = Self::default();
+        let tracked = tracked_secrets(workspace);
         for (path, content) in workspace.edits() {
             match content {
                 _ if !can_be_covered(workspace, path) => {}
@@ -57,7 +70,10 @@ impl Covers {
                 Some(content) => {
                     covers.mounts.push((path.clone(), Cover::Content(content.clone())))
                 }
-                None => covers.mask(path),
+                None => match tracked.get(path) {
+                    Some(staged) => covers.mounts.push((path.clone(), lookalike(staged))),
+                    None => covers.mask(path),
+                },
             }
         }
         for endpoint in &workspace.survey().endpoints {
@@ -114,6 +130,29 @@ impl Covers {
     }
 }
 
+/// What git has staged for each hidden file that it tracks.
+fn tracked_secrets(workspace: &HostWorkspace) -> HashMap<PathBuf, FileSummary> {
+    let mut tracked = HashMap::new();
+    for repository in workspace.repositories.iter().filter(|_| !workspace.secrets().is_empty()) {
+        index::entries(&repository.read_held_index().unwrap_or_default(), |entry| {
+            let path = repository.work_tree.join(entry.path);
+            if workspace.edits().get(&path) == Some(&None) && workspace.root().join(&path).is_file()
+            {
+                tracked.insert(path, entry.summary());
+            }
+        });
+    }
+    tracked
+}
+
+fn lookalike(staged: &FileSummary) -> Cover {
+    Cover::Lookalike {
+        size: staged.size.into(),
+        modified: staged.modified.seconds.unsigned_abs(),
+        is_executable: staged.is_executable,
+    }
+}
+
 /// A mount would follow a link, and cannot create a path that is missing.
 fn can_be_covered(workspace: &HostWorkspace, path: &Path) -> bool {
     workspace.root().join(path).symlink_metadata().is_ok_and(|metadata| !metadata.is_symlink())
@@ -124,6 +163,11 @@ fn create_stand_in(path: &Path, cover: &Cover, original: &Path) -> io::Result<()
     if let Cover::Content(content) = cover {
         fs::write(path, content)?;
         mode = 0o444;
+    } else if let Cover::Lookalike { size, modified, is_executable } = cover {
+        let file = fs::File::create(path)?;
+        file.set_len(*size)?;
+        file.set_modified(UNIX_EPOCH + Duration::from_secs(*modified))?;
+        mode = if *is_executable { 0o100 } else { 0 };
     } else if original.is_dir() {
         fs::create_dir(path)?;
     } else {

@@ -198,6 +198,10 @@ impl WorkDirectory {
         self.set_applied(true)
     }
 
+    pub(crate) fn is_applied(&self) -> bool {
+        self.summary().is_ok_and(|summary| summary.is_some_and(|summary| summary.is_applied))
+    }
+
     pub(super) fn set_applied(&self, is_applied: bool) -> io::Result<()> {
         match self.summary()? {
             Some(summary) if summary.is_applied != is_applied => {
@@ -253,8 +257,8 @@ impl Summary {
             refs.flat_map(|update| &update.commits).map(|(id, _)| id).collect();
         summary.commits = commits.len() as u64;
         let packs = manifest.repositories.iter().filter_map(|change| change.pack);
-        for saturating_add in packs.map(|pack| pack.length) {
-            summary.bytes = summary.bytes.saturating_add(saturating_add);
+        for pack in packs {
+            summary.bytes = summary.bytes.saturating_add(pack.length);
         }
         summary
     }

@@ -4,6 +4,7 @@
 //! the base. *Securing* the work moves the sandbox's layer there, or leaves the last checkpoint. *Sealing*
 //! it compares the layer with the base once, and stores the result, after which the base is not needed.
 
+mod applied_copy;
 mod directory;
 mod layer;
 mod prune;

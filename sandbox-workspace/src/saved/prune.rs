@@ -16,12 +16,18 @@ use crate::changes::spool::Place;
 /// A directory has no record for a moment while it is made.
 const RECORDLESS_AGE: Duration = Duration::from_secs(3600);
 
-pub(super) fn prune(store: &WorkStore, age: Duration, size: u64) -> Result<Vec<String>> {
+pub(super) fn prune(
+    store: &WorkStore,
+    age: Duration,
+    size: u64,
+    spared: &[String],
+) -> Result<Vec<String>> {
     let is_older =
         |time: SystemTime, age: Duration| time.elapsed().is_ok_and(|elapsed| elapsed > age);
     let mut removed = Vec::new();
     let mut rest: Vec<SavedWork> = Vec::new();
-    for work in store.directories()?.into_iter().filter(|work| !work.is_live()) {
+    let may_go = |work: &WorkDirectory| !work.is_live() && !spared.iter().any(|id| id == work.id());
+    for work in store.directories()?.into_iter().filter(may_go) {
         let modified = work.path().metadata().and_then(|directory| directory.modified());
         let is_untouched_for =
             |age| modified.as_ref().is_ok_and(|modified| is_older(*modified, age));

@@ -139,7 +139,7 @@ impl Recorder {
         })
     }
 
-    /// The sandbox's collector, whose applies can be undone from the saved work.
+    /// The sandbox's collector, whose applies are saved so that they can be undone.
     pub fn collector(&self) -> &Collector {
         &self.collector
     }

@@ -85,8 +85,18 @@ impl WorkStore {
     /// Removes the work that was saved longer ago than `age`. If the rest takes more than `size`, also
     /// removes applied work and then ignored files, from the oldest, and nothing else. Describes each.
     pub async fn prune(&self, age: Duration, size: ByteSize) -> Result<Vec<String>> {
+        self.prune_except(age, size, Vec::new()).await
+    }
+
+    /// Works like [`prune`](Self::prune), and leaves alone the work with these whole ids.
+    pub async fn prune_except(
+        &self,
+        age: Duration,
+        size: ByteSize,
+        spared: Vec<String>,
+    ) -> Result<Vec<String>> {
         let store = self.clone();
-        run_blocking(move || prune::prune(&store, age, size.as_u64())).await
+        run_blocking(move || prune::prune(&store, age, size.as_u64(), &spared)).await
     }
 
     /// Secures the work of applications that have died, undoes every apply of this user's that was cut

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use cofferdam_core::{Applied, ApplyOptions, Changes, Error, Result, WorkProgress};
 
 use super::WorkDirectory;
+use super::applied_copy::APPLIED_FROM;
 use super::record::{Record, Summary};
 use super::seal::Sealer;
 use crate::apply::recovery::find_directory;
@@ -111,7 +112,7 @@ impl SavedWork {
         Ok(true)
     }
 
-    /// The id of the sandbox that did it.
+    /// The id of the sandbox that did it, unless it was [applied from](Self::applied_from) a live one.
     pub fn id(&self) -> &str {
         self.work.id()
     }
@@ -181,6 +182,21 @@ impl SavedWork {
         self.summary.commits
     }
 
+    /// Whether it holds files of the user's that an apply or an undo has displaced.
+    pub fn has_displaced_files(&self) -> bool {
+        self.work.has_displaced_files()
+    }
+
+    /// Whether it holds an apply that has not been undone.
+    pub fn can_be_undone(&self) -> bool {
+        !self.work.apply_directories().is_empty()
+    }
+
+    /// The id of a sandbox, if this work is what that had changed when it was applied while it ran.
+    pub fn applied_from(&self) -> Option<&str> {
+        self.label(APPLIED_FROM)
+    }
+
     /// The work's own directory in the store.
     pub fn location(&self) -> &Path {
         self.work.path()
@@ -219,6 +235,7 @@ impl SavedWork {
             let job = Job::new(&saved.progress);
             let undone = Undo {
                 work: &saved.work,
+                sandbox_id: &saved.work.sandbox_id(),
                 target: &target,
                 is_original,
                 options: &options,
@@ -321,7 +338,7 @@ pub(super) fn read_changes(
     };
     let handle = ChangesHandle {
         changeset: Arc::new(changeset),
-        id: work.id().into(),
+        id: work.sandbox_id(),
         original,
         write_mode: WriteMode::Isolated,
         work: exists.then(|| work.clone()),

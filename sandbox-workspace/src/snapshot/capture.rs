@@ -23,6 +23,7 @@ pub(super) fn capture(collector: &Collector, base: Option<Arc<Base>>, job: &Job)
     let candidates = collector.candidates(&state, job)?;
 
     let mut contested: BTreeSet<PathBuf> = collector.originals.contested().into_iter().collect();
+    contested.extend(collector.originals.inherited_paths());
     contested.retain(|path| candidates.contains_key(path));
     // Linking a clone's files has changed their times, and nobody else writes them.
     let is_owned = base.as_ref().is_some_and(|base| base.is_owned());

@@ -18,6 +18,7 @@ fn worked_on() -> Scene {
 fn undo(scene: &Scene, options: &ApplyOptions) -> Result<Applied> {
     Undo {
         work: &scene.work,
+        sandbox_id: scene.work.id(),
         target: &scene.project(),
         is_original: true,
         options,

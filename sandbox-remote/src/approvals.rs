@@ -1,0 +1,90 @@
+//! Requests that wait until some client answers them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cofferdam_core::{Approval, ApprovalRequest, Approver, BoxError, Error, Result, async_trait};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{oneshot, watch};
+
+/// An approver that keeps each request until a client answers it, or its time is up.
+///
+/// Give it to the sandbox's builder, and a clone to [`Server::let_clients_approve`](crate::Server::let_clients_approve).
+#[derive(Debug, Clone, Default)]
+pub struct ApprovalDesk(Arc<watch::Sender<Queue>>);
+
+#[derive(Debug, Default)]
+pub(crate) struct Queue {
+    last_id: u64,
+    waiting: BTreeMap<u64, (ApprovalRequest, oneshot::Sender<Approval>)>,
+}
+
+/// A request that nobody has answered yet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WaitingApproval {
+    /// The number by which to answer it.
+    pub id: u64,
+    /// What is asked.
+    pub request: ApprovalRequest,
+}
+
+impl Queue {
+    pub(crate) fn list(&self) -> Vec<WaitingApproval> {
+        let waiting = self.waiting.iter();
+        waiting
+            .map(|(id, (request, _))| WaitingApproval { id: *id, request: request.clone() })
+            .collect()
+    }
+}
+
+impl ApprovalDesk {
+    /// A desk with nothing waiting.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn watch(&self) -> watch::Receiver<Queue> {
+        self.0.subscribe()
+    }
+
+    pub(crate) fn answer(&self, id: u64, approval: Approval) -> Result<()> {
+        match self.take(id).map(|reply| reply.send(approval)) {
+            Some(Ok(())) => Ok(()),
+            _ => Err(Error::invalid("answer", "that request has been answered or withdrawn")),
+        }
+    }
+
+    fn take(&self, id: u64) -> Option<oneshot::Sender<Approval>> {
+        let mut taken = None;
+        self.0.send_if_modified(|queue| {
+            taken = queue.waiting.remove(&id);
+            taken.is_some()
+        });
+        taken.map(|(_, reply)| reply)
+    }
+}
+
+/// Takes a request off the desk when nobody waits for its answer any more.
+struct Withdrawal<'a>(&'a ApprovalDesk, u64);
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        self.0.take(self.1);
+    }
+}
+
+#[async_trait]
+impl Approver for ApprovalDesk {
+    async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
+        let (reply, answer) = oneshot::channel();
+        let mut id = 0;
+        self.0.send_modify(|queue| {
+            queue.last_id += 1;
+            id = queue.last_id;
+            queue.waiting.insert(id, (request.clone(), reply));
+        });
+        let _withdrawal = Withdrawal(self, id);
+        Ok(answer.await?)
+    }
+}

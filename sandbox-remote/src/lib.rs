@@ -1,0 +1,36 @@
+//! Serves a sandbox over any byte stream, and is an ordinary `Sandbox` at the other end. It may use the
+//! core and workspace crates.
+//!
+//! The policy, the approver and the audit log stay with the [`Server`], so no client can skip them.
+//! Clients come and go. The sandbox and its background processes stay for as long as the server does.
+//!
+//! ```
+//! use cofferdam_core::{Command, Result, Sandbox};
+//! use cofferdam_remote::{Registry, Server};
+//!
+//! async fn in_one_process(sandbox: Box<dyn Sandbox>, registry: &Registry) -> Result<()> {
+//!     Server::new(sandbox).serve_all(&registry.listen("dev").await?).await
+//! }
+//!
+//! async fn in_another(registry: &Registry) -> Result<()> {
+//!     let sandbox = registry.connect("dev").await?;
+//!     println!("{}", sandbox.exec(Command::new("ls")).await?.stdout());
+//!     Ok(())
+//! }
+//! ```
+#![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
+
+mod approvals;
+mod client;
+mod failure;
+mod protocol;
+mod registry;
+mod server;
+mod transport;
+
+pub use approvals::{ApprovalDesk, WaitingApproval};
+pub use client::RemoteSandbox;
+pub use protocol::BackgroundProcess;
+pub use registry::{Listener, Registry};
+pub use server::Server;

@@ -1,0 +1,145 @@
+//! The messages. A call is one request and one reply, unless its request says that more follow.
+//!
+//! The client ends a call by dropping its stream. That cancels the work, and frees what the reply named.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use cofferdam_core::encoding::{self, Encoded};
+use cofferdam_core::{
+    Action, ApplyOptions, Approval, Change, Command, Ending, Exit, Outcome, RefChange, TerminalSize,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Failure;
+
+/// Names something that the server holds for as long as the call that returned it stays open.
+pub(crate) type Handle = u64;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Call {
+    /// The fork that is meant, or `None` for the served sandbox itself.
+    pub(crate) fork: Option<Handle>,
+    pub(crate) request: Request,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Reply<T> {
+    pub(crate) result: Result<T, Failure>,
+    pub(crate) ending: Option<Ending>,
+    pub(crate) time_remaining: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    Describe,
+    /// The reply comes when the sandbox has ended.
+    AwaitEnding,
+    Report,
+    CurrentUse,
+    ExtendLifetime(Duration),
+    Revoke(String),
+    Stop,
+    Destroy,
+    ForwardPort {
+        port: u16,
+        host_port: u16,
+    },
+    Fork,
+    Process(ProcessRequest),
+    File(#[serde(with = "encoding")] PathBuf, FileRequest),
+    Work(WorkRequest),
+    Gate(GateRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ProcessRequest {
+    /// The first reply has the process's id, and each further one an event.
+    Spawn {
+        command: Box<Command>,
+        is_background: bool,
+    },
+    /// Works like `Spawn`, and begins with the process's recent output.
+    Attach(u64),
+    List,
+    RecentOutput(u64),
+    Control(u64, ControlRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ControlRequest {
+    Write(Bytes),
+    CloseInput,
+    Signal(i32),
+    Resize(TerminalSize),
+    Suspend,
+    Detach,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum FileRequest {
+    Read { offset: u64, length: u64 },
+    Write(Bytes),
+    Stat,
+    List,
+    Remove,
+    CopyIn(#[serde(with = "encoding")] PathBuf),
+    CopyOut(#[serde(with = "encoding")] PathBuf),
+    Collect(Vec<String>, #[serde(with = "encoding")] PathBuf),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum WorkRequest {
+    Changes,
+    ChangedFiles,
+    /// Each reply is a piece of the patch, and an empty one ends it.
+    Patch(Handle, ApplyOptions),
+    LineCounts(Handle, ApplyOptions),
+    Apply(Handle, #[serde(with = "encoding")] PathBuf, ApplyOptions),
+    Snapshot,
+    CheckSnapshot(Handle),
+    /// The replies are pieces, as for a patch.
+    DownloadSnapshot(Handle),
+    Restore(Handle),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum GateRequest {
+    /// The reply is the handle of a permit.
+    Admit(Action),
+    Finish(Handle, Outcome),
+    Consult(Action),
+    Redact(String),
+    /// Each reply lists all that waits for approval, and another follows whenever that changes.
+    WatchApprovals,
+    Answer(u64, Approval),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct HeldChanges {
+    pub(crate) handle: Handle,
+    pub(crate) changes: Vec<Change>,
+    pub(crate) refs: Vec<RefChange>,
+    pub(crate) notes: Vec<String>,
+}
+
+pub(crate) type LineCounts = Vec<(Encoded, (u64, u64))>;
+
+/// A command that runs on, or has ended, whether or not a client is watching it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BackgroundProcess {
+    /// The number by which to attach to it.
+    pub id: u64,
+    /// Its command line, quoted as for a shell.
+    pub command: String,
+    /// Whether it runs on a terminal.
+    pub has_terminal: bool,
+    /// When it started.
+    pub started: SystemTime,
+    /// Whether it is still running.
+    pub is_running: bool,
+    /// How it ended, if that is known.
+    pub exit: Option<Exit>,
+}
