@@ -4,12 +4,14 @@ use std::ffi::OsString;
 
 use clap::Parser;
 
+use crate::agent::AgentCommand;
 use crate::audit::AuditCommand;
 use crate::backends::{Backends, KubernetesCommand};
 use crate::mcp::McpOptions;
+use crate::named::{ApproveCommand, CreateCommand, ExecCommand};
 use crate::options::RunOptions;
 use crate::policy::PolicyCommand;
-use crate::work::{ApplyCommand, DiffCommand};
+use crate::work::{ApplyCommand, DiffCommand, RemoveCommand};
 
 /// A disposable, confined place to run a command.
 #[derive(Parser)]
@@ -33,24 +35,56 @@ pub(crate) enum Subcommand {
         #[command(flatten)]
         options: Box<RunOptions>,
     },
+    /// Run a coding agent on this project, with its key kept outside, and review its work
+    Agent(Box<AgentCommand>),
+    /// Make a sandbox that keeps running, under a name
+    Create(Box<CreateCommand>),
+    /// Run a program in a named sandbox. On a terminal, Ctrl-\ leaves it running
+    Exec(ExecCommand),
+    /// Go back to a program that was left running in a named sandbox
+    Attach {
+        /// The sandbox
+        name: String,
+        /// The process [default: the newest on a terminal, or else the newest]
+        id: Option<u64>,
+    },
+    /// Print the recent output of a named sandbox's sessions and background processes
+    Logs {
+        /// The sandbox
+        name: String,
+        /// Only this process
+        id: Option<u64>,
+    },
+    /// End a named sandbox's processes, and keep its work and its home
+    Stop {
+        /// The sandboxes
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Start a stopped sandbox again, with its work
+    Start {
+        /// The sandbox
+        name: String,
+    },
+    /// Answer the requests that wait in named sandboxes
+    Approve(ApproveCommand),
+    /// Hold a named sandbox. "create" and "start" run this
+    #[command(hide = true)]
+    Supervise { name: String },
     /// Serve a sandbox as MCP tools on standard input and output, and save the work
     Mcp(Box<McpOptions>),
-    /// List the saved work
+    /// List the named sandboxes, saved work, homes and volumes
     Ls {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Show the changes in saved work
+    /// Show the changes in saved work or a named sandbox
     Diff(DiffCommand),
-    /// Apply saved work to its directory, merging edits that do not overlap
+    /// Apply that work to its directory, merging edits that do not overlap
     Apply(ApplyCommand),
-    /// Remove saved work
-    Rm {
-        /// An id, or the start of one
-        #[arg(required = true)]
-        work: Vec<String>,
-    },
+    /// Remove saved work, a named sandbox with its work, a home or a volume
+    Rm(RemoveCommand),
     /// Check, explain and suggest policies
     #[command(subcommand)]
     Policy(PolicyCommand),

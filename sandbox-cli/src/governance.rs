@@ -12,6 +12,7 @@ use cofferdam::{
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::flags::parse_credential;
 use crate::{audit, policy};
 
 // The labels under which saved work remembers the files that governed its run.
@@ -22,12 +23,15 @@ const AUDIT_KEY_LABEL: &str = "audit-key";
 
 #[derive(Args)]
 pub(crate) struct Governance {
-    /// The rules: a file, or a preset such as coding, code-review, kubernetes-readonly or pypi
+    /// The rules: a file, or a preset such as coding, code-review, kubernetes-readonly or pypi. Several are combined
     #[arg(long, value_name = "FILE|PRESET")]
-    policy: Option<PathBuf>,
+    policy: Vec<PathBuf>,
     /// Let the sandbox reach this, as in "*.example.com" or "GET example.com:8443/docs/**"
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
+    /// Lend a secret to these hosts, and put a placeholder in the variable NAME
+    #[arg(long, value_name = "NAME=SOURCE@HOST")]
+    credential: Vec<String>,
     /// A policy that --policy and the limits can only narrow
     #[arg(long, value_name = "FILE|PRESET")]
     pub(crate) ceiling: Option<PathBuf>,
@@ -39,37 +43,72 @@ pub(crate) struct Governance {
     audit_key: Option<PathBuf>,
     /// The agent's name, for approvals and the log
     #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
+    pub(crate) agent: Option<String>,
     /// The task's name, for approvals and the log
     #[arg(long, value_name = "NAME")]
-    task: Option<String>,
+    pub(crate) task: Option<String>,
+    /// The rules of an agent's profile.
+    #[arg(skip)]
+    pub(crate) of_profile: Option<Rules>,
+}
+
+pub(crate) struct StatedLimits {
+    /// The flags may overrule these.
+    pub(crate) of_policy: Limits,
+    pub(crate) of_ceiling: Limits,
 }
 
 impl Governance {
-    /// This also returns the policy's limits, which the caller's flags may overrule.
+    /// All the rules that the options name, as one policy.
+    pub(crate) fn policy(&self) -> Result<Option<Rules>> {
+        let mut policies: Vec<Rules> = self.of_profile.iter().cloned().collect();
+        for name in &self.policy {
+            policies.push(policy::load(name)?);
+        }
+        if self.allow.is_empty() && self.credential.is_empty() && policies.len() < 2 {
+            return Ok(policies.pop());
+        }
+        let mut rules = policies.iter().fold(Rules::builder(), RulesBuilder::extend);
+        for rule in &self.allow {
+            rules = rules.network(Verdict::Allow, rule);
+        }
+        for text in &self.credential {
+            rules = rules.credential(parse_credential(text)?);
+        }
+        rules.build().map(Some)
+    }
+
+    /// A credential opens no host, so that it cannot widen a policy. Alone it would do nothing.
+    fn check_credentials_have_a_use(&self, policy: &Rules) -> Result<()> {
+        let routes = policy.network().map(|network| network.routes).unwrap_or_default();
+        let Some(text) = self.credential.first() else { return Ok(()) };
+        if routes.iter().any(|route| route.is_open) {
+            return Ok(());
+        }
+        let hosts: Vec<String> =
+            parse_credential(text)?.hosts.iter().map(ToString::to_string).collect();
+        let reason = format!("--credential opens no host; add --allow {}", hosts.join(" --allow "));
+        Err(Error::invalid("usage", reason))
+    }
+
     pub(crate) fn apply(
         &self,
         mut builder: SandboxBuilder,
         workspace: &Path,
         is_written: bool,
-    ) -> Result<(SandboxBuilder, Limits)> {
-        let [policy, ceiling] =
-            [&self.policy, &self.ceiling].map(|name| name.as_deref().map(policy::load).transpose());
-        let mut policy = policy?;
-        let ceiling = ceiling?;
-        if !self.allow.is_empty() {
-            let rules = policy.iter().fold(Rules::builder(), RulesBuilder::extend);
-            policy = Some(
-                self.allow
-                    .iter()
-                    .fold(rules, |rules, rule| rules.network(Verdict::Allow, rule))
-                    .build()?,
-            );
+    ) -> Result<(SandboxBuilder, StatedLimits)> {
+        let policy = self.policy()?;
+        let ceiling = self.ceiling.as_deref().map(policy::load).transpose()?;
+        if let Some(policy) = &policy {
+            self.check_credentials_have_a_use(policy)?;
         }
         if policy.iter().chain(&ceiling).any(|rules| rules.network().is_some()) {
             make_room_for_connections();
         }
-        let limits = policy.as_ref().map(Policy::limits).unwrap_or_default();
+        let limits = StatedLimits {
+            of_policy: policy.as_ref().map(Policy::limits).unwrap_or_default(),
+            of_ceiling: ceiling.as_ref().map(Policy::limits).unwrap_or_default(),
+        };
         if let Some(policy) = policy.map(WithoutLimits) {
             builder = builder.policy(policy);
         }
@@ -90,22 +129,16 @@ impl Governance {
             }
             builder = builder.audit(open_log(log, self.audit_key.as_deref())?);
         }
-        let files = [
-            (POLICY_LABEL, &self.policy),
-            (CEILING_LABEL, &self.ceiling),
-            (AUDIT_LABEL, &self.audit),
-            (AUDIT_KEY_LABEL, &self.audit_key),
-        ];
-        for (label, file) in files {
-            let Some(file) = file else { continue };
-            let is_preset = matches!(label, POLICY_LABEL | CEILING_LABEL)
-                && Rules::preset(&file.to_string_lossy()).is_ok();
-            // A later apply may run in another directory.
-            let named = std::path::absolute(file)
-                .ok()
-                .filter(|_| !is_preset)
-                .unwrap_or_else(|| file.clone());
-            builder = builder.work_label(label, named.to_string_lossy());
+        for (position, name) in self.policy.iter().enumerate() {
+            builder = builder.work_label(policy_label(position), policy_from_anywhere(name));
+        }
+        if let Some(name) = &self.ceiling {
+            builder = builder.work_label(CEILING_LABEL, policy_from_anywhere(name));
+        }
+        for (label, file) in [(AUDIT_LABEL, &self.audit), (AUDIT_KEY_LABEL, &self.audit_key)] {
+            if let Some(file) = file {
+                builder = builder.work_label(label, file_from_anywhere(file));
+            }
         }
         Ok((builder, limits))
     }
@@ -113,14 +146,14 @@ impl Governance {
     /// Writing the patch would replace a file that the run depends on.
     pub(crate) fn check_apart_from(&self, patch: &Path) -> Result<()> {
         let flags = [
-            ("--audit", &self.audit),
-            ("--audit-key", &self.audit_key),
-            ("--policy", &self.policy),
-            ("--ceiling", &self.ceiling),
+            ("--audit", self.audit.as_ref()),
+            ("--audit-key", self.audit_key.as_ref()),
+            ("--ceiling", self.ceiling.as_ref()),
         ];
-        for (flag, file) in flags {
+        let policies = self.policy.iter().map(|file| ("--policy", Some(file)));
+        for (flag, file) in flags.into_iter().chain(policies) {
             let is_preset = |file: &Path| flag != "--audit" && !file.exists();
-            if file.as_deref().is_some_and(|file| !is_preset(file) && is_same_file(file, patch)) {
+            if file.is_some_and(|file| !is_preset(file) && is_same_file(file, patch)) {
                 return Err(Error::invalid(
                     "usage",
                     format!("--patch and {flag} name the same file"),
@@ -131,6 +164,20 @@ impl Governance {
     }
 }
 
+fn policy_label(position: usize) -> String {
+    if position == 0 { POLICY_LABEL.into() } else { format!("{POLICY_LABEL}-{}", position + 1) }
+}
+
+/// A later apply may run in another directory.
+fn file_from_anywhere(file: &Path) -> String {
+    std::path::absolute(file).unwrap_or_else(|_| file.into()).to_string_lossy().into()
+}
+
+fn policy_from_anywhere(name: &Path) -> String {
+    let text = name.to_string_lossy();
+    if Rules::preset(&text).is_ok() { text.into() } else { file_from_anywhere(name) }
+}
+
 /// Puts an apply of saved work under the rules and into the log that its run had. Where the rules ask,
 /// the person who typed the command has answered.
 pub(crate) fn govern_saved(
@@ -138,7 +185,7 @@ pub(crate) fn govern_saved(
     changes: Changes,
     overrules_policy: bool,
 ) -> Result<Changes> {
-    let label = |name| work.label(name).map(Path::new);
+    let label = |name: &str| work.label(name).map(Path::new);
     let mut builder =
         SandboxBuilder::new(ProcessBackend::new()).agent(work.agent()).task(work.task());
     let cannot_load = |error| {
@@ -147,8 +194,12 @@ pub(crate) fn govern_saved(
         );
         Error::invalid("policy", reason)
     };
-    if let Some(file) = label(POLICY_LABEL).filter(|_| !overrules_policy) {
-        builder = builder.policy(policy::load(file).map_err(cannot_load)?);
+    if label(POLICY_LABEL).is_some() && !overrules_policy {
+        let mut rules = Rules::builder();
+        for file in (0..).map_while(|position| label(&policy_label(position))) {
+            rules = rules.extend(&policy::load(file).map_err(cannot_load)?);
+        }
+        builder = builder.policy(rules.build()?);
     }
     match label(CEILING_LABEL).map(policy::load) {
         Some(Ok(ceiling)) => builder = builder.ceiling(ceiling),
@@ -167,10 +218,12 @@ pub(crate) fn govern_saved(
             }
         }
     }
-    let approver = cofferdam::approval::from_fn(|_| async {
-        Ok(Approval::once("the user of cofferdam apply"))
-    });
+    let approver = cofferdam::approval::from_fn(|_| async { Ok(approval_by_typing()) });
     builder.approver(approver).govern(changes)
+}
+
+pub(crate) fn approval_by_typing() -> Approval {
+    Approval::once("the user of cofferdam apply")
 }
 
 fn open_log(log: &Path, key: Option<&Path>) -> Result<JsonlSink> {

@@ -1,13 +1,19 @@
 //! The `cofferdam` command. It may use only the `cofferdam` crate.
 #![forbid(unsafe_code)]
 
+mod agent;
+mod approvers;
 mod audit;
 mod backends;
 mod cli;
 mod doctor;
+mod flags;
+mod foreground;
 mod gc;
 mod governance;
+mod host;
 mod mcp;
+mod named;
 mod options;
 mod output;
 mod policy;
@@ -15,6 +21,7 @@ mod run;
 mod signals;
 mod status;
 mod terminal;
+mod volumes;
 mod work;
 
 use std::process::ExitCode;
@@ -53,12 +60,21 @@ fn run_in_runtime(subcommand: Subcommand) -> Result<u8> {
 
 async fn dispatch(subcommand: Subcommand) -> Result<u8> {
     match subcommand {
-        Subcommand::Run { options, command } => run::run(&options, &command).await,
+        Subcommand::Run { options, command } => run::run(&options, &command, None).await,
+        Subcommand::Agent(command) => agent::run(*command).await,
+        Subcommand::Create(command) => named::create(&command).await,
+        Subcommand::Exec(command) => named::exec(&command).await,
+        Subcommand::Attach { name, id } => named::attach(&name, id).await,
+        Subcommand::Logs { name, id } => named::logs(&name, id).await,
+        Subcommand::Stop { names } => named::stop(&names).await,
+        Subcommand::Start { name } => named::start(&name).await,
+        Subcommand::Approve(command) => named::approve(&command).await,
+        Subcommand::Supervise { name } => named::supervise(&name).await,
         Subcommand::Mcp(options) => mcp::serve(*options).await,
         Subcommand::Ls { json } => work::list(json).await,
         Subcommand::Diff(options) => work::diff(&options).await,
         Subcommand::Apply(options) => work::apply(&options).await,
-        Subcommand::Rm { work } => work::remove(&work).await,
+        Subcommand::Rm(command) => work::remove(&command).await,
         Subcommand::Policy(command) => policy::run(&command),
         Subcommand::Audit(command) => audit::run(&command),
         Subcommand::Doctor { json, backends } => doctor::report(json, &backends).await,

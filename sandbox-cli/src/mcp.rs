@@ -3,16 +3,18 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use cofferdam::tools::Toolbox;
 use cofferdam::tools::mcp::Server;
-use cofferdam::{Ending, Error, Limits, Result, WorkProgress, parse_duration};
+use cofferdam::{Ending, Error, Result, Sandbox, WorkProgress, parse_duration};
 
-use crate::options::{Mode, RunOptions};
+use crate::named;
+use crate::options::{Mode, RunOptions, Span};
 use crate::output::say;
-use crate::run::{PatchFile, Review, print_notes, save_work};
+use crate::run::{PatchFile, Review, prepare, save_work};
 use crate::status;
 use crate::work::state_directory;
 use crate::work::watch::Watcher;
@@ -21,6 +23,9 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Args)]
 pub(crate) struct McpOptions {
+    /// A named sandbox to serve, which runs on when the client leaves [default: a new sandbox]
+    #[arg(exclusive = true)]
+    name: Option<String>,
     /// When to end the session and save its work [default: the policy's, or 24h]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     lifetime: Option<Duration>,
@@ -28,21 +33,28 @@ pub(crate) struct McpOptions {
     shared: RunOptions,
 }
 
-pub(crate) async fn serve(McpOptions { shared: options, lifetime }: McpOptions) -> Result<u8> {
-    let (builder, of_policy) = options.builder()?;
-    let lifetime = lifetime.unwrap_or(of_policy.min(Limits::new().with_lifetime(DAY)).lifetime());
-    let limits = options.timeout.into_iter().fold(of_policy, Limits::with_command_timeout);
-    let limits = options.resources(limits).with_lifetime(lifetime);
+pub(crate) async fn serve(
+    McpOptions { name, shared: options, lifetime }: McpOptions,
+) -> Result<u8> {
+    if let Some(name) = name {
+        return serve_named(&name).await;
+    }
+    if options.workdir.is_some() {
+        return Err(Error::invalid(
+            "usage",
+            "the tools start at the top of the workspace, so mcp has no --workdir",
+        ));
+    }
+    let server = Server::new();
+    let (builder, _) =
+        options.builder(Span::Session { stated: lifetime, most: Some(DAY) }, server.approver())?;
     let needs_patch = options.mode == Mode::Cow && options.patch.is_none() && !options.discard;
     let patches = needs_patch.then(patch_directory).transpose()?;
     let progress = WorkProgress::new();
-    let server = Server::new();
-    let builder =
-        builder.limits(limits).approver(server.approver()).work_progress(progress.clone());
-    let (builder, store) = save_work(builder, &options, "mcp")?;
+    let (builder, store) = save_work(builder.work_progress(progress.clone()), &options, "mcp")?;
     let toolbox = Toolbox::new(builder.create().await?);
     let sandbox = toolbox.sandbox();
-    print_notes(sandbox, options.quiet);
+    let _ports = prepare(sandbox, &options, None).await?;
 
     let mut watcher = Watcher::new(progress, options.quiet)?;
     let served = tokio::select! {
@@ -66,6 +78,17 @@ pub(crate) async fn serve(McpOptions { shared: options, lifetime }: McpOptions) 
     let Err(error) = served else { return Ok(failure.unwrap_or(0)) };
     say(&error);
     Ok(failure.unwrap_or_else(|| status::of_error(&error)))
+}
+
+async fn serve_named(name: &str) -> Result<u8> {
+    let sandbox = Arc::new(named::connect(name).await?);
+    let server = Server::new();
+    let approver = server.approver();
+    tokio::select! {
+        served = server.serve_stdio(Toolbox::new(sandbox.clone() as Arc<dyn Sandbox>)) => served.map(|()| 0),
+        () = named::answer_approvals(&sandbox, &approver) => Ok(0),
+        _ = sandbox.ended() => Err(named::stopped_error(name)),
+    }
 }
 
 fn patch_directory() -> Result<PathBuf> {

@@ -1,8 +1,6 @@
 //! `cofferdam run`.
 
-mod input;
 mod prompt;
-mod relay;
 mod review;
 
 use std::ffi::OsString;
@@ -10,16 +8,18 @@ use std::ffi::OsString;
 use cofferdam::storage::WorkStore;
 use cofferdam::text::{command_line, printable};
 use cofferdam::{
-    Action, Command, Exit, Level, Limit, Limits, Restriction, Result, Sandbox, SandboxBuilder,
-    TerminalApprover, WorkProgress,
+    Action, Error, Exit, ForwardedPort, Level, Limit, Limits, Restriction, Result, Sandbox,
+    SandboxBuilder, WorkProgress,
 };
 pub(crate) use review::{PatchFile, Review};
 
-use crate::options::RunOptions;
+use crate::agent::Launch;
+use crate::flags::PublishedPort;
+use crate::foreground::{self, Link, Screen, hints};
+use crate::options::{RunOptions, Span};
 use crate::output::say;
 use crate::signals::Signals;
 use crate::status;
-use crate::terminal::{self, RawMode};
 use crate::work::watch::Watcher;
 use crate::work::{self, COMMAND_LABEL, summary};
 
@@ -28,20 +28,25 @@ const MOST_DENIALS_SHOWN: usize = 10;
 /// This much of a command is enough to recognise it by.
 const LONGEST_COMMAND_LABEL: usize = 200;
 
-pub(crate) async fn run(options: &RunOptions, argv: &[OsString]) -> Result<u8> {
-    let (builder, of_policy) = options.builder()?;
-    let limits = options.limits(of_policy);
+/// `agent` is the profile that has set up the options, if one has.
+pub(crate) async fn run(
+    options: &RunOptions,
+    argv: &[OsString],
+    agent: Option<&Launch>,
+) -> Result<u8> {
+    let screen = Screen::default();
+    let span = if agent.is_some() { Span::Agent } else { Span::Program };
+    let (builder, limits) = options.builder(span, screen.clone())?;
     let progress = WorkProgress::new();
-    let builder =
-        builder.limits(limits).approver(TerminalApprover::new()).work_progress(progress.clone());
-    let (builder, store) = save_work(builder, options, &command_line(argv))?;
+    let label = agent.map_or_else(|| command_line(argv), |agent| format!("agent {}", agent.name));
+    let (builder, store) = save_work(builder.work_progress(progress.clone()), options, &label)?;
     // Until signals are caught, a signal ends this process outright, and the sandbox clears itself
     // away.
     let sandbox = builder.create().await?;
-    print_notes(&*sandbox, options.quiet);
+    let _ports = prepare(&*sandbox, options, agent).await?;
     let mut watcher = Watcher::new(progress, options.quiet)?;
 
-    let exit = execute(&*sandbox, options, argv, &mut watcher.signals).await;
+    let exit = execute(&*sandbox, options, argv, &screen, &mut watcher.signals).await;
     let review = Review::secure(&*sandbox, options, store.as_ref(), &mut watcher).await;
     match &exit {
         Ok(exit) => {
@@ -53,6 +58,9 @@ pub(crate) async fn run(options: &RunOptions, argv: &[OsString]) -> Result<u8> {
             }
         }
         Err(error) => say(error),
+    }
+    if let Some(hint) = hints::for_outcome(&*sandbox, exit.as_ref(), &screen) {
+        say(hint);
     }
     let failure = match (&exit, &options.patch) {
         // The command's end is not known, so its work is not taken for finished.
@@ -73,19 +81,58 @@ pub(crate) fn save_work(
     options: &RunOptions,
     command: &str,
 ) -> Result<(SandboxBuilder, Option<WorkStore>)> {
+    let store = match work::open_store() {
+        Ok(store) => store,
+        // If there can be no store, there is nothing to conceal.
+        Err(_) if options.discard => return Ok((builder, None)),
+        Err(error) => return Err(error),
+    };
+    let builder = builder.cache_in(store.path().join("cache"));
     if options.discard {
         // A sandbox that saves nothing must still not see what others have saved.
-        // If there can be no store, there is nothing to see.
-        let store = work::open_store().into_iter();
-        return Ok((store.fold(builder, SandboxBuilder::conceal_work_in), None));
+        return Ok((builder.conceal_work_in(store), None));
     }
-    let store = work::open_store()?;
     let command: String = command.chars().take(LONGEST_COMMAND_LABEL).collect();
     Ok((builder.save_work_in(&store).work_label(COMMAND_LABEL, command), Some(store)))
 }
 
+/// Makes a new sandbox ready for its first command, or destroys it. The ports stay open for as long as
+/// the result is held.
+pub(crate) async fn prepare(
+    sandbox: &dyn Sandbox,
+    options: &RunOptions,
+    agent: Option<&Launch>,
+) -> Result<Vec<ForwardedPort>> {
+    print_notes(sandbox, options.quiet);
+    if let Some(agent) = agent {
+        agent.write_first_settings(sandbox).await;
+    }
+    let ports = publish(sandbox, options).await;
+    if ports.is_err() {
+        sandbox.destroy().await?;
+    }
+    ports
+}
+
+async fn publish(sandbox: &dyn Sandbox, options: &RunOptions) -> Result<Vec<ForwardedPort>> {
+    let mut ports = Vec::new();
+    for PublishedPort { on_host, inside } in options.publish.iter().copied() {
+        let port = sandbox.forward_port(inside, on_host).await.map_err(|error| {
+            let fix = format!(
+                "write --publish HOST-PORT:{inside} with another port, or with 0 for any free one"
+            );
+            Error::invalid("port", format!("{error}; {fix}"))
+        })?;
+        if !options.quiet || on_host == 0 {
+            say(format_args!("port {inside} is at http://{}", port.address()));
+        }
+        ports.push(port);
+    }
+    Ok(ports)
+}
+
 /// Weaker isolation than was hoped for is a warning, which is given even to one who wants quiet.
-pub(crate) fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
+fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
     if is_quiet && sandbox.enforcement().level(Restriction::Isolation) == Level::Kernel {
         return;
     }
@@ -107,7 +154,7 @@ pub(crate) fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
 }
 
 /// A denied program has been told so on its own standard error. A network client has not.
-fn list_denials(exit: &Exit) {
+pub(crate) fn list_denials(exit: &Exit) {
     let (programs, others): (Vec<_>, Vec<_>) =
         exit.denials().iter().partition(|denial| matches!(denial.action, Action::Run(_)));
     for denial in others.iter().take(MOST_DENIALS_SHOWN) {
@@ -125,34 +172,21 @@ async fn execute(
     sandbox: &dyn Sandbox,
     options: &RunOptions,
     argv: &[OsString],
+    screen: &Screen,
     signals: &mut Signals,
 ) -> Result<Exit> {
-    let (program, args) = argv.split_at(1);
-    let mut command = Command::new(&program[0]).args(args);
-    let size = terminal::is_interactive().then(terminal::size);
-    match size {
-        Some(size) => {
-            let kind = std::env::var_os("TERM").filter(|_| !options.sets("TERM"));
-            command = kind
-                .into_iter()
-                .fold(command.terminal(size), |command, kind| command.env("TERM", kind));
-        }
-        None if input::is_worth_reading() => command = command.stdin_piped(),
-        None => {}
+    let link = Link::for_our_streams();
+    let mut command = link.command(argv, options.workdir.as_deref());
+    if !options.sets("TERM") {
+        command = foreground::with_our_terminal_type(command);
     }
-    let has_input = command.has_input();
     // The start may wait for approval, so a signal must be able to interrupt it.
     let child = tokio::select! {
         child = sandbox.spawn(command) => child?,
         signal = signals.interruption() => return Ok(Exit::killed(signal.number(), Default::default())),
     };
-    let _raw = size.and_then(|_| RawMode::enter());
-    let _input = has_input.then(|| input::forward(child.handle())).transpose()?;
-    let limits = sandbox.limits();
-    let timeout = limits
-        .command_timeout()
-        .map_or(limits.lifetime(), |timeout| timeout.min(limits.lifetime()));
-    relay::relay(child, signals, timeout).await
+    let exit = foreground::follow(child, link, sandbox.limits(), screen, signals).await?;
+    exit.ok_or_else(|| Error::Other("the command's end is not known".into()))
 }
 
 /// A limit in force that is lower than the one asked for is the ceiling's, and no flag raises it.

@@ -56,7 +56,7 @@ impl<'a> Review<'a> {
     ) -> Self {
         let is_saved = store.is_some() && options.mode == Mode::Cow;
         // Only a worktree or a submodule has commits to carry back, and so anything to warn of.
-        let may_warn = options.mode == Mode::Rw && options.workspace.join(".git").is_file();
+        let may_warn = options.mode == Mode::Rw && options.directory().join(".git").is_file();
         let is_wanted = options.patch.is_some() || !options.quiet || may_warn;
         let mut collected = None;
         let mut destroyed = Ok(());
@@ -256,7 +256,7 @@ impl<'a> Review<'a> {
         match &choice {
             Choice::Apply(selection) | Choice::ApplyPart(selection) => {
                 report_applied(
-                    &self.watcher.run(changes.apply(&self.options.workspace, selection)).await?,
+                    &self.watcher.run(changes.apply(self.options.directory(), selection)).await?,
                 );
                 self.tell(format_args!("applied; \"{command} --undo\" takes it back"));
                 if matches!(choice, Choice::ApplyPart(_)) {

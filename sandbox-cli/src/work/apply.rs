@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use cofferdam::remote::RemoteSandbox;
 use cofferdam::storage::SavedWork;
 use cofferdam::text::printable;
-use cofferdam::{Applied, Change, Error, Result, WorkProgress};
+use cofferdam::{Action, Applied, Change, Error, Result, WorkProgress};
 
-use super::lookup::{Selection, directory_around_us};
+use super::lookup::{Found, Selection, directory_around_us};
 use super::store::{open_store, short_id};
 use super::summary::{self, count};
 use super::watch::Watcher;
-use crate::governance::govern_saved;
+use crate::governance::{approval_by_typing, govern_saved};
+use crate::named::answer_approvals;
 use crate::output::say;
 
 const MOST_NAMED: usize = 10;
@@ -37,22 +39,30 @@ pub(crate) struct ApplyCommand {
 pub(crate) async fn apply(command: &ApplyCommand) -> Result<u8> {
     let mut watcher = Watcher::new(WorkProgress::new(), false)?;
     let store = open_store()?.with_progress(watcher.progress.clone());
-    let work = match watcher.run(command.selection.find(&store)).await {
-        Ok(work) => work,
+    let find = async {
+        if !command.undo {
+            return command.selection.find(&store).await;
+        }
+        let work = command.selection.find_applied(&store).await?;
+        Ok(Some(Found { word: short_id(work.id()).into(), work, live: None }))
+    };
+    let found = match watcher.run(find).await {
+        Ok(Some(found)) => found,
+        Ok(None) => return Ok(0),
         Err(error) => {
             say(&error);
             return Ok(watcher.status_of(&error));
         }
     };
-    let target = command.target(&work)?;
+    let target = command.target(&found.work)?;
     let result = if command.undo {
-        command.undo(&work, &target, &mut watcher).await
+        command.undo(&found, &target, &mut watcher).await
     } else {
-        command.apply(&work, &target, &mut watcher).await
+        command.apply(&found, &target, &mut watcher).await
     };
     let Err(error) = result else { return Ok(0) };
     say(&error);
-    let id = short_id(work.id());
+    let id = &found.word;
     match error {
         Error::Conflict { .. } => say(format_args!(
             "\"cofferdam diff {id}\" shows the work, and \"cofferdam apply {id} -- PATH...\" applies a part of it"
@@ -81,8 +91,19 @@ impl ApplyCommand {
         Err(Error::invalid("work", format!("{reason}; --to DIR names where to apply it")))
     }
 
-    async fn apply(&self, work: &SavedWork, target: &Path, watcher: &mut Watcher) -> Result<()> {
-        let changes = govern_saved(work, watcher.run(work.changes()).await?, self.overrule_policy)?;
+    async fn apply(&self, found: &Found, target: &Path, watcher: &mut Watcher) -> Result<()> {
+        let work = &found.work;
+        if self.overrule_policy && found.live.is_some() {
+            let reason = format!(
+                "--overrule-policy needs a stopped sandbox; run \"cofferdam stop {}\" first",
+                found.word
+            );
+            return Err(Error::invalid("usage", reason));
+        }
+        let mut changes = watcher.run(found.changes()).await?;
+        if found.live.is_none() {
+            changes = govern_saved(work, changes, self.overrule_policy)?;
+        }
         self.selection.check_paths(work, &changes)?;
         let options = self
             .selection
@@ -96,9 +117,14 @@ impl ApplyCommand {
         let (ignored, withheld): (Vec<&Change>, Vec<&Change>) =
             left.into_iter().partition(|change| options.applies(change.withheld));
 
-        let id = short_id(work.id());
+        let id = &found.word;
         if !taken.is_empty() {
-            let applied = watcher.run(changes.apply(target, &options)).await?;
+            let applying = changes.apply(target, &options);
+            let applied = match &found.live {
+                // The supervisor finishes an apply that it has begun, whatever happens to us.
+                Some(sandbox) => watcher.finish(approved_by_typing(sandbox, applying)).await?,
+                None => watcher.run(applying).await?,
+            };
             let mut files = summary::without_commits(taken.into_iter(), changes.refs());
             files.retain(|change| applied.kept.binary_search(&change.path).is_err());
             if !files.is_empty() {
@@ -128,17 +154,32 @@ impl ApplyCommand {
         Ok(())
     }
 
-    async fn undo(&self, work: &SavedWork, target: &Path, watcher: &mut Watcher) -> Result<()> {
+    async fn undo(&self, found: &Found, target: &Path, watcher: &mut Watcher) -> Result<()> {
+        let work = &found.work;
         let options = self.selection.options(work)?.include_ignored(true);
         let undone = watcher.run(work.undo(target, &options)).await?;
         for note in &undone.notes {
             say(note);
         }
-        say(format_args!(
-            "undone; \"cofferdam apply {}\" applies the work again",
-            short_id(work.id())
-        ));
+        say(format_args!("undone; \"cofferdam apply {}\" applies the work again", found.word));
         Ok(())
+    }
+}
+
+/// Where the sandbox's rules ask about an apply, the person who typed the command has answered.
+async fn approved_by_typing(
+    sandbox: &RemoteSandbox,
+    applying: impl Future<Output = Result<Applied>>,
+) -> Result<Applied> {
+    let approver = cofferdam::approval::from_fn(|request| async move {
+        match request.action {
+            Action::Apply(_) => Ok(approval_by_typing()),
+            _ => Err("it is for somebody else to answer".into()),
+        }
+    });
+    tokio::select! {
+        applied = applying => applied,
+        () = answer_approvals(sandbox, &approver) => Err(Error::Other("the apply was not answered".into())),
     }
 }
 

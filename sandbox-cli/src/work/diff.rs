@@ -39,10 +39,10 @@ async fn show_diff(
     watcher: &mut Watcher,
 ) -> Result<()> {
     let store = open_store()?.with_progress(watcher.progress.clone());
-    let work = watcher.run(selection.find(&store)).await?;
-    let changes = watcher.run(work.changes()).await?;
-    selection.check_paths(&work, &changes)?;
-    let options = selection.options(&work)?;
+    let Some(found) = watcher.run(selection.find(&store)).await? else { return Ok(()) };
+    let changes = watcher.run(found.changes()).await?;
+    selection.check_paths(&found.work, &changes)?;
+    let options = selection.options(&found.work)?;
 
     if *stat {
         print_stat(&changes, &options, watcher).await?;

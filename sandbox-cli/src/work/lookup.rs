@@ -3,16 +3,20 @@
 use std::path::{Component, Path, PathBuf};
 
 use clap::Args;
+use cofferdam::remote::RemoteSandbox;
 use cofferdam::storage::{SavedWork, WorkState, WorkStore};
 use cofferdam::text::printable;
-use cofferdam::{ApplyOptions, Changes, Error, Result};
+use cofferdam::{ApplyOptions, Changes, Error, Result, Sandbox};
 
+use super::store::{SANDBOX_LABEL, short_id};
+use crate::host::current_directory;
+use crate::named::Named;
 use crate::output::say;
 
 /// What `diff` and `apply` have in common.
 #[derive(Args)]
 pub(super) struct Selection {
-    /// An id, or the start of one [default: the newest work of the current directory]
+    /// An id, the start of one, or the name of a sandbox [default: the newest work of the current directory]
     work: Option<String>,
     /// Include the files that git ignores
     #[arg(long)]
@@ -32,8 +36,30 @@ pub(super) async fn by_id(store: &WorkStore, id: &str) -> Result<SavedWork> {
     store.find(id).await?.ok_or_else(none)
 }
 
-fn current_directory() -> Result<PathBuf> {
-    std::env::current_dir().map_err(|error| Error::io("find", "the current directory", error))
+/// A piece of work, and how to reach it.
+pub(super) struct Found {
+    pub(super) work: SavedWork,
+    /// What to call it in a command: its sandbox's name, or else its short id.
+    pub(super) word: String,
+    /// Its sandbox, if that is a named one that is running.
+    pub(super) live: Option<RemoteSandbox>,
+}
+
+impl Found {
+    pub(super) async fn changes(&self) -> Result<Changes> {
+        match &self.live {
+            Some(sandbox) => sandbox.changes().await,
+            None => self.work.changes().await,
+        }
+    }
+}
+
+/// The named sandbox that this work belongs to.
+fn owner_of(work: &SavedWork) -> Result<Option<Named>> {
+    let is_owner = |named: &Named| {
+        named.read().is_ok_and(|record| record.work_ids().any(|id| id == work.id()))
+    };
+    Ok(Named::all()?.into_iter().find(is_owner))
 }
 
 /// The work's directory, if the current one is that or is inside it.
@@ -42,10 +68,39 @@ pub(super) fn directory_around_us(work: &SavedWork) -> Option<PathBuf> {
 }
 
 impl Selection {
-    pub(super) async fn find(&self, store: &WorkStore) -> Result<SavedWork> {
+    /// The work to undo. A named sandbox may have several pieces that were applied, and the newest is meant.
+    pub(super) async fn find_applied(&self, store: &WorkStore) -> Result<SavedWork> {
+        let name = match &self.work {
+            Some(word) if Named::find(word)?.is_some() => word.clone(),
+            Some(word) => return by_id(store, word).await,
+            None => {
+                let newest = newest_here(store).await?;
+                let Some(name) = newest.label(SANDBOX_LABEL) else { return Ok(newest) };
+                name.into()
+            }
+        };
+        let is_meant = |work: &SavedWork| work.label(SANDBOX_LABEL) == Some(&name);
+        let applied =
+            store.list().await?.into_iter().filter(|work| work.can_be_undone() && is_meant(work));
+        applied
+            .max_by_key(SavedWork::saved_at)
+            .ok_or_else(|| Error::invalid("request", "no apply is left to undo"))
+    }
+
+    /// Returns `None`, and says so, for a named sandbox that has no work.
+    pub(super) async fn find(&self, store: &WorkStore) -> Result<Option<Found>> {
         let work = match &self.work {
-            Some(id) => by_id(store, id).await?,
             None => newest_here(store).await?,
+            Some(word) => match Named::find(word)? {
+                None => by_id(store, word).await?,
+                Some(named) => {
+                    let Some(work) = named.work(store).await? else {
+                        say(format_args!("{word} has no changes that are not in its directory"));
+                        return Ok(None);
+                    };
+                    work
+                }
+            },
         };
         if let Some(problem) = work.problem() {
             return Err(Error::Other(problem.into()));
@@ -56,7 +111,13 @@ impl Selection {
                 "this is the checkpoint of {time}; what the sandbox did after that is not in it"
             ));
         }
-        Ok(work)
+        let owner = owner_of(&work)?;
+        let live = match &owner {
+            Some(named) if work.state() == WorkState::Running => Some(named.connect().await?),
+            _ => None,
+        };
+        let word = owner.map_or_else(|| short_id(work.id()).into(), |named| named.name);
+        Ok(Some(Found { work, word, live }))
     }
 
     /// Paths are given as for any command, from the current directory. From outside the work's
@@ -96,8 +157,11 @@ async fn newest_here(store: &WorkStore) -> Result<SavedWork> {
     let all = store.list().await?;
     for directory in current.ancestors() {
         let mut own = all.iter().filter(|work| work.is_for(directory));
-        let ended = own.clone().find(|work| work.state() != WorkState::Running);
-        if let Some(work) = ended.or_else(|| own.next()) {
+        let can_be_read = |work: &&SavedWork| match work.state() {
+            WorkState::Running => owner_of(work).is_ok_and(|owner| owner.is_some()),
+            _ => work.applied_from().is_none(),
+        };
+        if let Some(work) = own.clone().find(can_be_read).or_else(|| own.next()) {
             return Ok(work.clone());
         }
     }

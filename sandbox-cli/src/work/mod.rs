@@ -13,7 +13,7 @@ pub(crate) mod watch;
 pub(crate) use apply::{ApplyCommand, apply, report_applied};
 pub(crate) use diff::{DiffCommand, diff};
 pub(crate) use list::list;
-pub(crate) use remove::remove;
+pub(crate) use remove::{RemoveCommand, prune, remove};
 pub(crate) use store::{
-    COMMAND_LABEL, apply_command, open_store, prune, short_id, state_directory,
+    COMMAND_LABEL, SANDBOX_LABEL, apply_command, open_store, short_id, state_directory,
 };

@@ -3,16 +3,16 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use cofferdam::storage::WorkStore;
-use cofferdam::{ByteSize, Error, Result};
+use cofferdam::{Error, Result};
 
 /// The label under which saved work has the command that did it.
 pub(crate) const COMMAND_LABEL: &str = "command";
 
-const KEPT_FOR: Duration = Duration::from_secs(14 * 24 * 60 * 60);
-const STORE_SIZE: ByteSize = ByteSize::gib(5);
+/// The label under which the work of a named sandbox has that name.
+pub(crate) const SANDBOX_LABEL: &str = "sandbox";
+
 /// This much of an id is enough to tell it from thousands of others.
 const SHORT_ID: usize = 8;
 
@@ -46,10 +46,6 @@ pub(crate) fn open_store() -> Result<WorkStore> {
         }
     }
     usual
-}
-
-pub(crate) async fn prune(store: &WorkStore) -> Result<Vec<String>> {
-    store.prune(KEPT_FOR, STORE_SIZE).await
 }
 
 pub(crate) fn short_id(id: &str) -> &str {

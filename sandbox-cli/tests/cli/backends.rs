@@ -1,5 +1,4 @@
 use std::io::Write;
-use std::time::Duration;
 
 use crate::Place;
 
@@ -19,16 +18,6 @@ pub(crate) fn with_docker(setup: &str) -> Option<Place> {
     )
     .ok();
     None
-}
-
-fn wait_until(place: &Place, script: &str) {
-    let holds = (0..600).any(|_| {
-        place.sh(script).code == 0 || {
-            std::thread::sleep(Duration::from_millis(100));
-            false
-        }
-    });
-    assert!(holds, "never: {script}");
 }
 
 #[test]
@@ -99,7 +88,7 @@ fn a_killed_owners_container_removes_itself_and_gc_takes_only_what_the_dead_left
         start("second"),
     );
     place.sh(&apart(&script)).expect(0).prints("6\ncontainer\nvolume\n0\n143\n");
-    wait_until(&place, "! docker ps -a --format '{{.Labels}}' | grep $(cut -d. -f1 ../owner)");
+    place.wait_until("! docker ps -a --format '{{.Labels}}' | grep $(cut -d. -f1 ../owner)");
 }
 
 #[test]

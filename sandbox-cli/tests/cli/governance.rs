@@ -188,3 +188,29 @@ fn the_infrastructure_presets_work_with_terraform_and_kubectl() {
         .expect(126)
         .says("needs approval");
 }
+
+#[test]
+fn the_report_opens_with_a_summary_and_folds_ignored_files_and_repeated_denials() {
+    let place = Place::new(
+        "git init -q; echo build > .gitignore; echo 'commands.deny = [\"id\"]' > ../p.toml",
+    );
+    let script =
+        "mkdir build; touch kept build/one build/two; for n in 1 2 3; do /usr/bin/id; done";
+    place
+        .sh(&format!("cofferdam run --policy ../p.toml --audit ../log -- sh -c '{script}'"))
+        .expect(126);
+    let page = place.sh("cofferdam audit report ../log").stdout;
+    let sections: Vec<&str> = page.split("<h3>").collect();
+    assert!(
+        sections[1].starts_with("Summary") && sections[1].contains("<td>1, and 2 ignored</td>"),
+        "{page}"
+    );
+    assert!(
+        sections[2].starts_with("Denials") && sections[2].contains("id</td><td>3</td>"),
+        "{page}"
+    );
+    assert!(
+        page.contains("<td>build/</td><td>2 that git ignores") && !page.contains("<td>build/one"),
+        "{page}"
+    );
+}

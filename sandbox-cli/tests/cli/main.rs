@@ -1,21 +1,28 @@
 //! The `cofferdam` binary, as a user runs it.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "these are tests")]
 
+mod agents;
 mod backends;
+mod day;
 mod faults;
 mod git_url;
 mod governance;
 mod hosts;
+mod http;
 mod mcp;
 mod model;
+mod named;
 mod network;
+mod ordinary;
 mod run;
+mod state;
 mod terminal;
+mod tmux;
 mod toolchains;
 mod vault;
 mod work;
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
@@ -57,6 +64,7 @@ impl Place {
         let mut shell = Command::new("bash");
         shell.args(["-ec", script]).current_dir(self.path("home/work")).stdin(Stdio::null());
         shell.env_remove("CARGO_HOME").env_remove("RUSTUP_HOME").env_remove("XDG_STATE_HOME");
+        shell.env_remove("XDG_CONFIG_HOME");
         for role in ["AUTHOR", "COMMITTER"] {
             shell.env(format!("GIT_{role}_NAME"), "test");
             shell.env(format!("GIT_{role}_EMAIL"), "test@example.test");
@@ -82,6 +90,18 @@ impl Place {
         child
     }
 
+    /// Runs a script again and again, until it succeeds.
+    #[track_caller]
+    fn wait_until(&self, script: &str) {
+        for _ in 0..600 {
+            if self.sh(script).code == 0 {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        self.sh(script).expect(0);
+    }
+
     fn wait_until_clean(&self) {
         for _ in 0..3000 {
             if std::fs::read_dir(self.path("scratch")).unwrap().next().is_none() {
@@ -91,6 +111,27 @@ impl Place {
         }
         panic!("the scratch directory is not empty");
     }
+}
+
+/// A named sandbox would outlive its test.
+impl Drop for Place {
+    fn drop(&mut self) {
+        let sandboxes = self.path("home/.local/state/cofferdam/sandboxes");
+        for entry in std::fs::read_dir(sandboxes).into_iter().flatten().flatten() {
+            self.sh(&format!("cofferdam rm {:?}", entry.file_name()));
+        }
+    }
+}
+
+/// Whether a program is on the tests' `PATH`. If not, a note says so, and in CI the test fails.
+fn is_installed(program: &str) -> bool {
+    if Place::new("").sh(&format!("command -v {program}")).code == 0 {
+        return true;
+    }
+    assert!(std::env::var_os("CI").is_none(), "{program} is missing");
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "NOT RUN: {} needs {program}", test.name().unwrap()).ok();
+    false
 }
 
 impl From<Output> for Ran {
@@ -125,6 +166,17 @@ impl Ran {
     #[track_caller]
     fn prints(self, stdout: &str) -> Self {
         assert_eq!(self.stdout, stdout, "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    fn shows(self, part: &str) -> Self {
+        assert!(
+            self.stdout.contains(part),
+            "{part:?} is not in {:?}; {}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 

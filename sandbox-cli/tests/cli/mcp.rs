@@ -97,3 +97,72 @@ fn the_work_is_saved_however_the_session_ends() {
         place.wait_until_clean();
     }
 }
+
+#[test]
+fn a_named_sandbox_is_served_and_outlives_the_client() {
+    let setup = "echo 'commands.ask = [\"uname\"]' > ../ask.toml; cofferdam create dev --policy ../ask.toml";
+    let Some(place) = play("named", setup) else { return };
+    place.sh("cofferdam exec dev -- cat new").prints("kept\n");
+}
+
+/// Talks to a server line by line.
+struct Client {
+    server: std::process::Child,
+    replies: std::io::Lines<BufReader<std::process::ChildStdout>>,
+}
+
+impl Client {
+    fn start(place: &Place, options: &str) -> Self {
+        let mut server = place.shell(&format!("exec cofferdam mcp -q {options}"));
+        let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let replies = BufReader::new(server.stdout.take().unwrap()).lines();
+        Self { server, replies }
+    }
+
+    /// Returns the next line from the server.
+    fn exchange(&mut self, lines: &str) -> String {
+        writeln!(self.server.stdin.as_mut().unwrap(), "{lines}").unwrap();
+        self.replies.next().unwrap().unwrap()
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.server.wait().unwrap();
+    }
+}
+
+#[test]
+fn the_instructions_describe_the_sandbox_and_a_message_that_is_not_json_gets_an_error() {
+    let place = Place::new("echo HUSH > .env");
+    let mut client = Client::start(&place, "--allow docs.test");
+    let greeting = client.exchange(HELLO);
+    for part in ["until the user applies them", "docs.test", ".env"] {
+        assert!(greeting.contains(part), "{greeting}");
+    }
+    assert!(client.exchange("not JSON").contains("-32700"));
+    let reply = client
+        .exchange(r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"\ud800"}}"#);
+    assert!(reply.contains("-32700") && reply.contains(r#""id":7"#), "{reply}");
+    assert!(client.exchange(r#"{"jsonrpc":"2.0","id":8,"method":"ping"}"#).contains("result"));
+}
+
+#[test]
+fn a_question_is_withdrawn_when_its_call_is_cancelled_or_its_time_is_up() {
+    let place = Place::new("echo 'commands.ask = [\"uname\"]' > ../ask.toml");
+    let cancel = r#"{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}"#;
+    for (timeout, next) in [("1h", cancel), ("1s", "")] {
+        let mut client =
+            Client::start(&place, &format!("--policy ../ask.toml --approval-timeout {timeout}"));
+        client.exchange(
+            &HELLO.replace(r#""capabilities":{}"#, r#""capabilities":{"elicitation":{}}"#),
+        );
+        let call = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"run_command","arguments":{"command":"uname"}}}"#;
+        let question: serde_json::Value = serde_json::from_str(&client.exchange(call)).unwrap();
+        let mut line = client.exchange(next);
+        while !line.contains("notifications/cancelled") {
+            line = client.exchange("");
+        }
+        assert!(line.contains(&format!(r#""requestId":{}"#, question["id"])), "{line}");
+    }
+}

@@ -72,6 +72,14 @@ async def approve():
         assert "does not support elicitation" in await run(session, "uname -s")
 
 
+async def named():
+    async def on_question(*_):
+        return types.ElicitResult(action="accept", content={"allow": "once"})
+
+    async with connect("mcp", "dev", elicitation_callback=on_question) as session:
+        assert await run(session, "echo kept > new; uname") == "Linux\n[exit code 0]"
+
+
 async def wrap():
     home = ["--read", sys.prefix, "--patch", "../wrapped.patch"]
     async with connect("run", *home, "--", sys.executable, "server.py") as session:

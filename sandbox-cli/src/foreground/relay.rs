@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, write};
 use rustix::stdio::{stderr, stdout};
 
+use super::{Link, Screen};
 use crate::output::say;
 use crate::signals::{self, Caught, Signals};
 use crate::terminal;
@@ -35,12 +36,14 @@ impl PendingWrite {
     }
 }
 
-/// `timeout` is how long the command may run.
+/// `timeout` is how long the command may run. Returns `None` if a signal has detached us from a session.
 pub(super) async fn relay(
     mut child: Child,
+    link: Link,
+    screen: &Screen,
     signals: &mut Signals,
     timeout: Duration,
-) -> Result<Exit> {
+) -> Result<Option<Exit>> {
     let handle = child.handle();
     let pending = PendingWrite::default();
     let output = async {
@@ -51,28 +54,32 @@ pub(super) async fn relay(
         // Writing may block for as long as our reader likes, and signals must still get through.
         let runtime = tokio::runtime::Handle::current();
         let pending = pending.clone();
+        let screen = screen.clone();
         let copying = tokio::task::spawn_blocking(move || {
-            runtime.block_on(copy_output(first, child, pending))
+            runtime.block_on(copy_output(first, child, link, pending, screen))
         });
         copying.await.map_err(|error| Error::Other(error.into()))?
     };
     tokio::select! {
-        exit = output => exit,
-        exit = forward(signals, &handle, &pending, timeout) => {
-            crate::output::stop_waiting_for_readers();
-            say("the rest of the output is dropped, because its reader has stopped reading");
+        exit = output => exit.map(Some),
+        exit = forward(signals, &handle, link, &pending, timeout) => {
+            if exit.is_some() {
+                crate::output::stop_waiting_for_readers();
+                say("the rest of the output is dropped, because its reader has stopped reading");
+            }
             Ok(exit)
         }
     }
 }
 
-/// Returns only if the exit cannot arrive, because the output before it is not being read.
+/// Returns an exit only if the real one cannot arrive, because the output before it is not being read.
 async fn forward(
     signals: &mut Signals,
     command: &ChildHandle,
+    link: Link,
     pending: &PendingWrite,
     timeout: Duration,
-) -> Exit {
+) -> Option<Exit> {
     let began = Instant::now();
     let mut interrupts = 0;
     let mut ending: Option<Signal> = None;
@@ -81,6 +88,11 @@ async fn forward(
             if ending.is_some() { Duration::ZERO } else { timeout.saturating_sub(began.elapsed()) };
         match tokio::time::timeout(pause.max(STALL_TIMEOUT / 4), signals.next()).await {
             Ok(Caught::Resize) => command.resize(terminal::size()),
+            Ok(Caught::Signal(Signal::HANG_UP | Signal::TERMINATE | Signal::QUIT))
+                if link.can_detach() =>
+            {
+                return None;
+            }
             Ok(Caught::Signal(signal)) => {
                 interrupts +=
                     usize::from(signal == Signal::INTERRUPT || signal == Signal::TERMINATE);
@@ -96,27 +108,33 @@ async fn forward(
             Err(_) if pending.is_stalled() => {
                 let exit =
                     Exit::killed(ending.unwrap_or(Signal::KILL).number(), Default::default());
-                return exit.with_limit(ending.is_none().then_some(Limit::Time));
+                return Some(exit.with_limit(ending.is_none().then_some(Limit::Time)));
             }
             Err(_) => {}
         }
     }
 }
 
-async fn copy_output(mut event: Event, mut child: Child, pending: PendingWrite) -> Result<Exit> {
+async fn copy_output(
+    mut event: Event,
+    mut child: Child,
+    link: Link,
+    pending: PendingWrite,
+    screen: Screen,
+) -> Result<Exit> {
     let mut failed_writes = 0;
     loop {
         let written = match event {
             Event::Exit(exit) => return Ok(exit),
-            Event::Stdout(data) => write_all(stdout(), &data, &pending),
-            Event::Stderr(data) => write_all(stderr(), &data, &pending),
+            Event::Stdout(data) if screen.admit(&data) => write_all(stdout(), &data, &pending),
+            Event::Stderr(data) if screen.admit(&data) => write_all(stderr(), &data, &pending),
             _ => Ok(()),
         };
         match written {
             Ok(()) => {}
             // The reader has gone, as `head` does. A program that ignores SIGPIPE would get an
             // error from its write, which we cannot give it, so it is killed if it keeps writing.
-            Err(Errno::PIPE) => {
+            Err(Errno::PIPE) if !link.can_detach() => {
                 failed_writes += 1;
                 child.handle().signal(
                     Signal::from_number(BROKEN_PIPE)

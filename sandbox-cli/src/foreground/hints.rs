@@ -1,0 +1,96 @@
+//! Names the cause and the option, for failures that come of being in a sandbox.
+
+use std::path::Path;
+
+use cofferdam::text::printable;
+use cofferdam::{Error, Exit, Sandbox};
+
+use super::Screen;
+use crate::host::{find_program, repository_around};
+
+/// What bubblewrap, Chromium, `unshare` and Podman print when they may not make a namespace.
+const NESTED_SANDBOX: [&str; 6] = [
+    "bwrap: No permissions to creat",
+    "bwrap: Creating new namespace failed",
+    "No usable sandbox",
+    "Failed to move to new namespace",
+    "unshare: unshare failed",
+    "cannot clone: Operation not permitted",
+];
+
+/// What APT and dpkg print when they cannot write to the system.
+const SYSTEM_PACKAGES: [&str; 5] = [
+    "E: Could not open lock file",
+    "E: List directory /var/lib/apt",
+    "E: Unable to locate package",
+    "E: Unable to determine a suitable packaging system",
+    "requires superuser privilege",
+];
+
+const ADD_PACKAGES: &str = "a sandbox has no root, and cannot install system packages; install them on the \
+    host, or add them to an image with --image REF --set-up 'apt-get install ...'";
+
+/// A hint never quotes what the command has printed.
+pub(crate) fn for_outcome(
+    sandbox: &dyn Sandbox,
+    outcome: Result<&Exit, &Error>,
+    screen: &Screen,
+) -> Option<String> {
+    match outcome {
+        Ok(exit) => for_exit(sandbox, exit, &screen.last_output()),
+        Err(error) => for_error(sandbox, error),
+    }
+}
+
+fn for_exit(sandbox: &dyn Sandbox, exit: &Exit, last_output: &str) -> Option<String> {
+    let has_any = |signs: &[&str]| signs.iter().any(|sign| last_output.contains(sign));
+    if exit.success() {
+        None
+    } else if has_any(&NESTED_SANDBOX) {
+        let hint = "a sandbox cannot start another inside itself; turn the program's own off, as with \
+            Chromium's --no-sandbox, which \"cofferdam agent\" does for agents";
+        Some(hint.into())
+    } else if has_any(&SYSTEM_PACKAGES) {
+        Some(ADD_PACKAGES.into())
+    } else if has_any(&["not a git repository"]) {
+        for_subdirectory(sandbox.host_directory()?)
+    } else {
+        None
+    }
+}
+
+fn for_subdirectory(workspace: &Path) -> Option<String> {
+    let top = repository_around(workspace).filter(|top| *top != workspace)?;
+    let below = printable(workspace.strip_prefix(top).ok()?);
+    Some(format!(
+        "the workspace is only a part of the repository; use --workspace {} --workdir {below}",
+        printable(top)
+    ))
+}
+
+fn for_error(sandbox: &dyn Sandbox, error: &Error) -> Option<String> {
+    let Error::ProgramNotFound { program, reason } = error else { return None };
+    if program == Path::new("sudo") {
+        return Some(ADD_PACKAGES.into());
+    }
+    let workspace = sandbox.host_directory()?;
+    let on_host = if program.components().count() > 1 {
+        workspace.join(program).canonicalize().ok()?
+    } else {
+        find_program(program.as_os_str(), workspace)?
+    };
+    if sandbox.backend() != "process" {
+        return Some(
+            "only the image's programs are inside; name an image that has this one".into(),
+        );
+    }
+    if reason.contains("interpreter") {
+        return Some(
+            "--read DIR shows the sandbox an interpreter that is installed elsewhere".into(),
+        );
+    }
+    let directory = printable(on_host.parent().filter(|_| !on_host.starts_with(workspace))?);
+    Some(format!(
+        "the program is in {directory}, which the sandbox does not see; --read {directory} shows it"
+    ))
+}

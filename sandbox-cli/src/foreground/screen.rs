@@ -1,0 +1,133 @@
+//! The user's terminal while a command has it.
+
+use std::io::Write;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use cofferdam::{
+    Approval, ApprovalRequest, Approver, BoxError, ChildHandle, TerminalApprover, TerminalSize,
+    async_trait,
+};
+use tokio::sync::Notify;
+
+use super::modes::{ModeTracker, Scope};
+use crate::terminal::{self, RawMode};
+
+/// This much of the end of the output is kept, to find the cause of a failure in.
+const KEPT_OUTPUT: usize = 4 << 10;
+/// A program must have time to notice one size before it gets the next.
+const RESIZE_PAUSE: Duration = Duration::from_millis(100);
+
+/// Clones share one state. As an approver, it asks on top of the command's output.
+#[derive(Clone, Default)]
+pub(crate) struct Screen {
+    state: Arc<Mutex<State>>,
+    needs_redraw: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct State {
+    /// This is set while the command's terminal is joined to ours.
+    raw_mode: Option<RawMode>,
+    modes: ModeTracker,
+    last_output: Vec<u8>,
+    is_detached: bool,
+}
+
+impl Screen {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Passes every key to the command from now on, with the terminal as the command last had it.
+    pub(super) fn hand_to_command(&self) {
+        let mut state = self.state();
+        state.raw_mode = RawMode::enter();
+        write_to_terminal(&state.modes.redo(Scope::All));
+    }
+
+    /// Puts the terminal back as it was before the command.
+    pub(super) fn take_back(&self) {
+        let mut state = self.state();
+        if state.raw_mode.is_some() {
+            write_to_terminal(&state.modes.undo(Scope::All));
+            state.raw_mode = None;
+        }
+    }
+
+    fn switch_input_modes_off(&self) {
+        let state = self.state();
+        if state.raw_mode.is_some() {
+            write_to_terminal(&state.modes.undo(Scope::Input));
+        }
+    }
+
+    /// No more of the command's output is shown after this.
+    pub(super) fn detach(&self) {
+        self.state().is_detached = true;
+    }
+
+    /// Takes note of output that is about to be shown. Returns false if it must not be shown.
+    pub(super) fn admit(&self, output: &[u8]) -> bool {
+        let mut state = self.state();
+        if state.is_detached {
+            return false;
+        }
+        if state.raw_mode.is_some() {
+            state.modes.observe(output);
+        }
+        state.last_output.extend_from_slice(&output[output.len().saturating_sub(KEPT_OUTPUT)..]);
+        let excess = state.last_output.len().saturating_sub(KEPT_OUTPUT);
+        state.last_output.drain(..excess);
+        true
+    }
+
+    pub(super) fn last_output(&self) -> String {
+        String::from_utf8_lossy(&self.state().last_output).into()
+    }
+
+    pub(super) fn ask_for_redraw(&self) {
+        self.needs_redraw.notify_one();
+    }
+
+    /// Never returns. A change of size is the one thing at which every program draws itself anew.
+    pub(super) async fn redraw_when_needed(&self, command: &ChildHandle) {
+        loop {
+            self.needs_redraw.notified().await;
+            let size = terminal::size();
+            command.resize(TerminalSize::new(size.rows(), size.columns().saturating_sub(1)));
+            tokio::time::sleep(RESIZE_PAUSE).await;
+            command.resize(terminal::size());
+        }
+    }
+}
+
+fn write_to_terminal(text: &str) {
+    // If the terminal is closed, there is nothing to switch.
+    std::io::stderr().write_all(text.as_bytes()).ok();
+}
+
+/// Gives the terminal back to the command however a question ends.
+struct Question<'a>(&'a Screen);
+
+impl Drop for Question<'_> {
+    fn drop(&mut self) {
+        let state = self.0.state();
+        if state.raw_mode.is_some() && !state.modes.redo(Scope::All).is_empty() {
+            write_to_terminal(&state.modes.redo(Scope::Input));
+            self.0.ask_for_redraw();
+        }
+    }
+}
+
+#[async_trait]
+impl Approver for Screen {
+    async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
+        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let _turn = TURN.lock().await;
+        // Reports of the mouse, and keys in another encoding, would garble the answer.
+        self.switch_input_modes_off();
+        let _question = Question(self);
+        TerminalApprover::new().review(request).await
+    }
+}

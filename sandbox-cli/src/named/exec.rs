@@ -1,0 +1,150 @@
+//! `cofferdam exec` and `attach`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use cofferdam::remote::RemoteSandbox;
+use cofferdam::{Child, Command, Error, Exit, Result, Sandbox};
+
+use super::approve::{AskOrLeave, answer_approvals};
+use super::record::{CommandDefaults, Named};
+use super::stopped_error;
+use crate::foreground::{self, Link, Screen, hints};
+use crate::output::{print, say};
+use crate::run::list_denials;
+use crate::signals::Signals;
+use crate::{status, terminal};
+
+#[derive(Args)]
+pub(crate) struct ExecCommand {
+    /// The sandbox
+    name: String,
+    /// The directory to start in, from the top of the workspace [default: where the sandbox was created]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Leave it running in the background, and print its id
+    #[arg(short, long)]
+    detach: bool,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl ExecCommand {
+    fn command(&self, link: Link, defaults: &CommandDefaults) -> Command {
+        let mut argv = self.command.clone();
+        if let Some((program, command)) = &defaults.agent
+            && argv[0] == **program
+        {
+            argv.splice(..1, command.iter().map(Into::into));
+        }
+        let command = link.command(&argv, self.workdir.as_deref().or(defaults.workdir.as_deref()));
+        if defaults.sets_terminal_type {
+            command
+        } else {
+            foreground::with_our_terminal_type(command)
+        }
+    }
+}
+
+/// One client's time with a sandbox.
+struct Visit {
+    name: String,
+    sandbox: RemoteSandbox,
+    screen: Screen,
+}
+
+pub(crate) async fn exec(exec: &ExecCommand) -> Result<u8> {
+    let named = Named::existing(&exec.name)?;
+    let visit = Visit::begin(&named).await?;
+    let link = match Link::for_our_streams() {
+        _ if exec.detach => Link::OutputOnly,
+        Link::Terminal => Link::Session,
+        other => other,
+    };
+    let command = exec.command(link, &named.read()?.defaults);
+    let run = async {
+        if exec.detach {
+            let (id, _) = visit.sandbox.spawn_background(command).await?;
+            return print(format_args!("{id}\n")).map(|()| 0);
+        }
+        let child = match link {
+            Link::Session => visit.sandbox.spawn_background(command).await?.1,
+            _ => visit.sandbox.spawn(command).await?,
+        };
+        visit.follow(child, link).await
+    };
+    Ok(visit.answering_approvals(run).await)
+}
+
+/// With no id, the newest terminal session is meant, or else the newest process.
+pub(crate) async fn attach(name: &str, id: Option<u64>) -> Result<u8> {
+    let visit = Visit::begin(&Named::existing(name)?).await?;
+    let processes = visit.sandbox.background_processes().await?;
+    let meant =
+        processes.iter().filter(|process| id.map_or(process.is_running, |id| process.id == id));
+    let Some(process) = meant.max_by_key(|process| (process.has_terminal, process.id)) else {
+        let reason = format!(
+            "there is none to attach to; \"cofferdam logs {name}\" lists them, and \"cofferdam exec {name} -- bash\" starts one"
+        );
+        return Err(Error::invalid("process", reason));
+    };
+    let link = if process.has_terminal && terminal::is_interactive() {
+        Link::Reattached
+    } else {
+        Link::Watcher
+    };
+    let run = async { visit.follow(visit.sandbox.attach(process.id).await?, link).await };
+    Ok(visit.answering_approvals(run).await)
+}
+
+impl Visit {
+    async fn begin(named: &Named) -> Result<Self> {
+        Ok(Self {
+            name: named.name.clone(),
+            sandbox: named.connect().await?,
+            screen: Screen::default(),
+        })
+    }
+
+    /// Returns the exit status.
+    async fn answering_approvals(&self, run: impl Future<Output = Result<u8>>) -> u8 {
+        let approver = AskOrLeave { name: self.name.clone(), screen: self.screen.clone() };
+        let error = tokio::select! {
+            biased;
+            result = run => match result {
+                Ok(exit_status) => return exit_status,
+                Err(error) => error,
+            },
+            () = answer_approvals(&self.sandbox, &approver) => return status::FAILED,
+        };
+        say(&error);
+        self.explain(Err(&error));
+        status::of_error(&error)
+    }
+
+    async fn follow(&self, child: Child, link: Link) -> Result<u8> {
+        let mut signals = Signals::catch()?;
+        let followed =
+            foreground::follow(child, link, self.sandbox.limits(), &self.screen, &mut signals);
+        let Some(exit) = followed.await? else {
+            say(format_args!("detached; \"cofferdam attach {}\" comes back", self.name));
+            return Ok(0);
+        };
+        if let Some(limit) = exit.limit() {
+            say(format_args!("the command reached the sandbox's {limit} limit"));
+        }
+        list_denials(&exit);
+        self.explain(Ok(&exit));
+        Ok(status::of_exit(&exit))
+    }
+
+    fn explain(&self, outcome: Result<&Exit, &Error>) {
+        if self.sandbox.ending().is_some() || matches!(outcome, Err(Error::Ended(_))) {
+            say(stopped_error(&self.name));
+        } else if let Some(hint) = hints::for_outcome(&self.sandbox, outcome, &self.screen) {
+            say(hint);
+        }
+    }
+}
