@@ -14,7 +14,7 @@ fn megabytes(file: &str, keys: &[&str]) -> f64 {
         .sum()
 }
 
-fn children(pid: &str) -> Vec<String> {
+pub(crate) fn children(pid: &str) -> Vec<String> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
     let lists = threads.map(|thread| {
         fs::read_to_string(thread.unwrap().path().join("children")).unwrap_or_default()
@@ -40,29 +40,37 @@ pub(crate) fn idle(bench: &Bench) {
     processes.extend(children(&processes[0]));
     assert_eq!(processes.len(), 2);
 
-    let nanoseconds = |pid: &String| {
-        fs::read_to_string(format!("/proc/{pid}/schedstat"))
-            .unwrap()
-            .split(' ')
-            .next()
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-    };
+    report_idle(bench, "an idle sandbox", &processes, 2.0);
+}
+
+/// The processor time of all of a process's threads.
+fn nanoseconds(pid: &str) -> u64 {
+    let mut total = 0;
+    for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap() {
+        let statistics = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
+        total += statistics.split(' ').next().unwrap().parse::<u64>().unwrap();
+    }
+    total
+}
+
+/// Prints the private memory of these processes, and the processor time that they take while idle.
+pub(crate) fn report_idle(bench: &Bench, name: &str, processes: &[String], most_megabytes: f64) {
     let pause = |seconds| {
         bench.runtime.block_on(async { tokio::time::sleep(Duration::from_secs(seconds)).await })
     };
-    pause(1);
-    let before: u64 = processes.iter().map(nanoseconds).sum();
+    let processor_time = || processes.iter().map(|pid| nanoseconds(pid)).sum::<u64>();
+    // Tokio's spare threads end after ten seconds, and take their times with them.
+    pause(12);
+    let before = processor_time();
     pause(3);
-    let used = processes.iter().map(nanoseconds).sum::<u64>() - before;
+    let used = processor_time() - before;
     let memory: f64 = processes
         .iter()
         .map(|pid| megabytes(&format!("/proc/{pid}/status"), &["RssAnon:", "VmPTE:"]))
         .sum();
-    let is_met = memory < 2.0 && used == 0;
+    let is_met = memory < most_megabytes && used == 0;
     println!(
-        "| an idle sandbox | {memory:.2} MB, {used} ns of CPU in 3 s | | | under 2 MB, no CPU: {} | |",
+        "| {name} | {memory:.2} MB, {used} ns of CPU in 3 s | | | under {most_megabytes} MB, no CPU: {} | |",
         verdict(is_met)
     );
 }

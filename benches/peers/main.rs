@@ -24,6 +24,7 @@ mod governed;
 mod kubernetes;
 mod mcp;
 mod measure;
+mod named;
 #[path = "../../tests/it/servers.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod servers;
@@ -58,7 +59,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 23] = [
+    let rows: [(&str, Row); 27] = [
         ("start", start),
         ("live", live),
         ("mcp", mcp::call),
@@ -71,6 +72,10 @@ fn main() {
         ("save", work::save),
         ("apply", work::apply),
         ("patch", work::patch),
+        ("named", named::exec),
+        ("idle-named", named::idle),
+        ("home", named::second_builds),
+        ("presets", named::package_presets),
         ("decide", governed::decide),
         ("execs", governed::execs),
         ("build", governed::build),

@@ -1,0 +1,114 @@
+//! What a day's work adds: named sandboxes, kept homes and package presets.
+
+use std::path::{Path, PathBuf};
+
+use cofferdam::remote::Registry;
+
+use crate::contenders::{Bench, command, run};
+use crate::footprint::{children, report_idle};
+use crate::measure::{Target, compare, medians, timed};
+use crate::support::on_host;
+
+/// A named sandbox would outlive the benchmark, so this removes it.
+struct Running<'a> {
+    bench: &'a Bench,
+    work: PathBuf,
+}
+
+impl<'a> Running<'a> {
+    fn create(bench: &'a Bench) -> Self {
+        let work = bench.workspace("small", 2, 10);
+        run(&mut bench.cli_with(&work, "create dev --quiet", &[]));
+        Self { bench, work }
+    }
+
+    fn exec_true(&self) {
+        run(&mut self.bench.cli_with(&self.work, "exec dev --", &["true"]));
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        run(&mut self.bench.cli_with(&self.work, "rm dev", &[]));
+    }
+}
+
+pub(crate) fn exec(bench: &Bench) {
+    let sandbox = Running::create(bench);
+    let [ours, bubblewrap, loading] = medians(
+        300,
+        [
+            &mut || timed(|| sandbox.exec_true()),
+            &mut || timed(|| run(&mut bench.bubblewrap(&sandbox.work, &["true"]))),
+            &mut || timed(|| run(&mut bench.cli_with(&sandbox.work, "--version", &[]))),
+        ],
+    );
+    compare(
+        "`cofferdam exec NAME -- true`",
+        ours,
+        ("bubblewrap", bubblewrap),
+        Target::AtMost(0.5),
+        &[("`cofferdam --version`", loading)],
+    );
+}
+
+pub(crate) fn idle(bench: &Bench) {
+    let sandbox = Running::create(bench);
+    sandbox.exec_true();
+    let registry = Registry::open(bench.path("state/cofferdam/sandboxes")).unwrap();
+    let supervisor = bench.runtime.block_on(registry.server_process("dev")).unwrap();
+    let mut processes = vec![supervisor.to_string()];
+    processes.extend(children(&processes[0]));
+    processes.extend(children(&processes[1]));
+    assert_eq!(processes.len(), 3);
+    report_idle(bench, "an idle named sandbox, with its supervisor", &processes, 10.0);
+}
+
+/// Each round edits one file and builds again, as a working day does.
+pub(crate) fn second_builds(bench: &Bench) {
+    const GO: &str = r#"printf 'module server\n' > go.mod
+        printf 'package main\nimport "net/http"\nfunc main() { http.ListenAndServe(word, nil) }\n' > main.go"#;
+    const BUILD_GO: &str = r#"printf 'package main\nconst word = "%s"\n' $(date +%N) > word.go
+        go build -o "$HOME/server" ."#;
+    const CARGO: &str = r#"cargo init --quiet --vcs none --name app
+        for n in $(seq 2000); do echo "pub fn f$n(text: &str) -> String { format!(\"{text:?} $n\") }"; done > src/lib.rs"#;
+    const BUILD_CARGO: &str = r#"echo "fn main() { println!(\"{} $(date +%N)\", app::f1(\"\")) }" > src/main.rs
+        cargo build --quiet --offline --target-dir "$HOME/target""#;
+
+    for (tool, set_up, build) in [("Go", GO, BUILD_GO), ("cargo", CARGO, BUILD_CARGO)] {
+        let work = bench.workspace(tool, 1, 1);
+        let home = bench.workspace(&format!("home-of-{tool}"), 1, 1);
+        on_host(&work, set_up);
+        let options = format!("run --home {tool} --at host --discard --quiet --");
+        let mut inside = bench.cli_with(&work, &options, &["sh", "-ec", build]);
+        let mut outside = in_another_home(&home, &work, build);
+        let [ours, bare] =
+            medians(15, [&mut || timed(|| run(&mut inside)), &mut || timed(|| run(&mut outside))]);
+        let name = format!("a second {tool} build, with a kept home");
+        compare(&name, ours, ("outside", bare), Target::AtMost(1.1), &[]);
+    }
+}
+
+/// The benchmark must not fill the user's own caches.
+fn in_another_home(home: &Path, work: &Path, script: &str) -> std::process::Command {
+    let mut shell = command("sh".as_ref(), work, "-ec", &[script]);
+    let rustup = std::env::home_dir().unwrap().join(".rustup");
+    shell.env("RUSTUP_HOME", std::env::var_os("RUSTUP_HOME").unwrap_or(rustup.into()));
+    shell.env("HOME", home);
+    shell
+}
+
+pub(crate) fn package_presets(bench: &Bench) {
+    let work = bench.workspace("small", 2, 10);
+    let start = |options| timed(|| run(&mut bench.cli_with(&work, options, &["true"])));
+    let [pypi, npm, plain] = medians(
+        200,
+        [&mut || start("run --policy pypi --"), &mut || start("run --policy npm --"), &mut || {
+            start("run --allow example.test --")
+        }],
+    );
+    for (preset, ours) in [("pypi", pypi), ("npm", npm)] {
+        let name = format!("`cofferdam run` under the `{preset}` preset");
+        compare(&name, ours, ("a plain allow-list", plain), Target::AtMost(1.2), &[]);
+    }
+}
