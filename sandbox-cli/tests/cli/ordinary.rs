@@ -8,6 +8,7 @@ use crate::{Place, is_installed};
 /// Draws its name on the alternate screen, at the start and at each change of size.
 const FULL_SCREEN: &str = r#"cat > full <<'END'
 draw() { printf '\033[2J\033[Hdrawing %s' $((count += 1)); }
+die() { kill -9 $$; }
 printf '\033[?1049h\033[?1000h\033[?25l'; trap draw WINCH; draw
 while :; do if read -t 0.1 line; then $line; fi; done
 END"#;
@@ -127,7 +128,7 @@ fn ctrl_z_stops_the_job_and_fg_resumes_it_and_a_killed_program_leaves_a_sound_te
     window.enters("cofferdam run -- bash full").shows("drawing 1").has(MODES, "1 1 0");
     window.presses("C-z").shows("Stopped").has(MODES, "0 0 1");
     window.enters("fg").shows("drawing [2-9]").has(MODES, "1 1 0");
-    window.enters("kill -9 0").has(MODES, "0 0 1");
+    window.enters("die").has(MODES, "0 0 1");
     window.enters("echo status $?").shows("status 137");
 
     // A shell inside has jobs of its own, so there the key is that shell's.
