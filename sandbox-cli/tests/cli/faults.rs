@@ -122,8 +122,9 @@ impl Trial {
         while let left = self.place.sh(&left).expect(0).stdout
             && !left.is_empty()
         {
-            removed += &self.place.sh(&format!("{gc}cofferdam gc")).stdout;
-            assert!(began.elapsed().as_secs() < 30, "{round}: {left}");
+            let collected = self.place.sh(&format!("{gc}cofferdam gc"));
+            removed += &collected.stdout;
+            assert!(began.elapsed().as_secs() < 30, "{round}: {left}{}", collected.stderr);
         }
         removed
     }

@@ -139,6 +139,22 @@ fn a_kill_of_the_application_or_of_its_supervisor_too_loses_nothing() {
 }
 
 #[test]
+fn a_kill_between_saving_and_clearing_away_leaves_nothing_for_good() {
+    let place = Place::new("");
+    let mut child =
+        place.started("exec cofferdam run --tier landlock -- sh -c 'echo x > y; echo; sleep 300'");
+    child.kill().unwrap();
+    child.wait().unwrap();
+    place.wait_until("test $(ls $TMPDIR/* | wc -l) = 2");
+    // Putting the layer and the base back after the saving gives the state that such a kill leaves.
+    let leftovers = format!("$TMPDIR/* {STORE}/work/*/base");
+    place
+        .sh(&format!("tar -cPf ../before {leftovers}; cofferdam ls; tar -xPf ../before"))
+        .expect(0);
+    place.sh("cofferdam apply; cat y; ls -A $TMPDIR").prints("x\n");
+}
+
+#[test]
 fn a_kill_in_docker_keeps_the_last_checkpoint() {
     let Some(place) = with_docker("") else { return };
     let mut child = place.started(&format!(

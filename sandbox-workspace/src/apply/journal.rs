@@ -67,7 +67,16 @@ pub(super) struct Journal {
     place: PathBuf,
     pub(super) target: Target,
     /// Tells others that the apply is still running.
-    _lock: File,
+    _lock: Lock,
+}
+
+struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing is not enough, because a child that another thread is starting shares the descriptor.
+    fn drop(&mut self) {
+        self.0.unlock().ok();
+    }
 }
 
 impl Journal {
@@ -97,7 +106,7 @@ impl Journal {
         format::write(place.path(), TARGET_FILE, &described, Durability::Synced)
             .map_err(cannot_write)?;
         directory.make_directory(&described.staging, 0o700).map_err(failed)?;
-        Ok(Self { place: place.keep(), target: described, _lock: lock })
+        Ok(Self { place: place.keep(), target: described, _lock: Lock(lock) })
     }
 
     /// Returns `None` if its apply is still running, or has not begun or has just ended.
@@ -109,6 +118,7 @@ impl Journal {
         if lock.try_lock().is_err() {
             return Ok(None);
         }
+        let lock = Lock(lock);
         let Some(target) = format::read::<Target>(place, TARGET_FILE)? else { return Ok(None) };
         if target.staging.file_name() != Some(target.staging.as_os_str()) {
             return Err(damaged("its staging directory is no plain name"));

@@ -16,7 +16,7 @@ use crate::changes::spool::Spool;
 use crate::format::{self, Durability, damaged};
 use crate::{HostDir, Timestamp};
 
-pub(super) const RECORD_FILE: &str = "record";
+pub(crate) const RECORD_FILE: &str = "record";
 pub(super) const BASE_FILE: &str = "base";
 const CHANGES_FILE: &str = "changes";
 const SUMMARY_FILE: &str = "summary";
@@ -97,6 +97,11 @@ impl WorkDirectory {
     }
 
     /// A crash can come between the changes and their summary.
+    /// The base is removed once the work is sealed and its layers outside the store are gone.
+    pub(super) fn has_base(&self) -> bool {
+        self.path.join(BASE_FILE).exists()
+    }
+
     pub(super) fn has_changes(&self) -> bool {
         self.path.join(CHANGES_FILE).exists()
     }

@@ -21,6 +21,7 @@ pub use store::WorkStore;
 pub use work::{SavedWork, WorkState};
 #[cfg(test)]
 pub(crate) use {
+    directory::RECORD_FILE,
     layer::{Layer, LayerFiles},
-    record::{FreshCopy, Summary},
+    record::{FreshCopy, Record, Summary},
 };

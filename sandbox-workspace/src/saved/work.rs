@@ -282,7 +282,7 @@ fn cannot_read(work: &WorkDirectory, error: io::Error) -> Error {
 
 /// Finishes what a sandbox's application did not. Returns whether the work still exists.
 fn seal_if_need_be(work: &WorkDirectory, progress: &WorkProgress, job: &Job) -> Result<bool> {
-    if work.is_sealed() {
+    if work.is_sealed() && !work.has_base() {
         return Ok(true);
     }
     let failed = |error| cannot_read(work, error);
@@ -292,14 +292,22 @@ fn seal_if_need_be(work: &WorkDirectory, progress: &WorkProgress, job: &Job) -> 
     };
     // Another process may have sealed or removed it while we waited for the lock.
     let Some(record) = work.record().map_err(failed)? else { return Ok(false) };
+    let sealer = Sealer { work, record: &record, progress };
+    if work.has_changes() {
+        // A process that was killed while it sealed has left some of these steps undone.
+        if !work.is_sealed() {
+            let changeset = work.read_changes().map_err(failed)?;
+            work.write_summary(&Summary::of(&changeset, record.layers.is_empty()))
+                .map_err(failed)?;
+        }
+        if work.has_base() {
+            sealer.clear_away(true).map_err(failed)?;
+        }
+        return Ok(true);
+    }
     if work.is_sealed() {
         return Ok(true);
     }
-    if work.has_changes() {
-        let summary = Summary::of(&work.read_changes().map_err(failed)?, record.layers.is_empty());
-        return work.write_summary(&summary).map(|()| true).map_err(failed);
-    }
-    let sealer = Sealer { work, record: &record, progress };
     sealer.wait_for_supervisor();
     if record.layers.is_empty() {
         return settle_without_checkpoint(work).map_err(failed);

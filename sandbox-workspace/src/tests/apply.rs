@@ -15,9 +15,15 @@ fn worked_on() -> Scene {
     scene
 }
 
-fn undo(scene: &Scene, options: &ApplyOptions) -> Result<Applied> {
+/// Applies everything, and returns the work from which that can be undone.
+fn apply_all(scene: &Scene) -> WorkDirectory {
+    let applied = scene.apply(&ApplyOptions::new()).unwrap();
+    WorkDirectory::new(scene.work.store(), &applied.saved_as.unwrap())
+}
+
+fn undo(scene: &Scene, work: &WorkDirectory, options: &ApplyOptions) -> Result<Applied> {
     Undo {
-        work: &scene.work,
+        work,
         sandbox_id: scene.work.id(),
         target: &scene.project(),
         is_original: true,
@@ -107,17 +113,21 @@ fn an_undo_puts_everything_back_even_if_it_is_killed() {
     for point in 0.. {
         let scene = worked_on();
         let before = scene.user(FINGERPRINT);
-        scene.apply(&ApplyOptions::new()).unwrap();
-        let was_killed = killed_at(point, || drop(undo(&scene, &ApplyOptions::new()).unwrap()));
+        let work = apply_all(&scene);
+        let was_killed =
+            killed_at(point, || drop(undo(&scene, &work, &ApplyOptions::new()).unwrap()));
         if was_killed {
-            undo(&scene, &ApplyOptions::new()).unwrap();
+            undo(&scene, &work, &ApplyOptions::new()).unwrap();
         }
         assert_eq!(scene.user(FINGERPRINT), before, "point {point}");
         assert!(
-            undo(&scene, &ApplyOptions::new()).unwrap_err().to_string().contains("left to undo")
+            undo(&scene, &work, &ApplyOptions::new())
+                .unwrap_err()
+                .to_string()
+                .contains("left to undo")
         );
         if !was_killed {
-            assert_eq!(sh(scene.work.path(), "cat undone-1/added"), "new\n");
+            assert_eq!(sh(work.path(), "cat undone-1/added"), "new\n");
             break;
         }
     }
@@ -126,13 +136,13 @@ fn an_undo_puts_everything_back_even_if_it_is_killed() {
 #[test]
 fn an_undo_changes_nothing_over_a_later_edit_and_takes_a_selection() {
     let scene = worked_on();
-    scene.apply(&ApplyOptions::new()).unwrap();
+    let work = apply_all(&scene);
     let edited = scene.user(&format!("echo user >> a; {FINGERPRINT}"));
-    let refusal = undo(&scene, &ApplyOptions::new()).unwrap_err().to_string();
+    let refusal = undo(&scene, &work, &ApplyOptions::new()).unwrap_err().to_string();
     assert!(refusal.ends_with("later changes to a"), "{refusal}");
     assert_eq!(scene.user(FINGERPRINT), edited);
 
-    undo(&scene, &ApplyOptions::new().only(["gone", "added"])).unwrap();
+    undo(&scene, &work, &ApplyOptions::new().only(["gone", "added"])).unwrap();
     assert_eq!(
         scene.user("cat a gone/c; ls"),
         "new\nuser\nold gone/c\na\ngone\nlink\nto-dir\nto-file\n"

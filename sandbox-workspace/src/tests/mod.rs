@@ -18,7 +18,7 @@ use crate::base::{Originals, copy_dirty_files};
 use crate::blocking::Job;
 use crate::changes::state::CollectorState;
 use crate::changes::{ChangesHandle, Detail};
-use crate::saved::{FreshCopy, Layer, LayerFiles, WorkDirectory};
+use crate::saved::{FreshCopy, Layer, LayerFiles, RECORD_FILE, Record, WorkDirectory};
 use crate::*;
 
 /// The type, mode, link target and content of everything beneath the current directory.
@@ -94,6 +94,17 @@ impl Scene {
         copy_dirty_files(&workspace, &originals, None, &Job::default()).unwrap();
         let work = WorkDirectory::new(&root.path().join("store"), "0123456789abcdef");
         work.create().unwrap();
+        let record = Record {
+            agent: "agent".into(),
+            task: "task".into(),
+            labels: Default::default(),
+            started: Timestamp::now(),
+            directory: None,
+            clone: None,
+            disk_limit: 1 << 30,
+            layers: Vec::new(),
+        };
+        format::write(work.path(), RECORD_FILE, &record, format::Durability::Unsynced).unwrap();
         let fetched = Arc::new(AtomicUsize::new(0));
         let options = CollectorOptions {
             files: Arc::new(Counted(
