@@ -14,12 +14,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::channel::egress::{self, Setup};
 use crate::channel::{Channel, Closed, Phase, Purpose};
+use crate::files::GuestFiles;
 use crate::isolation::WithDirectories;
 use crate::launch::Role;
 use crate::sandbox::GuestSandbox;
 use crate::supply::{self, MirroredVolume};
 use crate::work::Work;
-use crate::{Isolation, Launch, assessment, contained, git_settings};
+use crate::{Isolation, Launch, assessment, contained, git_settings, home_settings};
 
 /// A helper gets at least this long, however short the sandbox's own lifetime is.
 const SHORTEST_HELPER_LIFETIME: Duration = Duration::from_secs(3600);
@@ -228,8 +229,13 @@ async fn start(
         workspace.wait_until_edits_show().await;
     }
     let mirrored = supply::supply(spec, channel, launch).await?;
-    if !in_home.is_empty() {
-        write_files(channel, in_home).await?;
+    for (path, content) in in_home {
+        if path.extension().is_some_and(|extension| extension == "toml") {
+            let files = GuestFiles::new(channel.clone(), spec);
+            launch.notes.extend(home_settings::write(&files, &path, &content).await);
+        } else {
+            write_files(channel, vec![(path, content)]).await?;
+        }
     }
     Ok(mirrored)
 }

@@ -24,6 +24,7 @@ mod ending;
 mod files;
 mod forward;
 mod git_settings;
+mod home_settings;
 mod isolation;
 mod launch;
 mod sandbox;

@@ -27,15 +27,18 @@ fn only_a_shared_volume_has_two_writers_at_once() {
 }
 
 #[test]
-fn a_link_that_was_left_in_a_home_leads_no_later_write_to_the_host() {
+fn a_start_keeps_a_homes_own_settings_and_follows_no_link_from_it_to_the_host() {
     // With Cargo on `PATH`, each start writes its mirrors into the home.
     let place = Place::new(
         r#"cd; mkdir -p .cargo/bin; mkdir -m 777 outside; cp /bin/true .cargo/bin/rustup
         printf '[source.a]\nregistry = "https://m.test"\n' > .cargo/config.toml"#,
     );
     let run = "PATH=~/.cargo/bin:$PATH cofferdam run --home h --allow m.test --";
+    place.sh(&format!("{run} true; sed -i s/m.test/n.test/ ~/.cargo/config.toml")).expect(0);
+    let edit = "sh -c 'cd; cat .cargo/config.toml; echo mine > .cargo/config.toml'";
+    place.sh(&format!("{run} {edit}")).expect(0).shows("n.test");
     let plant = r#"sh -c 'cd; cat .cargo/config.toml; rm -r .cargo; ln -s $0 .cargo' ~/outside"#;
-    place.sh(&format!("{run} {plant}")).expect(0).shows("m.test");
+    place.sh(&format!("{run} {plant}")).prints("mine\n").says("has one of its own");
     place.sh(&format!("{run} echo started; ls -A ~/outside")).prints("started\n");
 }
 
