@@ -93,16 +93,21 @@ pub(crate) async fn follow(
 ) -> Result<Option<Exit>> {
     let handle = child.handle();
     let _take_back = TakeBack(screen);
-    if link.has_terminal() {
-        screen.hand_to_command();
-    }
-    if link == Link::Reattached {
-        screen.ask_for_redraw();
-    }
+    let forward_input = async {
+        if link.has_terminal() {
+            screen.hand_to_new_command().await;
+        }
+        if link == Link::Reattached {
+            screen.ask_for_redraw();
+        }
+        input::forward_until_detached(handle.clone(), link, screen.clone()).await
+    };
     let timeout = limits.command_timeout().unwrap_or(Duration::MAX).min(limits.lifetime());
     tokio::select! {
-        exit = relay::relay(child, link, screen, signals, timeout) => exit,
-        detached = input::forward_until_detached(handle.clone(), link, screen.clone()) => detached.map(|()| None),
+        // The terminal must be the command's before any output is shown.
+        biased;
+        detached = forward_input => detached.map(|()| None),
         () = screen.redraw_when_needed(&handle) => Ok(None),
+        exit = relay::relay(child, link, screen, signals, timeout) => exit,
     }
 }

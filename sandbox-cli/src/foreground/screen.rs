@@ -18,6 +18,9 @@ const KEPT_OUTPUT: usize = 4 << 10;
 /// A program must have time to notice one size before it gets the next.
 const RESIZE_PAUSE: Duration = Duration::from_millis(100);
 
+/// Is held while a question is open.
+static QUESTION_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 /// Clones share one state. As an approver, it asks on top of the command's output.
 #[derive(Clone, Default)]
 pub(crate) struct Screen {
@@ -29,6 +32,7 @@ pub(crate) struct Screen {
 struct State {
     /// This is set while the command's terminal is joined to ours.
     raw_mode: Option<RawMode>,
+    has_terminal: bool,
     modes: ModeTracker,
     last_output: Vec<u8>,
     is_detached: bool,
@@ -37,6 +41,14 @@ struct State {
 impl Screen {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A command can cause a question before we have joined it. That question must keep its echo, and
+    /// puts back the settings that it found, so the command gets the terminal only afterwards.
+    pub(super) async fn hand_to_new_command(&self) {
+        self.state().has_terminal = true;
+        let _turn = QUESTION_TURN.lock().await;
+        self.hand_to_command();
     }
 
     /// Passes every key to the command from now on, with the terminal as the command last had it.
@@ -73,7 +85,7 @@ impl Screen {
         if state.is_detached {
             return false;
         }
-        if state.raw_mode.is_some() {
+        if state.has_terminal {
             state.modes.observe(output);
         }
         state.last_output.extend_from_slice(&output[output.len().saturating_sub(KEPT_OUTPUT)..]);
@@ -123,8 +135,7 @@ impl Drop for Question<'_> {
 #[async_trait]
 impl Approver for Screen {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
-        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let _turn = TURN.lock().await;
+        let _turn = QUESTION_TURN.lock().await;
         // Reports of the mouse, and keys in another encoding, would garble the answer.
         self.switch_input_modes_off();
         let _question = Question(self);
