@@ -11,7 +11,7 @@ use cofferdam::{
 };
 
 use crate::approvers::Approvers;
-use crate::backends::Backends;
+use crate::backends::{self, Backends};
 use crate::flags::{PublishedPort, Timeout, VolumeFlag, parse_port, parse_timeout, parse_volume};
 use crate::governance::Governance;
 use crate::host::{current_directory, repository_around};
@@ -40,6 +40,9 @@ const TAKEN_INSIDE: [&str; 11] = [
     "/sys",
     "/usr",
 ];
+
+/// In a container or a machine, `/tmp` is a mount of its own, and only root can enter `/root`.
+const TAKEN_IN_AN_IMAGE: [&str; 2] = ["/root", "/tmp"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Mode {
@@ -167,7 +170,11 @@ impl RunOptions {
             self.workdir = self.workdir.take().or(below.map(Into::into));
             self.workspace = Some(top.into());
         }
-        let is_free = |path: &PathBuf| !TAKEN_INSIDE.iter().any(|taken| path.starts_with(taken));
+        let mut taken = TAKEN_INSIDE.to_vec();
+        if self.backends.kind()? != backends::Kind::Process {
+            taken.extend(TAKEN_IN_AN_IMAGE);
+        }
+        let is_free = |path: &PathBuf| !taken.iter().any(|taken| path.starts_with(taken));
         self.at = self.at.take().or(self.directory().canonicalize().ok().filter(is_free));
         Ok(())
     }

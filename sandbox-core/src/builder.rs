@@ -312,7 +312,7 @@ impl SandboxBuilder {
         if let Some(policy) = parent.gate().replacement() {
             fork.gate().replace_policy(policy).await?;
         }
-        Ok(fork)
+        self.backend.present(fork).await
     }
 
     fn spec(&self) -> Result<Spec> {

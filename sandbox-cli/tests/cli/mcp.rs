@@ -22,7 +22,10 @@ fn play(scenario: &str, setup: &str) -> Option<Place> {
     std::fs::write(place.path("client.py"), include_str!("mcp_client.py")).unwrap();
     let python = conda.join("bin/python");
     place.sh(&format!("unset XDG_STATE_HOME; {python:?} ../../client.py {scenario}")).expect(0);
-    place.wait_until_clean();
+    // A named sandbox runs on, and still needs its scratch directory.
+    if scenario != "named" {
+        place.wait_until_clean();
+    }
     Some(place)
 }
 

@@ -9,6 +9,7 @@ mod work;
 
 use std::fmt;
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +17,8 @@ use bytes::Bytes;
 use cofferdam_core::backend::{Files, Info};
 use cofferdam_core::remote::Description;
 use cofferdam_core::{
-    Change, Changes, Child, Command, CurrentUse, ForwardedPort, Report, Result, Sandbox, Snapshot,
-    async_trait,
+    Change, Changes, Child, Command, CurrentUse, Error, ForwardedPort, Report, Result, Sandbox,
+    Snapshot, async_trait,
 };
 use link::Link;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -132,6 +133,13 @@ impl Sandbox for RemoteSandbox {
         work::restore(&self.link, snapshot).await
     }
 
+    async fn resume(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
+        Err(Error::invalid(
+            "request",
+            "only the process that serves a sandbox can resume saved work in it",
+        ))
+    }
+
     async fn fork(&self) -> Result<Box<dyn Sandbox>> {
         let (handle, call) = self.link.open(Request::Fork).await?;
         Ok(Box::new(Self::describe(self.link.to_fork(handle, call)).await?))
@@ -142,7 +150,7 @@ impl Sandbox for RemoteSandbox {
     }
 
     async fn restart_lifetime(&self) -> Result<()> {
-        Err(cofferdam_core::Error::invalid(
+        Err(Error::invalid(
             "request",
             "a sandbox's lifetime is a limit, and cannot be started again",
         ))

@@ -1,18 +1,24 @@
-//! The whole suite, with every call made by a client of a server.
+//! The whole suite, with the calls made by a client of a server.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use cofferdam::backend::{Files, Info, Spec};
-use cofferdam::remote::{RemoteSandbox, Server};
+use cofferdam::remote::Server;
 use cofferdam::{
     Backend, Change, Changes, Child, Command, CurrentUse, ForwardedPort, ProcessBackend, Report,
-    Result, Sandbox, Snapshot, async_trait, conformance_tests,
+    Result, Sandbox, SandboxId, Snapshot, async_trait, conformance_tests,
 };
 
-conformance_tests!(Served(ProcessBackend::new()));
+conformance_tests!(Served::default());
 
-struct Served(ProcessBackend);
+/// Every sandbox that is being served, by its id.
+type Originals = Arc<Mutex<HashMap<SandboxId, Weak<dyn Sandbox>>>>;
+
+#[derive(Default)]
+struct Served(ProcessBackend, Originals);
 
 #[async_trait]
 impl Backend for Served {
@@ -26,22 +32,31 @@ impl Backend for Served {
 
     async fn present(&self, sandbox: Box<dyn Sandbox>) -> Result<Box<dyn Sandbox>> {
         let sandbox: Arc<dyn Sandbox> = sandbox.into();
-        let info = sandbox.info().clone();
+        self.1.lock().unwrap().insert(sandbox.id(), Arc::downgrade(&sandbox));
         let client = super::connect(Server::new(sandbox).let_clients_use_the_host()).await;
-        Ok(Box::new(WithServersGate { client, info }))
+        Ok(BothSides::of(Box::new(client), &self.1))
     }
 }
 
-/// Some cases replace the policy, which only the serving side may do. So `info` leads to that gate.
-struct WithServersGate {
-    client: RemoteSandbox,
-    info: Info,
+/// Some cases replace the policy or resume saved work, which only the serving side may do. So `info`,
+/// with the gate and the end, is that side's.
+struct BothSides {
+    client: Box<dyn Sandbox>,
+    served: Arc<dyn Sandbox>,
+    originals: Originals,
+}
+
+impl BothSides {
+    fn of(client: Box<dyn Sandbox>, originals: &Originals) -> Box<dyn Sandbox> {
+        let served = originals.lock().unwrap()[&client.id()].upgrade().unwrap();
+        Box::new(Self { client, served, originals: originals.clone() })
+    }
 }
 
 #[async_trait]
-impl Sandbox for WithServersGate {
+impl Sandbox for BothSides {
     fn info(&self) -> &Info {
-        &self.info
+        self.served.info()
     }
 
     fn files(&self) -> &dyn Files {
@@ -49,7 +64,7 @@ impl Sandbox for WithServersGate {
     }
 
     fn time_remaining(&self) -> Option<Duration> {
-        self.client.time_remaining()
+        self.served.time_remaining()
     }
 
     async fn spawn(&self, command: Command) -> Result<Child> {
@@ -77,7 +92,11 @@ impl Sandbox for WithServersGate {
     }
 
     async fn fork(&self) -> Result<Box<dyn Sandbox>> {
-        self.client.fork().await
+        Ok(Self::of(self.client.fork().await?, &self.originals))
+    }
+
+    async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
+        self.served.resume(work).await
     }
 
     async fn extend_lifetime(&self, by: Duration) -> Result<()> {

@@ -190,4 +190,5 @@ async fn a_client_learns_the_facts_and_the_end() {
     assert!(client.time_remaining().unwrap() > Duration::from_secs(600));
     client.stop().await.unwrap();
     assert_eq!(client.ending(), Some(Ending::Stopped));
+    assert_eq!(client.time_remaining(), Some(Duration::ZERO));
 }
