@@ -149,7 +149,7 @@ fn aider_and_mini_swe_agent_work() {
         ),
         (
             json!({ "role": "assistant", "content": "", "tool_calls": [call] }),
-            "mini-swe-agent -e MSWEA_CONFIGURED=true -- -m openai/gpt-4o -t go --yolo --exit-immediately",
+            "mini-swe-agent -e MSWEA_CONFIGURED=true -e MSWEA_COST_TRACKING=ignore_errors -- -m openai/gpt-4o -t go --yolo --exit-immediately",
         ),
     ] {
         let model = chat_model(message);
