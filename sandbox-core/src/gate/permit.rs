@@ -11,7 +11,9 @@ use crate::{AuditRecord, Outcome, Result};
 
 /// Leave to carry out one action. If it is dropped unfinished, the action is recorded as abandoned.
 #[must_use = "finish the permit, to record how the action went"]
-pub struct Permit {
+pub struct Permit(Unfinished);
+
+struct Unfinished {
     /// The record that preceded the action, if records are kept.
     started: Option<(Arc<Journal>, AuditRecord)>,
     /// The real permit, if the gate is in another process.
@@ -20,11 +22,11 @@ pub struct Permit {
 
 impl Permit {
     fn local(started: Option<(Arc<Journal>, AuditRecord)>) -> Self {
-        Self { started, remote: None }
+        Self(Unfinished { started, remote: None })
     }
 
     pub(super) fn remote(real: Box<dyn RemotePermit>) -> Self {
-        Self { started: None, remote: Some(real) }
+        Self(Unfinished { started: None, remote: Some(real) })
     }
 
     /// Writes the record that precedes the action, if records are kept.
@@ -35,19 +37,19 @@ impl Permit {
     }
 
     pub(super) fn step(&self) -> u64 {
-        self.started.as_ref().map_or(0, |(_, started)| started.step)
+        self.0.started.as_ref().map_or(0, |(_, started)| started.step)
     }
 
     /// Records how the action went.
     pub async fn finish(mut self, outcome: Outcome) -> Result<()> {
-        match self.remote.take() {
+        match self.0.remote.take() {
             Some(remote) => remote.finish(outcome).await,
             None => self.finish_with(outcome, Value::Null).await,
         }
     }
 
     pub(super) async fn finish_with(mut self, outcome: Outcome, details: Value) -> Result<()> {
-        let Some((journal, started)) = self.started.take() else { return Ok(()) };
+        let Some((journal, started)) = self.0.started.take() else { return Ok(()) };
         let AuditRecord { event, command, resource, step, .. } = started;
         let record = AuditRecord { command, resource, ..journal.record(&event, outcome) };
         journal.write(record.with(json!({ "start": step })).with(details)).await.map(drop)
@@ -60,7 +62,7 @@ impl Permit {
         details: impl FnOnce(&T) -> Value,
     ) -> Result<T> {
         let (outcome, details) = match &result {
-            _ if self.started.is_none() => return result,
+            _ if self.0.started.is_none() => return result,
             Ok(value) => (Outcome::Success, details(value)),
             Err(error) => (Outcome::Failure, json!({ "error": error.to_string() })),
         };
@@ -71,9 +73,9 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if self.started.is_some()
+        if self.0.started.is_some()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
-            && let Some((journal, started)) = self.started.take()
+            && let Some((journal, started)) = self.0.started.take()
         {
             runtime.spawn(async move {
                 Self::local(Some((journal, started)))
