@@ -50,8 +50,8 @@ pub(crate) fn save(bench: &Bench) {
     let [fresh, settled, copy] = medians(
         3,
         [&mut || save(false), &mut || save(true), &mut || {
-            let took = timed_script(&model, "cp -a . ../copied");
-            on_host(&model, "rm -r ../copied; sync -f .");
+            let took = timed_script(&model, "cp -a . ../by-cp");
+            on_host(&model, "rm -r ../by-cp; sync -f .");
             took
         }],
     );
@@ -85,8 +85,8 @@ pub(crate) fn apply(bench: &Bench) {
                 timed(|| bench.runtime.block_on(changes.apply_to(&work)).unwrap())
             },
             &mut || {
-                on_host(&work, "rm -rf ../copied; sync -f .");
-                timed_script(&work, "cp -a . ../copied; sync -f .")
+                on_host(&work, "rm -rf ../by-cp; sync -f .");
+                timed_script(&work, "cp -a . ../by-cp; sync -f .")
             },
         ],
     );
