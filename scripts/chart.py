@@ -1,32 +1,39 @@
 #!/usr/bin/env python3
-"""Draws the benchmarks' table, from standard input, as SVG: each time as a share of what its target allows."""
+"""Draws the benchmarks' table, from standard input, as SVG: each time as a multiple of its peer's."""
 
 import html
+import math
 import re
 import sys
 from collections.abc import Iterable, Iterator
 
-ROW = re.compile(r"\| ([^|]+) \|[^|]*\|[^|]*\| ([\d.]+)×[^|]*\| at (most|least) ([\d.]+)×")
-LEFT, UNIT, LINE, LONGEST = 400, 120, 20, 3.0
+ROW = re.compile(r"\| ([^|]+) \|[^|]*\| ([^|]+) [\d.]+ \S+ \| ([\d.]+)×( the speed)? \|")
+LABELS_END = 560
+EQUAL = 860
+PIXELS_PER_TENFOLD = 110
+LINE = 20
 
 
-def shares(lines: Iterable[str]) -> Iterator[tuple[str, float]]:
+def ratios(lines: Iterable[str]) -> Iterator[tuple[str, float]]:
     for found in filter(None, map(ROW.match, lines)):
-        share = float(found[2]) / float(found[4])
-        yield found[1].replace("`", ""), share if found[3] == "most" else 1 / share
+        measure, peer, ratio, is_speed = found.groups()
+        label = f"{measure} / {peer}".replace("`", "")
+        yield label, 1 / float(ratio) if is_speed else float(ratio)
 
 
 def draw(rows: list[tuple[str, float]]) -> Iterator[str]:
-    height, target = LINE * (len(rows) + 2), LEFT + UNIT
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="820" height="{height}" font-family="sans-serif" font-size="12">'
+    height = LINE * (len(rows) + 2)
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="1000" height="{height}" font-family="sans-serif" font-size="12">'
     yield '<rect width="100%" height="100%" fill="white"/>'
-    yield f'<text x="{target}" y="14" text-anchor="middle">target (shorter is faster)</text>'
-    for number, (name, share) in enumerate(rows, 1):
-        top, width = LINE * number + 4, UNIT * min(share, LONGEST)
-        yield f'<text x="{LEFT - 8}" y="{top + 11}" text-anchor="end">{html.escape(name)}</text>'
-        yield f'<rect x="{LEFT}" y="{top}" width="{width:.1f}" height="14" fill="{"#2b6cb0" if share <= 1 else "#dd6b20"}"/>'
-        yield f'<text x="{max(LEFT + width, target) + 6:.1f}" y="{top + 11}">{share:.2f}</text>'
-    yield f'<path d="M{target} {LINE}V{height - 10}" stroke="black" stroke-dasharray="3"/></svg>'
+    yield f'<text x="{EQUAL}" y="14" text-anchor="middle">faster | slower</text>'
+    for number, (label, ratio) in enumerate(rows, 1):
+        top = LINE * number + 4
+        end = EQUAL + PIXELS_PER_TENFOLD * math.log10(ratio)
+        colour = "#2b6cb0" if ratio <= 1 else "#dd6b20"
+        yield f'<text x="{LABELS_END}" y="{top + 11}" text-anchor="end">{html.escape(label)}</text>'
+        yield f'<rect x="{min(end, EQUAL):.1f}" y="{top}" width="{abs(end - EQUAL):.1f}" height="14" fill="{colour}"/>'
+        yield f'<text x="{max(end, EQUAL) + 6:.1f}" y="{top + 11}">{ratio:.3g}×</text>'
+    yield f'<path d="M{EQUAL} {LINE}V{height - 10}" stroke="black"/></svg>'
 
 
-print("\n".join(draw(list(shares(sys.stdin)))))
+print("\n".join(draw(list(ratios(sys.stdin)))))
