@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator
 
 ROW = re.compile(r"\| ([^|]+) \|[^|]*\| ([^|]+) [\d.]+ \S+ \| ([\d.]+)×( the speed)? \|")
-LABELS_END = 560
-EQUAL = 860
+LABELS_END = 470
+EQUAL = 760
 PIXELS_PER_TENFOLD = 110
 LINE = 20
 
