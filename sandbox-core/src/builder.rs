@@ -312,7 +312,7 @@ impl SandboxBuilder {
         if let Some(policy) = parent.gate().replacement() {
             fork.gate().replace_policy(policy).await?;
         }
-        self.backend.present(fork).await
+        Ok(fork)
     }
 
     fn spec(&self) -> Result<Spec> {

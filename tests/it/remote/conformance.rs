@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cofferdam::backend::{Files, Info, Spec};
@@ -14,11 +14,11 @@ use cofferdam::{
 
 conformance_tests!(Served::default());
 
-/// Every sandbox that is being served, by its id.
-type Originals = Arc<Mutex<HashMap<SandboxId, Weak<dyn Sandbox>>>>;
+/// The serving side's facts about each new sandbox, until its client takes them.
+type NewSandboxes = Arc<Mutex<HashMap<SandboxId, Info>>>;
 
 #[derive(Default)]
-struct Served(ProcessBackend, Originals);
+struct Served(ProcessBackend, NewSandboxes);
 
 #[async_trait]
 impl Backend for Served {
@@ -27,14 +27,18 @@ impl Backend for Served {
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-        self.0.create(spec).await
+        let sandbox = self.0.create(spec).await?;
+        self.1.lock().unwrap().insert(sandbox.id(), sandbox.info().clone());
+        Ok(sandbox)
     }
 
     async fn present(&self, sandbox: Box<dyn Sandbox>) -> Result<Box<dyn Sandbox>> {
         let sandbox: Arc<dyn Sandbox> = sandbox.into();
-        self.1.lock().unwrap().insert(sandbox.id(), Arc::downgrade(&sandbox));
-        let client = super::connect(Server::new(sandbox).let_clients_use_the_host()).await;
-        Ok(BothSides::of(Box::new(client), &self.1))
+        let client = super::connect(Server::new(sandbox.clone()).let_clients_use_the_host()).await;
+        Ok(Box::new(BothSides {
+            served: Some(sandbox),
+            ..BothSides::of(Box::new(client), &self.1)
+        }))
     }
 }
 
@@ -42,21 +46,27 @@ impl Backend for Served {
 /// with the gate and the end, is that side's.
 struct BothSides {
     client: Box<dyn Sandbox>,
-    served: Arc<dyn Sandbox>,
-    originals: Originals,
+    info: Info,
+    /// Only the server has a fork.
+    served: Option<Arc<dyn Sandbox>>,
+    new_sandboxes: NewSandboxes,
 }
 
 impl BothSides {
-    fn of(client: Box<dyn Sandbox>, originals: &Originals) -> Box<dyn Sandbox> {
-        let served = originals.lock().unwrap()[&client.id()].upgrade().unwrap();
-        Box::new(Self { client, served, originals: originals.clone() })
+    fn of(client: Box<dyn Sandbox>, new_sandboxes: &NewSandboxes) -> Self {
+        let info = new_sandboxes.lock().unwrap().remove(&client.id()).unwrap();
+        Self { client, info, served: None, new_sandboxes: new_sandboxes.clone() }
+    }
+
+    fn served(&self) -> &dyn Sandbox {
+        self.served.as_deref().unwrap_or(&*self.client)
     }
 }
 
 #[async_trait]
 impl Sandbox for BothSides {
     fn info(&self) -> &Info {
-        self.served.info()
+        &self.info
     }
 
     fn files(&self) -> &dyn Files {
@@ -64,7 +74,7 @@ impl Sandbox for BothSides {
     }
 
     fn time_remaining(&self) -> Option<Duration> {
-        self.served.time_remaining()
+        self.served().time_remaining()
     }
 
     async fn spawn(&self, command: Command) -> Result<Child> {
@@ -92,11 +102,11 @@ impl Sandbox for BothSides {
     }
 
     async fn fork(&self) -> Result<Box<dyn Sandbox>> {
-        Ok(Self::of(self.client.fork().await?, &self.originals))
+        Ok(Box::new(Self::of(self.client.fork().await?, &self.new_sandboxes)))
     }
 
     async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
-        self.served.resume(work).await
+        self.served().resume(work).await
     }
 
     async fn extend_lifetime(&self, by: Duration) -> Result<()> {
