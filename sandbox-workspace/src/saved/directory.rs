@@ -96,12 +96,12 @@ impl WorkDirectory {
                 .is_ok_and(|record| record.is_some_and(|record| !record.layers.is_empty()))
     }
 
-    /// A crash can come between the changes and their summary.
     /// The base is removed once the work is sealed and its layers outside the store are gone.
     pub(super) fn has_base(&self) -> bool {
         self.path.join(BASE_FILE).exists()
     }
 
+    /// A crash can come between the changes and their summary.
     pub(super) fn has_changes(&self) -> bool {
         self.path.join(CHANGES_FILE).exists()
     }
