@@ -11,6 +11,8 @@ use cofferdam::{
 use crate::contenders::{Bench, command, run};
 use crate::measure::{Target, compare, medians, timed, verdict};
 
+pub(crate) const BUILD: &str = "exec 2>&1; make -s -j2 && make -s clean";
+
 pub(crate) fn decide(_: &Bench) {
     let action = Action::run("kubectl", ["-n", "web", "verb4", "pods"]);
     let [many, few] = [1000, 10].map(|count| {
@@ -99,7 +101,7 @@ pub(crate) fn build(bench: &Bench) {
     script(
         bench,
         &work,
-        ("a C build, likewise", "exec 2>&1; make -s -j2 && make -s clean"),
+        ("a C build, likewise", BUILD),
         3,
         1.05,
     );

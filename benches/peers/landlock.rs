@@ -4,10 +4,8 @@ use cofferdam::{Command, ProcessBackend, SandboxBuilder, Tier, Workspace};
 
 use crate::contenders::{Bench, command, run};
 use crate::egress::Stage;
-use crate::governed::c_project;
+use crate::governed::{BUILD, c_project};
 use crate::measure::{Target, compare, medians, timed};
-
-const BUILD: &str = "exec 2>&1; make -s -j2 && make -s clean";
 
 fn builder(tier: Tier) -> SandboxBuilder {
     SandboxBuilder::new(ProcessBackend::new().tier(tier))

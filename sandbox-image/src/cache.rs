@@ -10,7 +10,7 @@ use cofferdam_core::{Error, Result};
 use cofferdam_leftovers::OwnedDirectory;
 use sha2::{Digest, Sha256};
 
-use crate::{GUEST, GUEST_DIGEST};
+use crate::{GUEST, Guest};
 
 /// Raise it when the way that something is made changes.
 const CACHE_VERSION: &str = "1";
@@ -99,7 +99,7 @@ impl Cache {
                 .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o755)));
             written.map_err(|error| Error::io("write", file, error))
         };
-        Ok(self.named_entry(&format!("guest-{:.32}", *GUEST_DIGEST), fill)?.join("guest"))
+        Ok(self.named_entry(&format!("guest-{:.32}", Guest::native().digest()), fill)?.join("guest"))
     }
 
     /// The directory for this state of these files and trees. If there is none, `fill` makes it.

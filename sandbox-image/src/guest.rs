@@ -1,6 +1,6 @@
 //! The guest's executables, which are embedded in this crate.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 use cofferdam_core::text::{hex, printable};
 use cofferdam_core::{Error, Result};
@@ -8,9 +8,6 @@ use sha2::{Digest, Sha256};
 
 /// The guest, as a static executable for the architecture that this library was built for.
 pub static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
-
-/// The guest's SHA-256, in hexadecimal.
-pub static GUEST_DIGEST: LazyLock<&str> = LazyLock::new(|| Guest::native().digest());
 
 /// Where a container has the guest.
 pub const GUEST_PATH: &str = "/.cofferdam-guest";

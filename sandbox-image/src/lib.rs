@@ -28,6 +28,6 @@ pub mod set_up;
 #[cfg(feature = "store")]
 pub mod store;
 
-pub use guest::{ARCHITECTURE, GUEST, GUEST_DIGEST, GUEST_PATH, Guest, SUDO_PATH};
+pub use guest::{ARCHITECTURE, GUEST, GUEST_PATH, Guest, SUDO_PATH};
 pub use guest_process::guest_command;
 pub use progress::{Observer, Progress, Pull};

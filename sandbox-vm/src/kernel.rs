@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::machine::MODULES;
 use cofferdam_image::cache::Cache;
-use cofferdam_image::{GUEST, GUEST_DIGEST};
+use cofferdam_image::{GUEST, Guest};
 
 use crate::VmBackend;
 
@@ -62,7 +62,7 @@ impl Kernel {
                 .map_err(|error| Error::io("pack the guest in", directory, error))
         };
         let entry = cache.entry(
-            &GUEST_DIGEST,
+            Guest::native().digest(),
             &drivers.iter().map(PathBuf::as_path).collect::<Vec<_>>(),
             fill,
         )?;

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use super::harness::{FINGERPRINT, Harness, changed, noise, on_host, run, until};
+use super::harness::{FINGERPRINT, Harness, changed, has_namespaces, noise, on_host, run, until};
 use crate::{ByteSize, Error, FileType, Limit, Limits, Workspace};
 
 pub(super) async fn files_are_written_read_listed_and_removed(harness: &Harness) {
@@ -49,13 +49,11 @@ pub(super) async fn a_failed_file_operation_names_its_cause(harness: &Harness) {
         assert_eq!(error.io_kind(), Some(kind), "{error}");
     }
     let error = sandbox.write("/etc/new", noise(4 << 20)).await.unwrap_err();
-    assert!(
-        matches!(
-            error.io_kind(),
-            Some(ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
-        ),
-        "{error}"
-    );
+    let expected = match has_namespaces(&*sandbox) {
+        true => ErrorKind::ReadOnlyFilesystem,
+        false => ErrorKind::PermissionDenied,
+    };
+    assert_eq!(error.io_kind(), Some(expected), "{error}");
 }
 
 pub(super) async fn a_tree_is_the_same_after_a_round_trip(harness: &Harness) {
@@ -107,8 +105,9 @@ pub(super) async fn copying_out_follows_no_link_and_drops_set_id_bits(harness: &
         ),
     )
     .await;
-    let refusal = sandbox.read("absolute").await.unwrap_err().io_kind();
-    assert!(matches!(refusal, Some(ErrorKind::NotFound | ErrorKind::PermissionDenied)));
+    let expected =
+        if has_namespaces(&*sandbox) { ErrorKind::NotFound } else { ErrorKind::PermissionDenied };
+    assert_eq!(sandbox.read("absolute").await.unwrap_err().io_kind(), Some(expected));
     assert_eq!(
         sandbox.copy_out(".", &out).await.unwrap().skipped,
         ["absolute", "up"].map(PathBuf::from)

@@ -165,11 +165,9 @@ pub(super) async fn a_request_is_withdrawn_when_its_process_is_killed(harness: &
 
 pub(super) async fn what_a_finished_command_left_behind_is_still_governed(harness: &Harness) {
     let (sandbox, mut requests) = asking(harness).await;
-    attempt(
-        &*sandbox,
-        "(until [ -e go ]; do sleep 0.02; done; terraform apply || touch over) >/dev/null 2>&1 &",
-    )
-    .await;
+    let later =
+        "(until [ -e go ]; do sleep 0.02; done; terraform apply || touch over) >/dev/null 2>&1 &";
+    assert!(attempt(&*sandbox, later).await.success());
     run(&*sandbox, "touch go").await;
     assert!(requests.next().await.unwrap().answer(Approval::refused("test")));
     run(&*sandbox, "until [ -e over ]; do sleep 0.02; done").await;

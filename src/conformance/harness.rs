@@ -151,3 +151,9 @@ pub(super) fn noise(length: usize) -> Vec<u8> {
     bytes.truncate(length);
     bytes
 }
+
+/// Whether the sandbox has namespaces. Without them, its workspace cannot be at the usual path, and the
+/// host's files are in sight but closed.
+pub(super) fn has_namespaces(sandbox: &dyn Sandbox) -> bool {
+    sandbox.workspace() == Workspace::empty().path()
+}

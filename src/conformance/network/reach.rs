@@ -188,15 +188,20 @@ pub(in crate::conformance) async fn a_request_waits_for_approval_with_its_timeou
     let sandbox = server.builder(harness, policy).approver(approver).create().await.unwrap();
     let delete = || Command::shell("curl -sS -X DELETE https://a.example.test:$HTTPS/x?all");
 
-    let child = sandbox.spawn(delete().timeout(Duration::from_secs(3))).await.unwrap();
+    // The time-out must leave room for a request that does not wait, even on an emulated host.
+    let began = std::time::Instant::now();
+    curl(&*sandbox, "https://a.example.test:$HTTPS/").await;
+    let timeout = Duration::from_secs(2) + began.elapsed() * 4;
+
+    let child = sandbox.spawn(delete().timeout(timeout)).await.unwrap();
     let pending = inbox.next().await.unwrap();
     assert_eq!(
         pending.request().action.to_string(),
         format!("DELETE https://a.example.test:{}/x?all", server.https)
     );
     assert!(curl(&*sandbox, "https://a.example.test:$HTTPS/").await.ends_with(" 200"));
-    tokio::time::sleep(Duration::from_millis(3200)).await;
-    assert_eq!(server.requests().len(), 1);
+    tokio::time::sleep(timeout + Duration::from_millis(200)).await;
+    assert_eq!(server.requests().len(), 2);
     pending.answer(Approval::once("operator"));
     assert_has(&child.wait_with_output().await.unwrap().stdout().to_string(), &["DELETE /x?all"]);
 
@@ -296,6 +301,9 @@ pub(in crate::conformance) async fn live_network_rules_can_be_replaced(harness: 
     // No name is answered, and nothing of a gateway was set up.
     let script = "ls -A /dev/shm | grep . || printenv SSL_CERT_FILE || getent hosts b.example.test";
     assert!(!attempt(&*offline, script).await.success());
+    if crate::conformance::harness::has_namespaces(&*offline) {
+        assert!(!attempt(&*offline, "grep -v local_address /proc/net/udp").await.success());
+    }
 }
 
 pub(in crate::conformance) async fn the_trail_has_the_traffic_and_suggests_rules_for_it(

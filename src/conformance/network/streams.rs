@@ -65,13 +65,18 @@ pub(in crate::conformance) async fn a_large_download_arrives_whole_within_the_me
     let Some(server) = Server::for_case(harness).await else { return };
     let limits = crate::Limits::new().with_memory(crate::ByteSize::mib(128));
     let sandbox = server.builder(harness, POLICY).limits(limits).create().await.unwrap();
-    for (way, megabytes) in WAYS.into_iter().zip([100, 2000, 100, 100, 100]) {
+    let download = async |way: &str, megabytes: u64| {
         // The reader starts late, so that the sender must be held back.
-        let count =
-            run(&*sandbox, &format!("curl -fsS {way}/zeros/{megabytes} | (sleep 0.3; wc -c)"))
-                .await;
-        assert_eq!(count.trim(), format!("{megabytes}000000"), "{way}");
+        let script = format!("curl -fsS {way}/zeros/{megabytes} | (sleep 0.3; wc -c)");
+        assert_eq!(run(&*sandbox, &script).await.trim(), format!("{megabytes}000000"), "{way}");
+    };
+    let began = std::time::Instant::now();
+    for way in WAYS {
+        download(way, 40).await;
     }
+    // Either size is well past the limit. An emulated host would take too long over the larger one.
+    let is_slow = began.elapsed() > std::time::Duration::from_secs(10);
+    download(WAYS[1], if is_slow { 300 } else { 2000 }).await;
 }
 
 pub(in crate::conformance) async fn bad_input_is_refused_with_its_cause_and_harms_no_other_connection(

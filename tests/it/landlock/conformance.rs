@@ -1,5 +1,6 @@
 //! The whole conformance suite. What cannot hold must fail, so that the list of it stays true.
 
+use std::io::Write;
 use std::panic::catch_unwind;
 
 use super::backend;
@@ -22,18 +23,25 @@ const IMPOSSIBLE: [(&str, &str); 7] = [
 fn check(case: &'static str) {
     // Root's sandbox has another user, to whom a toolchain in root's home is closed.
     if case == "cargo_test_runs" && rustix::process::geteuid().is_root() {
-        return eprintln!("NOT RUN: {case} needs an ordinary user");
+        return not_run(case, "an ordinary user");
     }
     // Only root can empty the bounding set. With no_new_privs, that set grants nothing.
     let needs_root = case == "commands_have_no_privileges_and_inherit_nothing";
     if needs_root && !rustix::process::geteuid().is_root() {
-        return eprintln!("NOT RUN: {case} needs root");
+        return not_run(case, "root");
     }
     let run_case = || cofferdam::conformance::__run(backend(), case);
-    match IMPOSSIBLE.iter().find(|(name, _)| *name == case) {
-        Some((_, reason)) => assert!(catch_unwind(run_case).is_err(), "it holds, though {reason}"),
-        None => run_case(),
-    }
+    let Some((_, reason)) = IMPOSSIBLE.iter().find(|(name, _)| *name == case) else {
+        return run_case();
+    };
+    let Err(panic) = catch_unwind(run_case) else { panic!("it holds, though {reason}") };
+    let message = panic.downcast_ref::<String>().cloned().unwrap_or_default();
+    assert!(!message.contains("the case hangs"), "it hangs, where it should fail");
+}
+
+/// The note is written directly, because the test runner swallows what a passing test prints.
+fn not_run(case: &str, needed: &str) {
+    writeln!(std::io::stderr(), "NOT RUN: {case} needs {needed}").unwrap();
 }
 
 macro_rules! checked_cases {

@@ -36,11 +36,12 @@ pub(super) fn kind_of(request: &HttpRequest) -> Option<Kind> {
         };
     };
     let lines = SERVICES.get(service.as_str()).copied().unwrap_or_default();
-    let found = match (&request.operation, cbor_operation(&request.path)) {
+    let found = match (request.operation.as_deref(), cbor_operation(&request.path)) {
         (Some(name), _) if is_at_root => by_name(lines, name),
         // A service that goes by the path ignores a name beside it.
-        (Some(name), _) => by_name(lines, name).max(by_route(lines, service, request)),
-        (None, Some(name)) => by_name(lines, name).max(by_route(lines, service, request)),
+        (Some(name), _) | (None, Some(name)) => {
+            by_name(lines, name).max(by_route(lines, service, request))
+        }
         (None, None) => by_route(lines, service, request),
     };
     Some(found.unwrap_or(Kind::Unknown))
