@@ -1,6 +1,7 @@
-//! Makes a report from billing data that can only be read, and collects it.
+//! Makes a report and a chart from billing data that can only be read, and collects them.
 //!
-//! A scripted stand-in plays the model.
+//! A scripted stand-in plays the model. The chart needs pandas and matplotlib: install them for your
+//! `python3`, or name a directory that has them in `PYTHONPATH`.
 
 mod support;
 
@@ -12,15 +13,17 @@ use support::Result;
 use support::model::Model;
 use support::scenes::finops::Scene;
 
+const TASK: &str = "Sum $BILLING by service into report.txt, and draw that as chart.png.";
+
 async fn make_report(billing: &Path, reports: &Path, model: &Model) -> Result<Vec<Reply>> {
-    let sandbox = SandboxBuilder::new(ProcessBackend::new())
-        .readable(billing)
-        .env("BILLING", billing)
-        .create()
-        .await?;
-    let toolbox = Toolbox::new(sandbox);
-    let replies = model.work(&toolbox, "Sum $BILLING by service, into report.txt.").await?;
-    toolbox.sandbox().collect(["*.txt"], reports).await?;
+    let mut builder =
+        SandboxBuilder::new(ProcessBackend::new()).readable(billing).env("BILLING", billing);
+    if let Some(packages) = std::env::var_os("PYTHONPATH") {
+        builder = builder.readable(&packages).env("PYTHONPATH", &packages);
+    }
+    let toolbox = Toolbox::new(builder.create().await?);
+    let replies = model.work(&toolbox, TASK).await?;
+    toolbox.sandbox().collect(["*.txt", "*.png"], reports).await?;
     toolbox.sandbox().destroy().await?;
     Ok(replies)
 }

@@ -1,7 +1,8 @@
 //! Builds the guest as a static executable, for the library to embed.
 //!
 //! Cargo cannot yet depend on another package's binary, so this writes a small package around the
-//! guest crate and builds it. `COFFERDAM_GUEST` names a prebuilt guest to embed instead.
+//! guest crate and builds it. `COFFERDAM_GUEST` names a prebuilt guest to embed instead, and
+//! `COFFERDAM_GUEST_LINKER` a linker for it, if the outer build's cannot link statically.
 //!
 //! An engine or a cluster may have another architecture than the host. The guest for that is embedded
 //! too, if its musl target is installed or `COFFERDAM_GUEST_X86_64` or `_AARCH64` names it.
@@ -85,7 +86,9 @@ fn prebuilt(variable: &str, architecture: &str) -> Result<Option<Vec<u8>>> {
 
 fn build_native(out: &Path, architecture: &str) -> Result<Option<Vec<u8>>> {
     if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
-        return build(out, &env::var("TARGET")?, env::var("RUSTC_LINKER").ok()).map(Some);
+        println!("cargo::rerun-if-env-changed=COFFERDAM_GUEST_LINKER");
+        let linker = env::var("COFFERDAM_GUEST_LINKER").or_else(|_| env::var("RUSTC_LINKER"));
+        return build(out, &env::var("TARGET")?, linker.ok()).map(Some);
     }
     let target = musl_target(architecture);
     if is_installed(&target)? {

@@ -8,10 +8,14 @@
 //! ```
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "blocking")]
+pub mod blocking;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 #[cfg(all(feature = "kit", any(target_os = "linux", target_os = "macos")))]
 pub mod kit;
+#[cfg(feature = "testing")]
+pub mod testing;
 #[cfg(not(target_os = "linux"))]
 #[allow(unused_imports, reason = "there may be no backend")]
 mod unsupported;

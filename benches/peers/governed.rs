@@ -98,13 +98,7 @@ pub(crate) fn c_project(bench: &Bench) -> Option<PathBuf> {
 
 pub(crate) fn build(bench: &Bench) {
     let Some(work) = c_project(bench) else { return };
-    script(
-        bench,
-        &work,
-        ("a C build, likewise", BUILD),
-        3,
-        1.05,
-    );
+    script(bench, &work, ("a C build, likewise", BUILD), 3, 1.05);
 }
 
 pub(crate) fn verify(bench: &Bench) {

@@ -70,7 +70,12 @@ impl Action {
 
     /// Using the application's tool of this name.
     pub fn tool(name: impl Into<String>) -> Self {
-        Self::Tool(ToolUse { name: name.into() })
+        Self::Tool(ToolUse { name: name.into(), input: None })
+    }
+
+    /// Using a tool on an input that the approver and the audit trail should see, such as code.
+    pub fn tool_with_input(name: impl Into<String>, input: impl Into<String>) -> Self {
+        Self::Tool(ToolUse { name: name.into(), input: Some(input.into()) })
     }
 
     /// Applying changes to these relative paths in a host directory.
@@ -214,6 +219,8 @@ pub struct FileUse {
 pub struct ToolUse {
     /// The name that rules match.
     pub name: String,
+    /// What the tool is given, if no other action would show that.
+    pub input: Option<String>,
 }
 
 /// The applying of changes.

@@ -64,6 +64,9 @@ impl ApprovalRequest {
                     invocation.directory.as_ref().map(|directory| ("in", printable(directory))),
                 );
             }
+            Action::Tool(tool) => {
+                facts.extend(tool.input.as_ref().map(|input| ("input", printable(input))));
+            }
             Action::Apply(apply) => {
                 let more = apply
                     .paths

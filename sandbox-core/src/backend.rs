@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use serde_json::Value;
 
 pub use crate::ending::EndSignal;
@@ -448,6 +449,57 @@ pub trait Files: Send + Sync {
     async fn copy_out(&self, path: &Path, host: &Path) -> Result<Transfer>;
     /// Copies the files beneath `root` that match a pattern to a host directory.
     async fn collect(&self, root: &Path, patterns: &[String], host: &Path) -> Result<Transfer>;
+
+    /// Adds to the end of a file. This and the methods below fail unless the backend has them.
+    async fn append(&self, _path: &Path, _content: &[u8]) -> Result<()> {
+        Err(cannot("append to files"))
+    }
+    /// Makes a directory and its parents.
+    async fn create_dir(&self, _path: &Path) -> Result<()> {
+        Err(cannot("make directories"))
+    }
+    /// Renames a file or a tree.
+    async fn rename(&self, _from: &Path, _to: &Path) -> Result<()> {
+        Err(cannot("rename files"))
+    }
+    /// Sets permission bits.
+    async fn set_mode(&self, _path: &Path, _mode: u32) -> Result<()> {
+        Err(cannot("set modes"))
+    }
+    /// Resolves the links in a path, which may hold `..`.
+    async fn real_path(&self, _path: &Path) -> Result<PathBuf> {
+        Err(cannot("resolve links"))
+    }
+    /// Opens a file, to read it piece by piece.
+    async fn source(&self, _path: &Path) -> Result<Box<dyn FileSource>> {
+        Err(cannot("stream files"))
+    }
+    /// Begins a new content for a file.
+    async fn sink(&self, _path: &Path) -> Result<Box<dyn FileSink>> {
+        Err(cannot("stream files"))
+    }
+}
+
+fn cannot(what: &str) -> Error {
+    let reason = format!("this backend cannot {what}");
+    Error::Unavailable { reason, fix: "run a command for that, or use another backend".into() }
+}
+
+/// The content behind a [`FileReader`](crate::FileReader).
+#[async_trait]
+pub trait FileSource: Send {
+    /// The next piece, or `None` at the end. It is not called again after the end or an error.
+    async fn next(&mut self) -> Result<Option<Bytes>>;
+}
+
+/// The file behind a [`FileWriter`](crate::FileWriter). If it is dropped unfinished, the file must keep
+/// its old content.
+#[async_trait]
+pub trait FileSink: Send {
+    /// Adds a piece to the new content.
+    async fn write(&mut self, piece: Bytes) -> Result<()>;
+    /// Puts the new content in the file's place.
+    async fn finish(self: Box<Self>) -> Result<()>;
 }
 
 /// The content behind [`Changes`](crate::Changes).

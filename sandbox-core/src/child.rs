@@ -1,14 +1,19 @@
 //! A running command.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use crate::backend::{Control, Events, InUse};
 use crate::output::Capture;
-use crate::{ByteSize, Exit, Output, Result, Signal, TerminalSize};
+use crate::{ByteSize, Error, Exit, Output, Result, Signal, TerminalSize};
+
+/// How much of a detached command's latest output is kept.
+const RECENT_OUTPUT: usize = 256 << 10;
 
 /// What a running command produces.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,18 +37,36 @@ pub struct Child {
     pub(crate) handle: ChildHandle,
     pub(crate) capture_limit: ByteSize,
     pub(crate) in_use: Option<InUse>,
+    status: watch::Sender<Status>,
+}
+
+/// What a command's handles can learn of it.
+#[derive(Default)]
+struct Status {
     exit: Option<Exit>,
+    /// Why a detached command's exit will never be known.
+    failure: Option<String>,
+    recent_output: VecDeque<u8>,
+}
+
+impl Status {
+    fn keep(&mut self, output: &[u8]) {
+        self.recent_output.extend(output);
+        let excess = self.recent_output.len().saturating_sub(RECENT_OUTPUT);
+        self.recent_output.drain(..excess);
+    }
 }
 
 impl Child {
     /// Joins the two halves of a command. This is for backends.
     pub fn new(events: Box<dyn Events>, control: Arc<dyn Control>) -> Self {
+        let (status, watched) = watch::channel(Status::default());
         Self {
             events,
-            handle: ChildHandle(control),
+            handle: ChildHandle { control, status: watched },
             capture_limit: ByteSize::mib(8),
             in_use: None,
-            exit: None,
+            status,
         }
     }
 
@@ -56,12 +79,12 @@ impl Child {
     ///
     /// No output is lost if the future is dropped.
     pub async fn next_event(&mut self) -> Result<Event> {
-        if let Some(exit) = &self.exit {
-            return Ok(Event::Exit(exit.clone()));
+        if let Some(exit) = self.handle.exit() {
+            return Ok(Event::Exit(exit));
         }
         let event = self.events.next().await?;
         if let Event::Exit(exit) = &event {
-            self.exit = Some(exit.clone());
+            self.status.send_modify(|status| status.exit = Some(exit.clone()));
             self.in_use = None;
         }
         Ok(event)
@@ -91,40 +114,80 @@ impl Child {
         }
     }
 
-    /// Lets it run in the background until it or the sandbox ends, discarding its output.
+    /// Lets it run in the background until it or the sandbox ends. The handle has its
+    /// [recent output](ChildHandle::recent_output), and the rest is discarded.
     pub fn detach(mut self) -> ChildHandle {
         let handle = self.handle();
         self.in_use = None;
-        handle.0.detach();
-        tokio::spawn(async move { self.wait().await });
+        handle.control.detach();
+        tokio::spawn(self.keep_recent_output());
         handle
+    }
+
+    async fn keep_recent_output(mut self) {
+        loop {
+            match self.next_event().await {
+                Ok(Event::Stdout(data) | Event::Stderr(data)) => {
+                    self.status.send_modify(|status| status.keep(&data));
+                }
+                Ok(Event::Exit(_)) => return,
+                Err(error) => {
+                    self.status.send_modify(|status| status.failure = Some(error.to_string()));
+                    return;
+                }
+            }
+        }
     }
 }
 
 impl fmt::Debug for Child {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Child").field("exit", &self.exit).finish_non_exhaustive()
+        formatter.debug_struct("Child").field("exit", &self.handle.exit()).finish_non_exhaustive()
     }
 }
 
 /// Controls a running command. Once the command has ended, signals and resizing do nothing.
 #[derive(Clone)]
-pub struct ChildHandle(pub(crate) Arc<dyn Control>);
+pub struct ChildHandle {
+    control: Arc<dyn Control>,
+    status: watch::Receiver<Status>,
+}
 
 impl ChildHandle {
+    /// How the command ended, once it has. Unless it is detached, its [`Child`] must have read that.
+    pub fn exit(&self) -> Option<Exit> {
+        self.status.borrow().exit.clone()
+    }
+
+    /// Waits for that exit. It fails if the child was dropped first, or the sandbox was lost.
+    pub async fn wait(&self) -> Result<Exit> {
+        // Waiting fails when the child is gone, which the missing exit then shows.
+        self.status.clone().wait_for(|status| status.exit.is_some()).await.ok();
+        self.exit().ok_or_else(|| {
+            let failure = self.status.borrow().failure.clone();
+            let cause = failure.unwrap_or_else(|| "it was dropped".into());
+            Error::Other(format!("the command's exit is not known: {cause}").into())
+        })
+    }
+
+    /// The last 256 KiB that it has written since it was detached, with both outputs together.
+    pub fn recent_output(&self) -> Vec<u8> {
+        self.status.borrow().recent_output.clone().into()
+    }
+
     /// Writes to its input, waiting while it is slow to read. Fails once it has ended.
     pub async fn write(&self, data: impl AsRef<[u8]>) -> Result<()> {
-        self.0.write(data.as_ref()).await
+        self.control.write(data.as_ref()).await
     }
 
     /// Ends its input. On a terminal, this types the end-of-file key.
     pub fn close_stdin(&self) {
-        self.0.close_stdin();
+        self.control.close_stdin();
     }
 
     /// Sends a signal to its process group.
     pub fn signal(&self, signal: Signal) {
-        self.0.signal(signal);
+        self.control.signal(signal);
     }
 
     /// Kills all of its processes.
@@ -137,12 +200,12 @@ impl ChildHandle {
     /// Returns false, and does nothing, if the command manages jobs itself, as an interactive shell
     /// does. Write the key to it then.
     pub async fn suspend(&self) -> bool {
-        self.0.suspend().await
+        self.control.suspend().await
     }
 
     /// Resizes its terminal, if it has one.
     pub fn resize(&self, size: TerminalSize) {
-        self.0.resize(size);
+        self.control.resize(size);
     }
 }
 

@@ -182,6 +182,22 @@ impl Error {
     }
 }
 
+/// The result has the nearest kind, and `downcast` gets the error itself back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Io { source, .. } => source.kind(),
+            Error::Invalid { .. } => io::ErrorKind::InvalidInput,
+            Error::ProgramNotFound { .. } => io::ErrorKind::NotFound,
+            Error::Denied(_) | Error::NotExecutable { .. } => io::ErrorKind::PermissionDenied,
+            Error::LimitReached(Limit::Disk) => io::ErrorKind::StorageFull,
+            Error::Expired | Error::Ended(_) => io::ErrorKind::BrokenPipe,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 fn conflicts(paths: &[PathBuf]) -> String {
     const SHOWN: usize = 10;
     let names: Vec<_> = paths.iter().take(SHOWN).map(printable).collect();

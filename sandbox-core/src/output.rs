@@ -4,10 +4,13 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Deref;
 
+use serde::{Deserialize, Serialize};
+
+use crate::encoding::Content;
 use crate::{ByteSize, Exit};
 
 /// A finished command with its output. All methods of [`Exit`] are available on it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Output {
     pub(crate) exit: Exit,
     pub(crate) stdout: Captured,
@@ -46,15 +49,44 @@ impl Deref for Output {
 
 /// One output of a command: all of it, or its head and tail.
 ///
-/// It displays as text, with a line that marks any gap.
-#[derive(Clone, PartialEq, Eq)]
+/// It displays as text, with a line that marks any gap. It serializes as `head`, `omitted` and `tail`,
+/// and with no gap all of it is in `head`. In JSON, a part that is not UTF-8 is an array of bytes.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "CapturedParts", into = "CapturedParts")]
 pub struct Captured {
     bytes: Vec<u8>,
     head: usize,
     omitted: u64,
 }
 
+#[derive(Serialize, Deserialize)]
+struct CapturedParts {
+    head: Content,
+    omitted: u64,
+    tail: Content,
+}
+
+impl From<Captured> for CapturedParts {
+    fn from(Captured { mut bytes, head, omitted }: Captured) -> Self {
+        let tail = bytes.split_off(head);
+        Self { head: Content(bytes), omitted, tail: Content(tail) }
+    }
+}
+
+impl From<CapturedParts> for Captured {
+    fn from(CapturedParts { head, omitted, tail }: CapturedParts) -> Self {
+        Self::join(head.0, omitted, tail.0)
+    }
+}
+
 impl Captured {
+    fn join(mut bytes: Vec<u8>, omitted: u64, tail: impl IntoIterator<Item = u8>) -> Self {
+        let gap_at = bytes.len();
+        bytes.extend(tail);
+        let head = if omitted == 0 { bytes.len() } else { gap_at };
+        Self { bytes, head, omitted }
+    }
+
     /// The head, directly followed by the tail.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
@@ -109,10 +141,8 @@ impl Capture {
     }
 
     pub(crate) fn finish(self) -> Captured {
-        let head = self.head.len();
-        let mut bytes = self.head;
-        bytes.extend(self.tail);
-        Captured { head, omitted: self.total - bytes.len() as u64, bytes }
+        let omitted = self.total - (self.head.len() + self.tail.len()) as u64;
+        Captured::join(self.head, omitted, self.tail)
     }
 }
 
@@ -138,6 +168,8 @@ mod tests {
                 all.drain(limit.div_ceil(2)..limit.div_ceil(2) + omitted);
             }
             prop_assert_eq!((captured.bytes(), captured.omitted()), (&all[..], omitted as u64));
+            let json = serde_json::to_string(&captured).unwrap();
+            prop_assert_eq!(serde_json::from_str::<Captured>(&json).unwrap(), captured);
         }
     }
 }

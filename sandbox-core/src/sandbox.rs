@@ -9,9 +9,9 @@ use async_trait::async_trait;
 
 use crate::backend::{Files, Info};
 use crate::{
-    Change, Changes, Child, Command, CurrentUse, Ending, Enforcement, Error, ForwardedPort, Gate,
-    Identity, ImageId, Limits, Metadata, Output, Report, Result, SandboxId, SavedLayer, Snapshot,
-    SnapshotOptions, Transfer,
+    Change, Changes, Child, Command, CurrentUse, Ending, Enforcement, Error, EventStream,
+    FileReader, FileType, FileWriter, ForwardedPort, Gate, Identity, ImageId, Limits, Metadata,
+    Output, Report, Result, SandboxId, SavedLayer, Snapshot, SnapshotOptions, Transfer,
 };
 
 /// The most that [`read`](trait.Sandbox.html#method.read) holds in memory.
@@ -153,6 +153,12 @@ pub trait Sandbox: Send + Sync {
         Err(self.info().lacks("measure of its current use"))
     }
 
+    /// Every action from now on, until the sandbox ends. The programs that commands start are among
+    /// them only if there is a policy or an audit sink. Backends need not implement this.
+    async fn events(&self) -> Result<EventStream> {
+        Err(self.info().lacks("stream of events"))
+    }
+
     /// How much of the lifetime is left. Absent if there is no limit, or the backend does not say.
     fn time_remaining(&self) -> Option<Duration> {
         None
@@ -274,6 +280,55 @@ impl dyn Sandbox + '_ {
     /// keeps its old content.
     pub async fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         self.files().write(&self.locate(path)?, content.as_ref()).await
+    }
+
+    /// Adds to the end of a file, all at once. It creates the file and its parents if need be.
+    pub async fn append(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        self.files().append(&self.locate(path)?, content.as_ref()).await
+    }
+
+    /// Opens a file of any size, as an `AsyncRead`.
+    pub async fn reader(&self, path: impl AsRef<Path>) -> Result<FileReader> {
+        FileReader::open(self.files().source(&self.locate(path)?).await?).await
+    }
+
+    /// Works like [`write`](#method.write) for a file of any size, as an `AsyncWrite`. The file changes
+    /// when the writer is [finished](FileWriter::finish).
+    pub async fn writer(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
+        Ok(FileWriter::new(self.files().sink(&self.locate(path)?).await?))
+    }
+
+    /// Makes a directory and its parents. It is no error if the directory exists.
+    pub async fn create_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.files().create_dir(&self.locate(path)?).await
+    }
+
+    /// Renames a file, a link or a directory, as [`std::fs::rename`] does: it replaces a file at `to`,
+    /// and fails with `CrossesDevices` between file systems, such as the workspace and `/tmp`.
+    pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        self.files().rename(&self.locate(from)?, &self.locate(to)?).await
+    }
+
+    /// Sets the permission bits, such as `0o755`, of what a path leads to. Set-id bits are refused.
+    pub async fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        if mode > 0o1777 {
+            return Err(Error::invalid("mode", format!("{mode:#o} has bits beyond 0o1777")));
+        }
+        self.files().set_mode(&self.locate(path)?, mode).await
+    }
+
+    /// The absolute path with no link, `.` or `..` in it. Names that do not exist are kept.
+    pub async fn real_path(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        self.files().real_path(&self.locate(path)?).await
+    }
+
+    /// Works like [`stat`](#method.stat), but describes what a final link leads to, under its real path.
+    pub async fn stat_target(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        let metadata = self.stat(path).await?;
+        if metadata.file_type != FileType::Symlink {
+            return Ok(metadata);
+        }
+        self.stat(self.real_path(&metadata.path).await?).await
     }
 
     /// Describes a path, without following a final link.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use cofferdam_core::backend::{Events, Files, Mount};
+use cofferdam_core::backend::{Events, FileSink, FileSource, Files, Mount};
 use cofferdam_core::{ApplyOptions, Error, Event, Metadata, Result, Transfer, async_trait};
 use cofferdam_workspace::{Collector, CollectorOptions, HostWorkspace, Recorder, WriteMode};
 use tokio::sync::{Mutex, Notify};
@@ -221,5 +221,55 @@ impl Files for WriteBack {
 
     async fn collect(&self, root: &Path, patterns: &[String], host: &Path) -> Result<Transfer> {
         self.files.collect(root, patterns, host).await
+    }
+
+    async fn append(&self, path: &Path, content: &[u8]) -> Result<()> {
+        self.files.append(path, content).await?;
+        self.after_a_write().await
+    }
+
+    async fn create_dir(&self, path: &Path) -> Result<()> {
+        self.files.create_dir(path).await?;
+        self.after_a_write().await
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.files.rename(from, to).await?;
+        self.after_a_write().await
+    }
+
+    async fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
+        self.files.set_mode(path, mode).await?;
+        self.after_a_write().await
+    }
+
+    async fn real_path(&self, path: &Path) -> Result<PathBuf> {
+        self.files.real_path(path).await
+    }
+
+    async fn source(&self, path: &Path) -> Result<Box<dyn FileSource>> {
+        self.files.source(path).await
+    }
+
+    async fn sink(&self, path: &Path) -> Result<Box<dyn FileSink>> {
+        let sink = self.files.sink(path).await?;
+        Ok(Box::new(WrittenBackFile { sink, write_back: self.clone() }))
+    }
+}
+
+struct WrittenBackFile {
+    sink: Box<dyn FileSink>,
+    write_back: WriteBack,
+}
+
+#[async_trait]
+impl FileSink for WrittenBackFile {
+    async fn write(&mut self, piece: cofferdam_core::Bytes) -> Result<()> {
+        self.sink.write(piece).await
+    }
+
+    async fn finish(self: Box<Self>) -> Result<()> {
+        self.sink.finish().await?;
+        self.write_back.after_a_write().await
     }
 }

@@ -99,7 +99,9 @@ impl Cache {
                 .and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o755)));
             written.map_err(|error| Error::io("write", file, error))
         };
-        Ok(self.named_entry(&format!("guest-{:.32}", Guest::native().digest()), fill)?.join("guest"))
+        Ok(self
+            .named_entry(&format!("guest-{:.32}", Guest::native().digest()), fill)?
+            .join("guest"))
     }
 
     /// The directory for this state of these files and trees. If there is none, `fill` makes it.

@@ -52,6 +52,10 @@ pub(crate) enum Request {
     File(#[serde(with = "encoding")] PathBuf, FileRequest),
     Work(WorkRequest),
     Gate(GateRequest),
+    /// The first reply is empty. Each further one has an event in JSON, until one has none.
+    Events,
+    /// Adds a piece to the file that [`FileRequest::Sink`] has opened or, with none, finishes it.
+    Piece(Handle, Option<Bytes>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,7 +84,10 @@ pub(crate) enum ControlRequest {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FileRequest {
-    Read { offset: u64, length: u64 },
+    Read {
+        offset: u64,
+        length: u64,
+    },
     Write(Bytes),
     Stat,
     List,
@@ -88,6 +95,15 @@ pub(crate) enum FileRequest {
     CopyIn(#[serde(with = "encoding")] PathBuf),
     CopyOut(#[serde(with = "encoding")] PathBuf),
     Collect(Vec<String>, #[serde(with = "encoding")] PathBuf),
+    Append(Bytes),
+    CreateDirectory,
+    Rename(#[serde(with = "encoding")] PathBuf),
+    SetMode(u32),
+    RealPath,
+    /// The first reply is empty. Each further one has a piece of the file, until one has none.
+    Source,
+    /// The reply is a handle for [`Request::Piece`].
+    Sink,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -18,6 +18,7 @@ mod changes;
 mod excerpt;
 mod files;
 mod instructions;
+mod interpreter;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 mod reply;
@@ -29,6 +30,7 @@ mod session;
 mod tool;
 mod toolbox;
 
+pub use interpreter::{Cell, Exception, Image, Interpreter, Table};
 pub use reply::Reply;
 pub use schema::SchemaDialect;
 pub use tool::Definition;

@@ -2,6 +2,8 @@
 
 use cofferdam_core::{Denial, Error, Exit, Limit};
 
+use crate::Image;
+
 const MOST_DENIALS: usize = 10;
 const AFTER_DENIAL: &str = "This is the sandbox's policy, not a fault. Do not retry it or look for a \
     way around it. Go on without it, or tell the user what you need and why.";
@@ -11,6 +13,7 @@ const AFTER_DENIAL: &str = "This is the sandbox's policy, not a fault. Do not re
 pub struct Reply {
     pub(crate) text: String,
     pub(crate) is_error: bool,
+    pub(crate) images: Vec<Image>,
 }
 
 /// Either way, the model gets to read it.
@@ -22,6 +25,11 @@ impl Reply {
     /// What to show the model.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// The pictures to show the model beside the text.
+    pub fn images(&self) -> &[Image] {
+        &self.images
     }
 
     /// Whether the call was wrong, was refused, or ran a command that failed.

@@ -21,7 +21,7 @@ pub(crate) struct RunCommand {
     timeout_seconds: u32,
 }
 
-fn default_timeout() -> u32 {
+pub(crate) fn default_timeout() -> u32 {
     120
 }
 

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 
+use cofferdam_core::Action;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
@@ -16,10 +17,21 @@ pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const DESCRIPTION: &'static str;
     const IS_READ_ONLY: bool = false;
 
+    /// What an approver and the audit trail would otherwise never see.
+    fn input(&self) -> Option<&str> {
+        None
+    }
+
     fn run(self, context: Context<'_>) -> impl Future<Output = Answer> + Send;
 }
 
 type ToolFuture<'a> = Pin<Box<dyn Future<Output = Answer> + Send + 'a>>;
+
+/// A call whose arguments are right. Nothing happens until `work` is awaited.
+pub(crate) struct PreparedCall<'a> {
+    pub(crate) action: Action,
+    pub(crate) work: ToolFuture<'a>,
+}
 
 /// A tool, as a model is offered it.
 #[derive(Debug, Clone)]
@@ -28,8 +40,8 @@ pub struct Definition {
     description: &'static str,
     schema: Value,
     is_read_only: bool,
-    /// Checks the arguments. Nothing happens until the result is awaited.
-    pub(crate) prepare: for<'a> fn(Value, &Value, Context<'a>) -> Result<ToolFuture<'a>, Failure>,
+    /// Checks the arguments.
+    pub(crate) prepare: for<'a> fn(Value, &Value, Context<'a>) -> Result<PreparedCall<'a>, Failure>,
 }
 
 impl Definition {
@@ -49,7 +61,12 @@ impl Definition {
             schema: schema.to_value(),
             is_read_only: T::IS_READ_ONLY,
             prepare: |arguments, schema, context| {
-                Ok(Box::pin(parse::<T>(arguments, schema)?.run(context)))
+                let tool = parse::<T>(arguments, schema)?;
+                let action = match tool.input() {
+                    Some(input) => Action::tool_with_input(T::NAME, input),
+                    None => Action::tool(T::NAME),
+                };
+                Ok(PreparedCall { action, work: Box::pin(tool.run(context)) })
             },
         }
     }

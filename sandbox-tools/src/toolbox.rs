@@ -1,25 +1,27 @@
 //! The set of tools, and the way of a call through the gate.
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use cofferdam_core::text::printable;
-use cofferdam_core::{Action, ByteSize, Outcome, Sandbox, Verdict};
+use cofferdam_core::{Action, ByteSize, Decision, Gate, Outcome, Permit, Result, Sandbox, Verdict};
 use serde_json::Value;
 
 use crate::background::{PollProcess, Processes, StartProcess, StopProcess, WriteProcess};
 use crate::changes::ShowChanges;
 use crate::excerpt::Excerpt;
 use crate::files::{EditFile, ListFiles, ReadFile, SearchFiles, WriteFile};
+use crate::interpreter::{PythonSession, RunPython};
 use crate::reply::{Answer, Failure, fail};
 use crate::run::RunCommand;
 use crate::session::Session;
-use crate::{Definition, Reply};
+use crate::tool::Tool;
+use crate::{Definition, Image, Reply};
 
 /// Room beyond the budget for a status and advice.
 const NOTES: usize = 6 << 10;
 
-static ALL: LazyLock<[Definition; 11]> = LazyLock::new(|| {
+static ALL: LazyLock<[Definition; 12]> = LazyLock::new(|| {
     [
         Definition::of::<RunCommand>(),
         Definition::of::<StartProcess>(),
@@ -32,10 +34,11 @@ static ALL: LazyLock<[Definition; 11]> = LazyLock::new(|| {
         Definition::of::<ListFiles>(),
         Definition::of::<SearchFiles>(),
         Definition::of::<ShowChanges>(),
+        Definition::of::<RunPython>(),
     ]
 });
 
-/// The tools of one agent in one sandbox. Clones share its shell session and background processes,
+/// The tools of one agent in one sandbox. Clones share its sessions and background processes,
 /// which are killed when the last is dropped.
 #[derive(Clone)]
 pub struct Toolbox {
@@ -46,6 +49,7 @@ pub struct Toolbox {
 struct ToolboxState {
     sandbox: Arc<dyn Sandbox>,
     session: Session,
+    python: PythonSession,
     processes: Processes,
     editing: tokio::sync::Mutex<()>,
 }
@@ -55,6 +59,9 @@ struct ToolboxState {
 pub(crate) struct Context<'a> {
     pub(crate) sandbox: &'a dyn Sandbox,
     pub(crate) session: &'a Session,
+    pub(crate) python: &'a PythonSession,
+    /// The pictures for this call's reply.
+    pub(crate) images: &'a OnceLock<Vec<Image>>,
     pub(crate) processes: &'a Processes,
     /// This lock is held while a file is written, so that edits made at once do not undo each
     /// other.
@@ -68,7 +75,8 @@ impl Toolbox {
         let session = Session::new();
         let processes = Default::default();
         let editing = Default::default();
-        let shared = ToolboxState { sandbox: sandbox.into(), session, processes, editing };
+        let python = Default::default();
+        let shared = ToolboxState { sandbox: sandbox.into(), session, python, processes, editing };
         Self { shared: Arc::new(shared), budget: 32 << 10 }
     }
 
@@ -91,8 +99,14 @@ impl Toolbox {
 
     /// The tools to offer: all that the policy does not deny.
     pub fn definitions(&self) -> Vec<Definition> {
-        let verdict = |name: &str| self.sandbox().gate().decide(&Action::tool(name)).verdict();
-        ALL.iter().filter(|tool| verdict(tool.name()) != Verdict::Deny).cloned().collect()
+        let gate = self.sandbox().gate();
+        let decide = |name: &str| gate.decide(&Action::tool(name));
+        let is_offered = |name: &str| {
+            let is_tied = name == RunPython::NAME && !names_python(&decide(name), &decide(UNNAMED));
+            let is_denied = |name| decide(name).verdict() == Verdict::Deny;
+            !(is_denied(name) || (is_tied && is_denied(RunCommand::NAME)))
+        };
+        ALL.iter().filter(|tool| is_offered(tool.name())).cloned().collect()
     }
 
     /// Calls a tool with a JSON object, or with a string that holds one.
@@ -100,31 +114,59 @@ impl Toolbox {
     /// Whatever goes wrong is a reply that the model can act on. Dropping the future ends the
     /// call, and any command that it waits for.
     pub async fn call(&self, name: &str, arguments: Value) -> Reply {
-        let answer = self.answer(name, arguments).await;
+        let mut images = OnceLock::new();
+        let answer = self.answer(name, arguments, &images).await;
         let mut is_error = answer.is_err();
         let (Ok(text) | Err(Failure(text))) = answer;
         let text = self.sandbox().gate().redact(text).await.unwrap_or_else(|error| {
             is_error = true;
             error.to_string()
         });
-        Reply { text: Excerpt::of(&text, self.budget + NOTES), is_error }
+        let images = images.take().unwrap_or_default();
+        Reply { text: Excerpt::of(&text, self.budget + NOTES), is_error, images }
     }
 
-    async fn answer(&self, name: &str, arguments: Value) -> Answer {
+    async fn answer(&self, name: &str, arguments: Value, images: &OnceLock<Vec<Image>>) -> Answer {
         let Some(tool) = ALL.iter().find(|tool| tool.name() == name) else {
             let offered = self.definitions();
             let names = offered.iter().map(Definition::name).collect::<Vec<_>>().join(", ");
             return fail(format!("There is no tool \"{}\". There are: {names}", printable(name)));
         };
-        let ToolboxState { sandbox, session, processes, editing } = &*self.shared;
+        let ToolboxState { sandbox, session, python, processes, editing } = &*self.shared;
+        let budget = self.budget;
         let context =
-            Context { sandbox: &**sandbox, session, processes, editing, budget: self.budget };
-        let work = (tool.prepare)(arguments, tool.schema(), context)?;
-        let permit = sandbox.gate().admit(Action::tool(name)).await?;
-        let answer = work.await;
+            Context { sandbox: &**sandbox, session, python, images, processes, editing, budget };
+        let call = (tool.prepare)(arguments, tool.schema(), context)?;
+        let permit = admit(sandbox.gate(), call.action).await?;
+        let answer = call.work.await;
         permit.finish(if answer.is_ok() { Outcome::Success } else { Outcome::Failure }).await?;
         answer
     }
+}
+
+/// A tool that no rule names, though every pattern that matches `run_python` by its start matches it.
+const UNNAMED: &str = "run_python_unnamed";
+
+fn names_python(for_python: &Decision, for_unnamed: &Decision) -> bool {
+    for_python != for_unnamed
+}
+
+/// Python can do all that a command can. So a policy that restricts `run_command`, and does not name
+/// `run_python`, restricts that too.
+pub(crate) async fn admit(gate: &Gate, action: Action) -> Result<Permit> {
+    if let Action::Tool(tool) = &action
+        && tool.name == RunPython::NAME
+    {
+        let for_python = gate.consult(&action).await?;
+        let as_command =
+            Action::tool_with_input(RunCommand::NAME, tool.input.clone().unwrap_or_default());
+        if gate.consult(&as_command).await?.verdict() > for_python.verdict()
+            && !names_python(&for_python, &gate.consult(&Action::tool(UNNAMED)).await?)
+        {
+            return gate.admit(as_command).await;
+        }
+    }
+    gate.admit(action).await
 }
 
 impl fmt::Debug for Toolbox {

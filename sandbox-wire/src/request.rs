@@ -114,6 +114,38 @@ pub enum Request {
     PackLayer(Option<OsBytes>),
     /// Lays the entries that follow over this directory or, with none, over the system.
     UnpackLayer(Option<OsBytes>),
+    /// Adds the data that follows to the end of a file, making the file and its parents.
+    Append(OsBytes),
+    /// Makes a directory and its parents, unless it exists; answered by `Done`.
+    CreateDirectory(OsBytes),
+    /// Gives the first path the name of the second; answered by `Done`.
+    Rename(OsBytes, OsBytes),
+    /// Sets the permission bits of what a path leads to; answered by `Done`.
+    SetMode(OsBytes, u32),
+    /// Works like `Resolve`, with no more rights than a command has.
+    RealPath(OsBytes),
+}
+
+impl Request {
+    /// Whether a sandbox that has been stopped must refuse this.
+    pub fn needs_a_live_sandbox(&self) -> bool {
+        matches!(
+            self,
+            Self::Spawn(_)
+                | Self::Aliases(_)
+                | Self::Write(_)
+                | Self::Append(_)
+                | Self::CreateDirectory(_)
+                | Self::Rename(..)
+                | Self::SetMode(..)
+                | Self::Unpack(_)
+                | Self::UnpackLayer(_)
+                | Self::Remove(_)
+                | Self::Dial(_)
+                | Self::RestartLifetime
+                | Self::ExtendLifetime(_)
+        )
+    }
 }
 
 /// What the guest must know before the first command.

@@ -249,3 +249,39 @@ pub(super) async fn a_destroyed_sandbox_says_so(harness: &Harness) {
     assert!(matches!(sandbox.exec(Command::new("true")).await, Err(Error::Ended(_))));
     assert_eq!(sandbox.destroy().await.unwrap(), report);
 }
+
+pub(super) async fn a_detached_command_keeps_its_exit_and_recent_output(harness: &Harness) {
+    let sandbox = harness.empty().await;
+    let script = "head -c 300000 /dev/zero; echo waiting; read line; exit 3";
+    let handle = sandbox.spawn(Command::shell(script).stdin_piped()).await.unwrap().detach();
+    super::harness::until(async || handle.recent_output().ends_with(b"waiting\n")).await;
+    assert_eq!((handle.recent_output().len(), handle.exit()), (256 << 10, None));
+    handle.write("go\n").await.unwrap();
+    assert_eq!(handle.wait().await.unwrap().code(), Some(3));
+    assert_eq!(handle.exit().unwrap().code(), Some(3));
+
+    let dropped = sandbox.spawn(Command::shell("sleep 60")).await.unwrap().handle();
+    assert!(dropped.wait().await.is_err());
+}
+
+pub(super) async fn events_are_streamed_until_the_sandbox_ends(harness: &Harness) {
+    let sandbox = harness.empty().await;
+    run(&*sandbox, "echo unseen").await;
+    let mut events = sandbox.events().await.unwrap();
+    sandbox.write("file", "").await.unwrap();
+    attempt(&*sandbox, "exit 1").await;
+    sandbox.destroy().await.unwrap();
+    let mut story = Vec::new();
+    while let Some(event) = events.next().await {
+        let event = event.unwrap();
+        story.push(format!("{} {}", event.event, event.result));
+    }
+    let expected = [
+        "file.write started",
+        "file.write success",
+        "command started",
+        "command failure",
+        "sandbox success",
+    ];
+    assert_eq!(story, expected);
+}

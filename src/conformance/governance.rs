@@ -209,10 +209,19 @@ pub(super) async fn a_file_rule_holds_through_links_and_inside_trees(harness: &H
         sandbox.copy_out("d", &out).await.map(drop),
         sandbox.collect(["**"], &out).await.map(drop),
         sandbox.copy_in(&tree, "e").await.map(drop),
+        sandbox.append("link", "a").await,
+        sandbox.set_mode("link", 0o600).await,
+        sandbox.real_path("link").await.map(drop),
+        sandbox.reader("link").await.map(drop),
+        sandbox.writer("dangling").await.map(drop),
+        sandbox.rename("d/a.key", "plain").await,
+        sandbox.rename("d", "moved").await,
+        sandbox.rename("e/free", "e/b.key").await,
     ] {
         assert!(matches!(result, Err(Error::Denied(_))), "{result:?}");
     }
     assert_eq!(sandbox.copy_out("e", &out).await.unwrap().files.len(), 1);
+    sandbox.rename("e", "moved").await.unwrap();
     sandbox.remove("link").await.unwrap();
 }
 

@@ -15,6 +15,7 @@ mod changes;
 mod commands;
 mod commits;
 mod confinement;
+mod file_edits;
 mod files;
 mod governance;
 mod harness;
@@ -76,7 +77,9 @@ macro_rules! __conformance_cases {
                 many_commands_run_at_once,
                 a_terminal_is_real_and_can_be_resized,
                 a_command_that_cannot_start_is_a_typed_error,
-                a_destroyed_sandbox_says_so;
+                a_destroyed_sandbox_says_so,
+                a_detached_command_keeps_its_exit_and_recent_output,
+                events_are_streamed_until_the_sandbox_ends;
             limits:
                 the_memory_limit_is_named_and_the_next_command_runs,
                 the_process_limit_is_named_and_the_next_command_runs,
@@ -113,6 +116,11 @@ macro_rules! __conformance_cases {
                 a_write_is_whole_or_not_at_all,
                 dots_and_slashes_mean_what_the_kernel_makes_of_them,
                 a_file_call_is_denied_where_a_command_would_be;
+            file_edits:
+                directories_are_made_and_files_appended_to,
+                a_rename_moves_even_a_directory_that_was_there_before,
+                modes_and_real_paths_go_through_links,
+                large_files_are_streamed_whole_or_not_at_all;
             workspace:
                 no_run_leaves_a_trace_in_the_host_directory,
                 a_read_only_workspace_cannot_be_written,

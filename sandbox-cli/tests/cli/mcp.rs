@@ -50,6 +50,11 @@ fn approvals_go_to_the_clients_user() {
 }
 
 #[test]
+fn a_picture_from_python_reaches_the_client_as_an_image() {
+    play("picture", "");
+}
+
+#[test]
 fn run_wraps_another_server() {
     let server = r#"cat > server.py <<END
 from mcp.server.fastmcp import FastMCP

@@ -33,6 +33,14 @@ async def work():
         assert await run(session, "cat new") == "kept\n[exit code 0]"
 
 
+async def picture():
+    async with connect("mcp") as session:
+        code = "class Picture:\n    def _repr_png_(self): return b'picture'"
+        await session.call_tool("run_python", {"code": code})
+        text, image = (await session.call_tool("run_python", {"code": "print(1); Picture()"})).content
+        assert text.text.startswith("1\n") and (image.mimeType, image.data) == ("image/png", "cGljdHVyZQ==")
+
+
 async def cancel():
     async with connect("mcp") as session, anyio.create_task_group() as tasks:
         progressed = anyio.Event()

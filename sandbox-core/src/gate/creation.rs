@@ -14,11 +14,13 @@ pub(crate) async fn create(
     parent: Option<SandboxId>,
 ) -> Result<(Box<dyn Sandbox>, Permit)> {
     let journal = &spec.gate.0.journal;
-    let record = journal.is_kept().then(|| {
-        let record = journal.record("sandbox", Outcome::Started).with(describe(backend, spec));
-        record.with(json!({ "forked_from": parent.map(|parent| parent.to_string()) }))
-    });
-    let life = Permit::open(journal, record).await?;
+    // Even with no sink, a later subscriber needs this record's second half to learn of the end.
+    let mut record = journal.record("sandbox", Outcome::Started);
+    if journal.is_kept() {
+        let parent = json!({ "forked_from": parent.map(|parent| parent.to_string()) });
+        record = record.with(describe(backend, spec)).with(parent);
+    }
+    let life = Permit::open(journal, Some(record)).await?;
     let inner = match create_and_restore(backend, spec).await {
         Ok(inner) => inner,
         Err(error) => {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::redaction::Redaction;
+use crate::events::Subscribers;
 use crate::text::printable;
 use crate::{Action, AuditRecord, AuditSink, BoxError, Error, Identity, Outcome, Result, Usage};
 
@@ -17,6 +18,7 @@ pub(super) struct Journal {
     best_effort: bool,
     last_step: Mutex<u64>,
     pub(super) redaction: Redaction,
+    pub(super) subscribers: Subscribers,
 }
 
 impl Journal {
@@ -32,6 +34,7 @@ impl Journal {
             assigned: OnceLock::new(),
             last_step: Mutex::new(0),
             redaction: Redaction::default(),
+            subscribers: Subscribers::default(),
         }
     }
 
@@ -43,8 +46,13 @@ impl Journal {
         self.assigned.get_or_init(|| self.identity.for_task(task));
     }
 
-    pub(super) fn is_kept(&self) -> bool {
+    pub(super) fn has_sink(&self) -> bool {
         self.sink.is_some()
+    }
+
+    /// Whether anybody would get a record.
+    pub(super) fn is_kept(&self) -> bool {
+        self.has_sink() || !self.subscribers.is_empty()
     }
 
     pub(super) fn record(&self, event: &str, outcome: Outcome) -> AuditRecord {
@@ -74,7 +82,9 @@ impl Journal {
             })),
             Action::Image(image) => about("image", image.name.clone()),
             Action::File(file) => about(&format!("file.{}", file.access), printable(&file.path)),
-            Action::Tool(tool) => about("tool", tool.name.clone()),
+            Action::Tool(tool) => {
+                about("tool", tool.name.clone()).with(json!({ "input": tool.input }))
+            }
             Action::Credential(name) => about("credential", name.clone()),
             Action::Apply(apply) => about("apply", printable(&apply.directory)),
             Action::Resolve(name) => about("resolve", name.clone()),
@@ -91,13 +101,19 @@ impl Journal {
 
     /// Returns the record's number.
     pub(super) async fn write(&self, mut record: AuditRecord) -> Result<u64> {
-        let Some(sink) = &self.sink else { return Ok(0) };
+        if !self.is_kept() {
+            return Ok(0);
+        }
         self.redaction.apply(&mut record);
         let mut last_step = self.last_step.lock().await;
         *last_step += 1;
         record.seq = *last_step;
         record.step = *last_step;
-        self.judge(sink.record(&record).await).map(|()| record.step)
+        if let Some(sink) = &self.sink {
+            self.judge(sink.record(&record).await)?;
+        }
+        self.subscribers.publish(&record);
+        Ok(record.step)
     }
 
     pub(super) async fn flush(&self) -> Result<()> {

@@ -107,7 +107,7 @@ impl Life {
     }
 
     async fn record_changes(&self, unsettled: &PendingCleanup) -> Result<()> {
-        if unsettled.permit.is_none() || !self.sandbox.gate().0.journal.is_kept() {
+        if unsettled.permit.is_none() || !self.sandbox.gate().0.journal.has_sink() {
             return Ok(());
         }
         self.changes.record_last(&*self.sandbox).await
@@ -146,6 +146,7 @@ impl Life {
         };
         details["ended_by"] = ending.to_string().into();
         let recorded = permit.finish_with(outcome, details).await;
+        self.sandbox.gate().0.journal.subscribers.close();
         let flushed = self.sandbox.gate().0.journal.flush().await;
         let report = report?;
         recorded.and(flushed).map(|()| report)

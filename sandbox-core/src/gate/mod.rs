@@ -5,6 +5,7 @@ mod approvals;
 mod changes;
 mod command;
 mod creation;
+mod file_streams;
 mod files;
 mod journal;
 mod life;
@@ -205,7 +206,7 @@ impl Gate {
     /// Whether a policy or an audit trail must see the programs that commands start. This is for
     /// backends.
     pub fn is_watching(&self) -> bool {
-        self.has_policy() || self.0.journal.is_kept()
+        self.has_policy() || self.0.journal.has_sink()
     }
 
     /// Replaces the rules of a live sandbox, beneath the same ceiling, and forgets standing

@@ -38,18 +38,43 @@ pub(super) async fn resolve_written(sandbox: &dyn Sandbox, path: &Path) -> Resul
     resolve(sandbox, path).await
 }
 
-pub(super) async fn resolve_removed(sandbox: &dyn Sandbox, path: &Path) -> Result<PathBuf> {
-    if matches!(last_name(path), b"." | b"..") {
-        let cause = "it ends in \".\" or \"..\"; name the directory itself";
-        return Err(Error::io("remove", path, std::io::Error::new(ErrorKind::InvalidInput, cause)));
-    }
+/// Resolves a name that is to be taken away. `action` is "remove" or "rename".
+pub(super) async fn resolve_removed(
+    sandbox: &dyn Sandbox,
+    action: &'static str,
+    path: &Path,
+) -> Result<PathBuf> {
+    refuse_final_dots(action, path)?;
     let resolved = resolve(sandbox, path).await?;
-    if names_a_directory(path)
-        && sandbox.files().stat(&resolved).await?.file_type != FileType::Directory
-    {
-        return Err(Error::io("remove", path, ErrorKind::NotADirectory));
+    if names_a_directory(path) && !is_directory(sandbox, &resolved).await? {
+        return Err(Error::io(action, path, ErrorKind::NotADirectory));
     }
     Ok(resolved)
+}
+
+/// Resolves the new name of `from`. Only a directory can get one with a final slash.
+pub(super) async fn resolve_renamed(
+    sandbox: &dyn Sandbox,
+    from: &Path,
+    to: &Path,
+) -> Result<PathBuf> {
+    refuse_final_dots("rename to", to)?;
+    if names_a_directory(to) && !is_directory(sandbox, from).await? {
+        return Err(Error::io("rename to", to, ErrorKind::NotADirectory));
+    }
+    resolve(sandbox, to).await
+}
+
+fn refuse_final_dots(action: &'static str, path: &Path) -> Result<()> {
+    if matches!(last_name(path), b"." | b"..") {
+        let cause = "it ends in \".\" or \"..\"; name the directory itself";
+        return Err(Error::io(action, path, std::io::Error::new(ErrorKind::InvalidInput, cause)));
+    }
+    Ok(())
+}
+
+async fn is_directory(sandbox: &dyn Sandbox, path: &Path) -> Result<bool> {
+    Ok(sandbox.files().stat(path).await?.file_type == FileType::Directory)
 }
 
 fn names_a_directory(path: &Path) -> bool {

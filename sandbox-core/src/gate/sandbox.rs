@@ -17,8 +17,8 @@ use crate::backend::{Files, Info};
 use crate::limits::check_duration;
 use crate::text::printable;
 use crate::{
-    Change, Changes, Child, Command, CurrentUse, Error, ForwardedPort, Outcome, Report, Result,
-    Sandbox, SandboxBuilder, SavedLayer, Snapshot, SnapshotOptions,
+    Change, Changes, Child, Command, CurrentUse, Error, EventStream, ForwardedPort, Outcome,
+    Report, Result, Sandbox, SandboxBuilder, SavedLayer, Snapshot, SnapshotOptions,
 };
 
 pub(crate) struct Governed {
@@ -83,6 +83,13 @@ impl Governed {
         let permit = gate.announce(event, details).await?;
         let result = work.instrument(tracing::info_span!("call", %sandbox, event)).await;
         permit.conclude(result, |_| Value::Null).await
+    }
+}
+
+/// Whoever holds a clone of the gate must not keep the streams of a dropped sandbox open.
+impl Drop for Governed {
+    fn drop(&mut self) {
+        self.inner().gate().0.journal.subscribers.close();
     }
 }
 
@@ -210,6 +217,10 @@ impl Sandbox for Governed {
 
     async fn current_use(&self) -> Result<CurrentUse> {
         self.inner().current_use().await
+    }
+
+    async fn events(&self) -> Result<EventStream> {
+        Ok(self.inner().gate().0.journal.subscribers.subscribe())
     }
 
     fn time_remaining(&self) -> Option<Duration> {

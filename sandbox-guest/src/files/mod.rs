@@ -2,7 +2,9 @@
 
 pub(crate) mod changes;
 pub(crate) mod directory;
+pub(crate) mod edit;
 pub(crate) mod layer;
+pub(crate) mod moving;
 pub(crate) mod receive;
 pub(crate) mod remove;
 mod replacement;

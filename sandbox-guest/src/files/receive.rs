@@ -44,6 +44,12 @@ impl Receiver {
         Ok(Self { file: Some((file, None)), ..Self::tree(path) })
     }
 
+    pub(crate) fn end_of_file(path: &Path) -> Result<Self> {
+        let (parent, name) = split(path);
+        let file = Replacement::append(make_path(parent).bare()?, name)?;
+        Ok(Self { file: Some((file, None)), ..Self::tree(path) })
+    }
+
     pub(crate) fn tree(root: &Path) -> Self {
         Self { root: root.into(), ..Self::default() }
     }

@@ -24,6 +24,8 @@ pub(super) enum Replacement {
     Renamed(Temporary),
     /// A rename would part the file from its other hard links, or its directory cannot be written.
     InPlace { file: File, content: Vec<u8> },
+    /// The content is added to the file in one write, which no other writer can cut into.
+    Appended { file: File, content: Vec<u8> },
 }
 
 pub(super) struct Temporary {
@@ -43,10 +45,7 @@ impl Replacement {
             }
             Err(error) => return Err(error),
         };
-        // On the Landlock tier we may write to `/proc`, where the host's processes are too.
-        if fs::fstatfs(&existing).bare()?.f_type == fs::PROC_SUPER_MAGIC {
-            return Err(Errno::ACCESS).bare();
-        }
+        refuse_proc(&existing)?;
         let stat = fs::fstat(&existing).bare()?;
         if stat.st_nlink == 1 {
             match Temporary::create(parent, name) {
@@ -62,10 +61,16 @@ impl Replacement {
         Ok(Self::InPlace { file: existing, content: Vec::new() })
     }
 
+    pub(super) fn append(parent: OwnedFd, name: &OsStr) -> Result<Self> {
+        let file = open_regular(parent, name, OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE)?;
+        refuse_proc(&file)?;
+        Ok(Self::Appended { file, content: Vec::new() })
+    }
+
     pub(super) fn write(&mut self, data: &[u8]) -> Result<()> {
         match self {
             Self::Renamed(temporary) => temporary.file.write_all(data).bare(),
-            Self::InPlace { content, .. } => {
+            Self::InPlace { content, .. } | Self::Appended { content, .. } => {
                 content.extend_from_slice(data);
                 Ok(())
             }
@@ -76,7 +81,7 @@ impl Replacement {
     pub(super) fn buffered(&self) -> usize {
         match self {
             Self::Renamed(_) => 0,
-            Self::InPlace { content, .. } => content.len(),
+            Self::InPlace { content, .. } | Self::Appended { content, .. } => content.len(),
         }
     }
 
@@ -84,16 +89,32 @@ impl Replacement {
         match self {
             Self::Renamed(temporary) => temporary.rename(),
             Self::InPlace { file, content } => {
-                let length = content.len() as u64;
-                // With the room reserved first, a full disk cannot cut the write short.
-                let reserved = crate::sys::exempt::reserve(&file, content.len());
-                if let Err(full @ (Errno::NOSPC | Errno::DQUOT)) = reserved {
-                    return Err(full).bare();
-                }
+                reserve(&file, 0, content.len())?;
                 file.write_all_at(&content, 0).bare()?;
-                file.set_len(length).bare()
+                file.set_len(content.len() as u64).bare()
+            }
+            Self::Appended { mut file, content } => {
+                let length = file.metadata().bare()?.len() as usize;
+                reserve(&file, length, content.len())?;
+                file.write_all(&content).bare()
             }
         }
+    }
+}
+
+/// On the Landlock tier we may write to `/proc`, where the host's processes are too.
+fn refuse_proc(file: &File) -> Result<()> {
+    if fs::fstatfs(file).bare()?.f_type == fs::PROC_SUPER_MAGIC {
+        return Err(Errno::ACCESS).bare();
+    }
+    Ok(())
+}
+
+/// With the room reserved first, a full disk cannot cut a write short. Not every file system can reserve.
+fn reserve(file: &File, offset: usize, length: usize) -> Result<()> {
+    match exempt::reserve(file, offset, length) {
+        Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full).bare(),
+        _ => Ok(()),
     }
 }
 

@@ -9,7 +9,7 @@ use rustix::fs::{CWD, Mode, OFlags, open};
 use rustix::io::{Errno, Result};
 
 use super::caller::Caller;
-use super::rename::mount_of;
+use crate::files::moving::mount_of;
 use crate::sys::exempt;
 use crate::sys::seccomp::Call;
 

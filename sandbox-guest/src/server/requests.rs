@@ -10,6 +10,7 @@ use crate::command;
 use crate::error::{Context, Result, bad_frame, failure};
 use crate::files::changes::Tracker;
 use crate::files::directory::{open_parent, resolve, resolve_directory, split};
+use crate::files::edit;
 use crate::files::receive::Receiver;
 use crate::files::remove::remove_obeying_modes;
 use crate::files::rights::as_command;
@@ -50,16 +51,7 @@ impl Server {
     fn request(&mut self, stream: u32, request: Request) -> Result<Option<Event>> {
         let mut send = |sender: Sender| drop(self.senders.insert(stream, sender));
         match request {
-            Request::Spawn(_)
-            | Request::Write(_)
-            | Request::Unpack(_)
-            | Request::Remove(_)
-            | Request::Dial(_)
-            | Request::RestartLifetime
-            | Request::ExtendLifetime(_)
-            | Request::UnpackLayer(_)
-                if self.is_stopped =>
-            {
+            _ if self.is_stopped && request.needs_a_live_sandbox() => {
                 return Err(failure(Fault::Limit(Limit::Lifetime), "the sandbox has ended"));
             }
             Request::Spawn(_) if self.sealer.is_some() => {
@@ -135,6 +127,27 @@ impl Server {
             Request::Write(path) => {
                 let receiver = as_command(|| Receiver::file(path.as_path()))?;
                 self.receivers.insert(stream, receiver);
+            }
+            Request::Append(path) => {
+                let receiver = as_command(|| Receiver::end_of_file(path.as_path()))?;
+                self.receivers.insert(stream, receiver);
+            }
+            Request::CreateDirectory(path) => {
+                as_command(|| edit::create_directory(path.as_path()).bare())?;
+                return Ok(Some(Event::Done));
+            }
+            Request::Rename(from, to) => {
+                as_command(|| edit::rename(from.as_path(), to.as_path()).bare())?;
+                return Ok(Some(Event::Done));
+            }
+            Request::SetMode(path, mode) => {
+                let writable = self.writable.as_ref();
+                as_command(|| edit::set_mode(path.as_path(), mode, writable).bare())?;
+                return Ok(Some(Event::Done));
+            }
+            Request::RealPath(path) => {
+                let resolved = as_command(|| resolve(path.as_path()).bare())?;
+                return Ok(Some(Event::Paths(vec![OsBytes::new(resolved)])));
             }
             Request::Unpack(root) => {
                 drop(self.receivers.insert(stream, Receiver::tree(root.as_path())))

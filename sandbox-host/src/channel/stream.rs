@@ -34,19 +34,7 @@ impl Stream {
         lineage: Option<Lineage>,
     ) -> Result<Self> {
         let mut state = channel.state();
-        let needs_life = matches!(
-            request,
-            Request::Spawn(_)
-                | Request::Aliases(_)
-                | Request::Write(_)
-                | Request::Unpack(_)
-                | Request::UnpackLayer(_)
-                | Request::Remove(_)
-                | Request::Dial(_)
-                | Request::RestartLifetime
-                | Request::ExtendLifetime(_)
-        );
-        if needs_life {
+        if request.needs_a_live_sandbox() {
             state.check_running()?;
         }
         let mut id = state.last_stream.wrapping_add(1);

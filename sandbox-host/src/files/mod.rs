@@ -2,6 +2,7 @@
 
 mod download;
 mod rules;
+mod streams;
 pub(crate) mod trees;
 pub(crate) mod upload;
 
@@ -9,7 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Files, Spec};
+use cofferdam_core::backend::{FileSink, FileSource, Files, Spec};
 use cofferdam_core::{
     Access, Error, FileType, Gate, Limit, Metadata, Result, Transfer, WorkProgress, async_trait,
 };
@@ -85,6 +86,38 @@ impl GuestFiles {
             &Request::Walk(Walk { root: OsBytes::new(root), ..walk }),
             Purpose(action, root.into()),
         )
+    }
+
+    /// Sends a request that is answered by a path.
+    async fn resolve_with(&self, request: fn(OsBytes) -> Request, path: &Path) -> Result<PathBuf> {
+        let request = request(OsBytes::new(path));
+        let mut stream = self.channel.open(&request, Purpose("resolve", path.into()))?;
+        let Incoming::Event(Event::Paths(paths)) = stream.next().await? else {
+            return Err(stream.unexpected());
+        };
+        // The policy is promised an absolute path with no `..`.
+        let is_plain = |path: &&Path| {
+            path.has_root() && path.components().all(|part| part != Component::ParentDir)
+        };
+        let resolved = paths.first().map(OsBytes::as_path).filter(is_plain);
+        resolved.map(Path::to_owned).ok_or_else(|| stream.unexpected())
+    }
+
+    async fn open_for_reading(&self, path: &Path, offset: u64, length: u64) -> Result<Stream> {
+        self.check_target(Access::Read, path, true).await?;
+        let request = Request::Read { path: OsBytes::new(path), offset, length };
+        self.channel.open(&request, Purpose("read", path.into()))
+    }
+
+    /// Sends a request that writes to what a path leads to.
+    async fn open_for_writing(
+        &self,
+        action: &'static str,
+        path: &Path,
+        request: impl FnOnce(OsBytes) -> Request,
+    ) -> Result<Stream> {
+        self.check_target(Access::Write, path, true).await?;
+        self.channel.open(&request(OsBytes::new(path)), Purpose(action, path.into()))
     }
 
     /// Has the guest send these entries, relative to `root`, with their content.
@@ -220,23 +253,11 @@ fn metadata(root: &Path, entry: &Entry) -> Metadata {
 #[async_trait]
 impl Files for GuestFiles {
     async fn resolve_directory(&self, path: &Path) -> Result<PathBuf> {
-        let request = Request::ResolveDirectory(OsBytes::new(path));
-        let mut stream = self.channel.open(&request, Purpose("resolve", path.into()))?;
-        let Incoming::Event(Event::Paths(paths)) = stream.next().await? else {
-            return Err(stream.unexpected());
-        };
-        // The policy is promised an absolute path with no `..`.
-        let is_plain = |path: &&Path| {
-            path.has_root() && path.components().all(|part| part != Component::ParentDir)
-        };
-        let resolved = paths.first().map(OsBytes::as_path).filter(is_plain);
-        resolved.map(Path::to_owned).ok_or_else(|| stream.unexpected())
+        self.resolve_with(Request::ResolveDirectory, path).await
     }
 
     async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
-        self.check_target(Access::Read, path, true).await?;
-        let request = Request::Read { path: OsBytes::new(path), offset, length };
-        let mut stream = self.channel.open(&request, Purpose("read", path.into()))?;
+        let mut stream = self.open_for_reading(path, offset, length).await?;
         let mut content = Vec::new();
         loop {
             match stream.next().await? {
@@ -250,10 +271,7 @@ impl Files for GuestFiles {
     }
 
     async fn write(&self, path: &Path, content: &[u8]) -> Result<()> {
-        self.check_target(Access::Write, path, true).await?;
-        let mut stream = self
-            .channel
-            .open(&Request::Write(OsBytes::new(path)), Purpose("write", path.into()))?;
+        let mut stream = self.open_for_writing("write", path, Request::Write).await?;
         stream.send(Lane::Content, content).await?;
         stream.finish().await
     }
@@ -332,5 +350,42 @@ impl Files for GuestFiles {
             download.finish()
         })
         .await
+    }
+
+    async fn append(&self, path: &Path, content: &[u8]) -> Result<()> {
+        let mut stream = self.open_for_writing("append to", path, Request::Append).await?;
+        stream.send(Lane::Content, content).await?;
+        stream.finish().await
+    }
+
+    async fn create_dir(&self, path: &Path) -> Result<()> {
+        self.open_for_writing("create", path, Request::CreateDirectory).await?.done().await
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.check_move(from, to).await?;
+        let request = Request::Rename(OsBytes::new(from), OsBytes::new(to));
+        self.channel.open(&request, Purpose("rename", from.into()))?.done().await
+    }
+
+    async fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
+        let request = |path| Request::SetMode(path, mode);
+        self.open_for_writing("set the mode of", path, request).await?.done().await
+    }
+
+    async fn real_path(&self, path: &Path) -> Result<PathBuf> {
+        let resolved = self.resolve_with(Request::RealPath, path).await?;
+        if resolved != path {
+            self.gate.admit_file(Access::Read, &resolved).await?;
+        }
+        Ok(resolved)
+    }
+
+    async fn source(&self, path: &Path) -> Result<Box<dyn FileSource>> {
+        Ok(Box::new(self.open_for_reading(path, 0, u64::MAX).await?))
+    }
+
+    async fn sink(&self, path: &Path) -> Result<Box<dyn FileSink>> {
+        Ok(Box::new(self.open_for_writing("write", path, Request::Write).await?))
     }
 }

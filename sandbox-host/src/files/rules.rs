@@ -4,10 +4,9 @@
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Access, Result};
-use cofferdam_wire::{EntryKind, Event, OsBytes, Request, Walk};
+use cofferdam_wire::{EntryKind, Request, Walk};
 
 use super::{GuestFiles, join, listing};
-use crate::channel::{Incoming, Purpose};
 
 impl GuestFiles {
     /// Returns the path with its links resolved, or nothing if there is no policy.
@@ -21,12 +20,7 @@ impl GuestFiles {
             return Ok(None);
         }
         let (start, name) = path.parent().zip(path.file_name()).filter(|_| !follow).unzip();
-        let request = Request::Resolve(OsBytes::new(start.unwrap_or(path)));
-        let mut stream = self.channel.open(&request, Purpose("resolve", path.into()))?;
-        let Incoming::Event(Event::Paths(paths)) = stream.next().await? else {
-            return Err(stream.unexpected());
-        };
-        let mut resolved = paths.first().ok_or_else(|| stream.unexpected())?.as_path().to_owned();
+        let mut resolved = self.resolve_with(Request::Resolve, start.unwrap_or(path)).await?;
         resolved.extend(name);
         if resolved != path {
             self.gate.admit_file(access, &resolved).await?;
@@ -39,6 +33,27 @@ impl GuestFiles {
         for entry in listing(self.walk("list", &root, Walk::default())?).await?.iter().skip(1) {
             if entry.kind != EntryKind::Directory {
                 self.gate.admit_file(access, &join(&root, entry)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A move removes each file of a tree and writes it under a new name. It counts as reading the
+    /// file too, since the new name may be open to reading.
+    pub(super) async fn check_move(&self, from: &Path, to: &Path) -> Result<()> {
+        let Some(from) = self.check_target(Access::Write, from, false).await? else {
+            return Ok(());
+        };
+        let Some(to) = self.check_target(Access::Write, to, false).await? else { return Ok(()) };
+        for entry in listing(self.walk("rename", &from, Walk::default())?).await? {
+            if entry.kind == EntryKind::Directory {
+                continue;
+            }
+            self.gate.admit_file(Access::Read, &join(&from, &entry)).await?;
+            // The two names of the top have been checked above.
+            if !entry.path.0.is_empty() {
+                self.gate.admit_file(Access::Write, &join(&from, &entry)).await?;
+                self.gate.admit_file(Access::Write, &join(&to, &entry)).await?;
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod command;
+mod events;
 mod files;
 mod gate;
 mod link;
@@ -17,8 +18,8 @@ use bytes::Bytes;
 use cofferdam_core::backend::{Files, Info};
 use cofferdam_core::remote::Description;
 use cofferdam_core::{
-    Change, Changes, Child, Command, CurrentUse, Error, ForwardedPort, Report, Result, Sandbox,
-    SavedLayer, Snapshot, SnapshotOptions, async_trait,
+    Change, Changes, Child, Command, CurrentUse, Error, EventStream, ForwardedPort, Report, Result,
+    Sandbox, SavedLayer, Snapshot, SnapshotOptions, async_trait,
 };
 use link::Link;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -187,6 +188,10 @@ impl Sandbox for RemoteSandbox {
 
     async fn current_use(&self) -> Result<CurrentUse> {
         self.link.call(Request::CurrentUse).await
+    }
+
+    async fn events(&self) -> Result<EventStream> {
+        events::subscribe(&self.link).await
     }
 
     fn time_remaining(&self) -> Option<Duration> {

@@ -1,15 +1,13 @@
 //! What each request does. All of it goes through the sandbox's gate.
 
-use bytes::Bytes;
 use cofferdam_core::remote::{Description, begin_use};
 use cofferdam_core::{Action, Error, Result, Signal};
-use std::path::Path;
 
 use super::connection::{Exchange, Held};
 use super::processes::Follower;
-use super::{Served, work};
+use super::{Served, files, work};
 use crate::ApprovalDesk;
-use crate::protocol::{ControlRequest, FileRequest, GateRequest, ProcessRequest, Request};
+use crate::protocol::{ControlRequest, GateRequest, ProcessRequest, Request};
 
 pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<()> {
     let sandbox = exchange.served.sandbox.clone();
@@ -49,9 +47,19 @@ pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<
             exchange.reply(handle).await
         }
         Request::Process(request) => answer_on_process(exchange, request).await,
-        Request::File(path, request) => answer_on_file(exchange, &path, request).await,
+        Request::File(path, request) => files::answer(exchange, &path, request).await,
         Request::Work(request) => work::answer(exchange, request).await,
         Request::Gate(request) => answer_on_gate(exchange, request).await,
+        Request::Piece(handle, piece) => files::take_piece(exchange, handle, piece).await,
+        Request::Events => {
+            let mut events = sandbox.events().await?;
+            exchange.reply(()).await?;
+            while let Some(event) = events.next().await {
+                let json = serde_json::to_string(&event?);
+                exchange.reply(Some(json.map_err(|error| Error::Other(error.into()))?)).await?;
+            }
+            exchange.reply(None::<String>).await
+        }
     }
 }
 
@@ -102,36 +110,6 @@ async fn send_events(exchange: &mut Exchange, mut follower: Follower) -> Result<
         if is_last {
             // The client may still write to the command, and is then told that it has ended.
             return std::future::pending().await;
-        }
-    }
-}
-
-async fn answer_on_file(exchange: &mut Exchange, path: &Path, request: FileRequest) -> Result<()> {
-    let sandbox = exchange.served.sandbox.clone();
-    if matches!(
-        request,
-        FileRequest::CopyIn(_) | FileRequest::CopyOut(_) | FileRequest::Collect(..)
-    ) {
-        exchange.check_host_grant()?;
-    }
-    match request {
-        FileRequest::Read { offset, length } => {
-            exchange.reply(Bytes::from(sandbox.read_range(path, offset, length).await?)).await
-        }
-        FileRequest::Write(content) => {
-            sandbox.write(path, content).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::Stat => exchange.reply(sandbox.stat(path).await?).await,
-        FileRequest::List => exchange.reply(sandbox.list(path).await?).await,
-        FileRequest::Remove => {
-            sandbox.remove(path).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::CopyIn(host) => exchange.reply(sandbox.copy_in(host, path).await?).await,
-        FileRequest::CopyOut(host) => exchange.reply(sandbox.copy_out(path, host).await?).await,
-        FileRequest::Collect(patterns, host) => {
-            exchange.reply(sandbox.collect(patterns, host).await?).await
         }
     }
 }

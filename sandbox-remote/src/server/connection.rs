@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use cofferdam_core::{Changes, Error, Permit, Result, Snapshot};
+use cofferdam_core::{Changes, Error, FileWriter, Permit, Result, Snapshot};
 use h2::RecvStream;
 use h2::server::SendResponse;
 use serde::Serialize;
@@ -21,6 +21,7 @@ pub(super) enum Held {
     Snapshot(Snapshot),
     Fork(Arc<Served>),
     Permit(Box<Permit>),
+    File(Arc<tokio::sync::Mutex<FileWriter>>),
 }
 
 pub(super) struct Connection {

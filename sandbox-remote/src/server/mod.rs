@@ -2,6 +2,7 @@
 
 mod calls;
 mod connection;
+mod files;
 mod processes;
 mod work;
 

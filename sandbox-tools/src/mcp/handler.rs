@@ -56,7 +56,10 @@ impl ServerHandler for Handler {
             () = report_progress(&context) => None,
         };
         let reply = reply.ok_or_else(|| ErrorData::internal_error("cancelled", None))?;
-        let content = vec![ContentBlock::text(reply.text)];
+        let mut content = vec![ContentBlock::text(reply.text)];
+        for image in reply.images {
+            content.push(ContentBlock::image(image.base64(), image.mime_type));
+        }
         let result = if reply.is_error { CallToolResult::error } else { CallToolResult::success };
         Ok(result(content).into())
     }

@@ -41,7 +41,7 @@ fn check(case: &'static str) {
 
 /// The note is written directly, because the test runner swallows what a passing test prints.
 fn not_run(case: &str, needed: &str) {
-    writeln!(std::io::stderr(), "NOT RUN: {case} needs {needed}").unwrap();
+    writeln!(std::io::stderr(), "NOT RUN: {case} needs {needed}").ok();
 }
 
 macro_rules! checked_cases {

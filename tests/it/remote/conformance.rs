@@ -129,6 +129,10 @@ impl Sandbox for BothSides {
         self.client.current_use().await
     }
 
+    async fn events(&self) -> Result<cofferdam::EventStream> {
+        self.client.events().await
+    }
+
     async fn stop(&self) -> Result<Report> {
         self.client.stop().await
     }

@@ -63,9 +63,9 @@ pub(crate) fn rename(
     unsafe { call(libc::SYS_renameat2, arguments) }.map(drop)
 }
 
-/// Reserves room for a file's first `length` bytes, without changing its size.
-pub(crate) fn reserve(file: impl AsFd, length: usize) -> Result<()> {
-    let arguments = [raw(&file), libc::FALLOC_FL_KEEP_SIZE as usize, 0, length, 0];
+/// Reserves room for a range of a file, without changing its size.
+pub(crate) fn reserve(file: impl AsFd, offset: usize, length: usize) -> Result<()> {
+    let arguments = [raw(&file), libc::FALLOC_FL_KEEP_SIZE as usize, offset, length, 0];
     // SAFETY: the descriptor outlives the call, which takes no pointer.
     unsafe { call(libc::SYS_fallocate, arguments) }.map(drop)
 }
