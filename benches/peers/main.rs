@@ -30,6 +30,7 @@ mod landlock;
 mod mcp;
 mod measure;
 mod named;
+mod python;
 #[path = "../../tests/it/servers.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod servers;
@@ -64,10 +65,11 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 30] = [
+    let rows: [(&str, Row); 31] = [
         ("start", start),
         ("live", live),
         ("mcp", mcp::call),
+        ("python", python::all),
         ("stream", stream),
         ("download", egress::download),
         ("idle", footprint::idle),

@@ -18,10 +18,15 @@ from agents.sandbox.snapshot import LocalSnapshotSpec
 import cofferdam
 from cofferdam.openai_agents import CofferdamClient
 
+SAMPLE = Path(__file__).parents[3] / "tests/it/samples/openai-session-v1.json"
 
-async def resumed(client, session):
-    stored = json.dumps(client.serialize_session_state(session.state))
-    return await client.resume(client.deserialize_session_state(json.loads(stored)))
+
+def stored(session):
+    return json.dumps(CofferdamClient().serialize_session_state(session.state))
+
+
+async def resumed(client, state):
+    return await client.resume(client.deserialize_session_state(json.loads(state)))
 
 
 async def test_a_session_has_its_manifest_and_resumes_from_the_snapshot(tmp_path):
@@ -37,7 +42,7 @@ async def test_a_session_has_its_manifest_and_resumes_from_the_snapshot(tmp_path
         with pytest.raises(ExecTimeoutError):
             await session.exec("sleep 60", timeout=0.1)
     assert not await session.running()
-    async with await resumed(CofferdamClient(), session) as later:
+    async with await resumed(CofferdamClient(), stored(session)) as later:
         assert (await later.read(Path("d/a.txt"))).read() == b"second"
 
 
@@ -45,14 +50,21 @@ async def test_work_on_a_directory_is_resumed_without_undoing_the_users_edits(pr
     client = CofferdamClient(workspace=project)
     async with await client.create() as session:
         await session.exec("echo work > b.txt")
+        before_the_end = stored(session)
     (project / "a.txt").write_text("the user's\n")
-    async with await resumed(client, session) as later:
+    async with await resumed(client, before_the_end) as later:
         assert (await later.exec("cat a.txt b.txt")).stdout == b"the user's\nwork\n"
-    assert [change.path for change in cofferdam.WorkStore().changes(later.state.saved_work)] == ["b.txt"]
+    assert [change.path for change in cofferdam.WorkStore().changes(later.state.sandbox_id)] == ["b.txt"]
 
     unsaved = CofferdamClient(workspace=project, save_work=False)
     with pytest.raises(WorkspaceStartError, match="not saved"):
-        await (await resumed(unsaved, later)).start()
+        await (await resumed(unsaved, stored(later))).start()
+
+
+async def test_a_stored_state_opens_and_work_that_is_gone_is_an_error(project):
+    session = await resumed(CofferdamClient(workspace=project), SAMPLE.read_text())
+    with pytest.raises(ValueError, match="has no work \"34b5afeea49c8927\""):
+        await session.start()
 
 
 async def test_a_command_runs_on_between_calls_of_the_shell_tool():

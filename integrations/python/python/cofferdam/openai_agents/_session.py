@@ -39,11 +39,13 @@ TERMINAL_SIZE = (24, 80)
 
 
 class CofferdamSessionState(SandboxSessionState):
-    """What the SDK stores of a session. `saved_work` is the id of its work on a host directory, if it has any."""
+    """What the SDK stores of a session. Work on a host directory is saved under `sandbox_id`."""
 
     type: Literal["cofferdam"] = "cofferdam"
     version: Literal[1] = 1
-    saved_work: str | None = None
+    sandbox_id: str | None = None
+    # This is known only once the sandbox is closed. It tells work that has been removed from no work.
+    has_saved_work: bool = False
 
 
 class CofferdamSession(BaseSandboxSession):
@@ -81,13 +83,19 @@ class CofferdamSession(BaseSandboxSession):
         if self._has_directory and self.state.workspace_root_ready:
             await self._resume_saved_work()
 
+    async def _after_start(self) -> None:
+        self.state.sandbox_id = self._sandbox.id
+        self.state.has_saved_work = False
+
     async def _resume_saved_work(self) -> None:
         store = self._store()
         root = Path(self._sandbox.workspace)
         if store is None and self._options.get("mode", "cow") == "cow":
             raise WorkspaceStartError(path=root, message="the session's work was not saved, so it cannot be resumed")
-        if store is not None and self.state.saved_work is not None:
-            if left_out := await self._sandbox.resume(await store.changes(self.state.saved_work)):
+        id = self.state.sandbox_id
+        if store is not None and id is not None and (id in store or self.state.has_saved_work):
+            left_out = await self._sandbox.resume(await store.changes(id))
+            if left_out:
                 raise WorkspaceStartError(path=root, message=f"{left_out[0]} cannot be put back; apply the saved work first")
         self._set_start_state_preserved(True, system=False)
 
@@ -112,7 +120,7 @@ class CofferdamSession(BaseSandboxSession):
         self._ports.clear()
         await self._sandbox.close()
         if (store := self._store()) is not None:
-            self.state.saved_work = self._sandbox.id if self._sandbox.id in store else None
+            self.state.has_saved_work = self._sandbox.id in store
 
     async def running(self) -> bool:
         return self._is_open and self._sandbox.ending is None
