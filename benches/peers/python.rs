@@ -15,7 +15,10 @@ pub(crate) fn all(bench: &Bench) {
     let mut server = Command::new(python);
     server.args(["-c", include_str!("python.py")]).arg(&work).env_remove("LD_LIBRARY_PATH");
     // With a store of the user's in existence, each start would have to keep that out of sight.
-    server.env("XDG_STATE_HOME", bench.path("no-state")).stdin(Stdio::piped()).stdout(Stdio::piped());
+    server
+        .env("XDG_STATE_HOME", bench.path("no-state"))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut server = server.spawn().unwrap();
     let answers = BufReader::new(server.stdout.take().unwrap()).lines();
     let pipes = RefCell::new((server.stdin.take().unwrap(), answers));
@@ -31,7 +34,9 @@ pub(crate) fn all(bench: &Bench) {
 
     let [ours, library, sandlock] = medians(
         300,
-        [&mut || time("start"), &mut || timed(|| bench.once(&work)), &mut || time("sandlock_start")],
+        [&mut || time("start"), &mut || timed(|| bench.once(&work)), &mut || {
+            time("sandlock_start")
+        }],
     );
     let measure = "Python: create, run `true`, destroy";
     compare(measure, ours, ("the Rust library", library), Target::AtMost(1.1), &[]);

@@ -213,8 +213,7 @@ async fn the_policy_decides_what_is_offered_and_a_denial_is_advice() {
         from_fn(|_| async { Ok(Approval::refused("the reviewer").with_comment("not yet")) });
     let tools = toolbox(builder().policy(rules.build().unwrap()).approver(approver)).await;
     let offered: Vec<_> = tools.definitions().iter().map(|tool| tool.name().to_owned()).collect();
-    let expected =
-        "run_command read_file write_file edit_file list_files search_files show_changes run_python";
+    let expected = "run_command read_file write_file edit_file list_files search_files show_changes run_python";
     assert_eq!(offered.join(" "), expected);
     run(&tools, "mkdir private; echo word | tee private/a b; ln -s private/a link").await;
     for (name, arguments, says) in [

@@ -72,11 +72,15 @@ pub(in crate::conformance) async fn a_large_download_arrives_whole_within_the_me
     };
     let began = std::time::Instant::now();
     for way in WAYS {
-        download(way, 40).await;
+        download(way, 8).await;
     }
-    // Either size is well past the limit. An emulated host would take too long over the larger one.
-    let is_slow = began.elapsed() > std::time::Duration::from_secs(10);
-    download(WAYS[1], if is_slow { 300 } else { 2000 }).await;
+    // An emulated host has time for just one download that is past the limit.
+    if began.elapsed() > std::time::Duration::from_secs(10) {
+        return download(WAYS[1], 140).await;
+    }
+    for (way, megabytes) in WAYS.into_iter().zip([100, 2000, 100, 100, 100]) {
+        download(way, megabytes).await;
+    }
 }
 
 pub(in crate::conformance) async fn bad_input_is_refused_with_its_cause_and_harms_no_other_connection(

@@ -112,6 +112,13 @@ impl CofferdamExecutor {
     }
 }
 
+/// This is what `DefaultContext::from_executor` takes.
+impl From<CofferdamExecutor> for Arc<dyn ToolExecutor> {
+    fn from(executor: CofferdamExecutor) -> Self {
+        Arc::new(executor)
+    }
+}
+
 #[async_trait]
 impl ToolExecutor for CofferdamExecutor {
     async fn exec_cmd(&self, command: &Command) -> Result<CommandOutput, CommandError> {

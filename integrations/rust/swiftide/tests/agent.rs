@@ -71,7 +71,8 @@ async fn an_agents_tool_runs_in_the_sandbox() {
     let executor = executor().await;
     let model = ScriptedModel::default();
     let context = DefaultContext::from_executor(executor.clone());
-    let mut agent = Agent::builder().llm(&model).context(context).tools([Shell]).build().unwrap();
+    let mut agent =
+        Agent::builder().llm(&model).context(context).tools([Shell.boxed()]).build().unwrap();
     agent.query("Multiply.").await.unwrap();
     assert!(model.0.lock().unwrap()[1].contains("1234"));
     assert_eq!(executor.sandbox().read("out").await.unwrap(), b"1234\n");
