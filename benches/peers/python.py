@@ -5,10 +5,9 @@ import sys
 import time
 from collections.abc import Callable
 
+import cofferdam
 import sandlock
 from jupyter_client.manager import start_new_kernel
-
-import cofferdam
 
 WORKSPACE = sys.argv[1]
 CELL = "total = sum(range(100))\ntotal + 1"

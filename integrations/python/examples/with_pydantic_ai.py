@@ -14,7 +14,7 @@ agent = Agent(FunctionModel(lambda _messages, _info: next(turns)))
 
 
 @agent.tool
-async def shell(context: RunContext[None], command: str) -> str:
+async def shell(context: RunContext[object], command: str) -> str:
     result = await context.workspace.run(command, shell=True)
     return result.stdout + result.stderr
 

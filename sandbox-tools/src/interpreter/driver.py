@@ -26,6 +26,7 @@ import signal
 import traceback
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 LONGEST_TEXT = 1 << 20
@@ -199,7 +200,8 @@ class Session:
 
     def run(self, source: str) -> None:
         self.result = Result()
-        for step in (lambda: self.execute(source), self.result.add_open_figures):
+        steps: list[Callable[[], None]] = [lambda: self.execute(source), self.result.add_open_figures]
+        for step in steps:
             try:
                 try:
                     self.is_running = True

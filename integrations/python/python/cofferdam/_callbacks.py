@@ -126,7 +126,7 @@ class Callback:
             if inspect.isawaitable(result):
                 result = self._run_coroutine(result, question)
             question.answer(self._encode(result))
-        except BaseException as error:  # noqa: BLE001
+        except BaseException as error:
             logger.debug("a callback has failed", exc_info=True)
             question.fail(repr(error))
 

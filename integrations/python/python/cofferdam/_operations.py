@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _native
 from ._calls import Operation, nothing
+from ._native import Call, Port
 from ._options import PolicySource, load_policy
 from ._process import Command, Output, argv_of, checked, output_of
 from ._values import FileInfo, StrPath, Transfer, Usage, as_bytes, file_info, transfer
@@ -109,7 +110,7 @@ class BaseSandbox:
         user: str | None,
         stdin: bool,
         terminal: tuple[int, int] | None,
-    ) -> _native.Call:
+    ) -> Call:
         variables = None if env is None else dict(env)
         return self._native.spawn(_native.Command(argv_of(command), cwd, variables, timeout, user, None, stdin, terminal, None))
 
@@ -183,7 +184,7 @@ class BaseSandbox:
     def _extend_lifetime(self, seconds: float) -> Operation[None]:
         return Operation(self._native.extend_lifetime(seconds), nothing)
 
-    def _forward_port(self, port: int, host_port: int = 0) -> Operation[_native.Port]:
+    def _forward_port(self, port: int, host_port: int = 0) -> Operation[Port]:
         """Lets the host reach a port of the sandbox, for as long as the result is kept."""
         return Operation(self._native.forward_port(port, host_port), lambda forwarded: forwarded)
 
