@@ -1,6 +1,6 @@
 //! The native half of the Python package. The public API is in `python/cofferdam`.
 //!
-//! Every operation that waits returns a [`call::Call`], which Python either blocks on or awaits. No thread
+//! Every operation that waits returns a `Call`, which Python either blocks on or awaits. No thread
 //! of ours ever enters Python, so none can be caught inside it when the interpreter exits.
 #![forbid(unsafe_code)]
 
