@@ -20,7 +20,7 @@ impl Bench {
     pub(crate) fn new() -> Self {
         let cli = std::env::var_os("COFFERDAM").map_or_else(build_cli, PathBuf::from);
         Self {
-            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
+            runtime: runtime(),
             // Where sandboxes write by default, so that all contenders use one file system.
             directory: TempDir::new_in("/var/tmp").unwrap(),
             cli,
@@ -57,9 +57,7 @@ impl Bench {
     }
 
     pub(crate) fn once(&self, work: &Path) {
-        let sandbox = self.create(work);
-        self.exec(&*sandbox, cofferdam::Command::new("true"));
-        self.runtime.block_on(sandbox.destroy()).unwrap();
+        once_on(&self.runtime, ProcessBackend::new(), work);
     }
 
     pub(crate) fn cli(&self, work: &Path, argv: &[&str]) -> Command {
@@ -92,6 +90,20 @@ impl Bench {
         );
         Some(command(self.sandlock.as_ref()?, work, &options, argv))
     }
+}
+
+pub(crate) fn runtime() -> Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// Creates a sandbox, runs `true` in it and destroys it.
+pub(crate) fn once_on(runtime: &Runtime, backend: ProcessBackend, work: &Path) {
+    runtime.block_on(async {
+        let builder = SandboxBuilder::new(backend).workspace(Workspace::copy_on_write(work));
+        let sandbox = builder.create().await.unwrap();
+        assert!(sandbox.exec(cofferdam::Command::new("true")).await.unwrap().success());
+        sandbox.destroy().await.unwrap();
+    });
 }
 
 pub(crate) fn command(program: &Path, work: &Path, options: &str, argv: &[&str]) -> Command {

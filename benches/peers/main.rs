@@ -34,6 +34,7 @@ mod python;
 #[path = "../../tests/it/servers.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod servers;
+mod start;
 #[path = "../../tests/it/support.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod support;
@@ -59,6 +60,11 @@ fn main() {
     if arguments == [CHURN] {
         return churn();
     }
+    if let [flag, work] = &arguments[..]
+        && flag == start::FIRST
+    {
+        return start::first_in_this_process(work.as_ref());
+    }
     let filters: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
     let bench = Bench::new();
     println!(
@@ -66,7 +72,7 @@ fn main() {
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
     let rows: [(&str, Row); 31] = [
-        ("start", start),
+        ("start", start::all),
         ("live", live),
         ("mcp", mcp::call),
         ("python", python::all),
@@ -103,33 +109,6 @@ fn main() {
             row(&bench);
         }
     }
-}
-
-fn start(bench: &Bench) {
-    let work = bench.workspace("small", 2, 10);
-    let [cli, library, bubblewrap, sandlock] = medians(
-        300,
-        [
-            &mut || timed(|| run(&mut bench.cli(&work, &["true"]))),
-            &mut || timed(|| bench.once(&work)),
-            &mut || timed(|| run(&mut bench.bubblewrap(&work, &["true"]))),
-            &mut || bench.sandlock(&work, &["true"]).and_then(|mut peer| timed(|| run(&mut peer))),
-        ],
-    );
-    let peer = ("bubblewrap", bubblewrap);
-    let others = [("sandlock", sandlock)];
-    compare("`cofferdam run -- true`", cli, peer, Target::AtMost(0.7), &others);
-    compare("library: create, run `true`, destroy", library, peer, Target::AtMost(0.5), &others);
-
-    let Some(earlier) = std::env::var_os("COFFERDAM_EARLIER") else { return };
-    let mut earlier = contenders::command(earlier.as_ref(), &work, "run --", &["true"]);
-    let [now, before] = medians(
-        500,
-        [&mut || timed(|| run(&mut bench.cli(&work, &["true"]))), &mut || {
-            timed(|| run(&mut earlier))
-        }],
-    );
-    compare("`cofferdam run -- true`", now, ("an earlier build", before), Target::AtMost(1.0), &[]);
 }
 
 fn bare_spawn() {

@@ -9,6 +9,7 @@ pub(crate) type Seconds = Option<f64>;
 pub(crate) enum Target {
     AtMost(f64),
     SpeedAtLeast(f64),
+    None,
 }
 
 pub(crate) fn timed(work: impl FnOnce()) -> Seconds {
@@ -65,6 +66,7 @@ pub(crate) fn compare(
         Target::AtMost(most) => {
             (format!("{ratio:.3}×"), format!("at most {most}×: {}", verdict(ratio <= most)))
         }
+        Target::None => (format!("{ratio:.3}×"), "none".into()),
         Target::SpeedAtLeast(least) => (
             format!("{:.2}× the speed", 1.0 / ratio),
             format!("at least {least}×: {}", verdict(1.0 / ratio >= least)),

@@ -13,7 +13,7 @@ use tokio::task::{JoinError, spawn_blocking};
 
 use crate::image::{self, ImageRoot, ImageSource};
 use crate::plan::{CreateRequest, ResourcePlan};
-use crate::supervisor::Supervisor;
+use crate::spare::SpareSlot;
 use crate::survey::HostSurvey;
 use crate::{kernel, landlock_tier, scratch};
 
@@ -27,6 +27,9 @@ pub struct ProcessBackend {
     pub(crate) no_cgroups: bool,
     pub(crate) no_toolchains: bool,
     pub(crate) always_copy: bool,
+    pub(crate) defers_removal: bool,
+    pub(crate) no_spare: bool,
+    pub(crate) spare: Arc<SpareSlot>,
     pub(crate) tier: Tier,
     pub(crate) image: ImageSource,
 }
@@ -83,6 +86,30 @@ impl ProcessBackend {
         Self { tier, ..self }
     }
 
+    /// Whether to keep empty namespaces ready for the next sandbox, which then starts sooner.
+    ///
+    /// A backend and its clones have at most one spare, from their second sandbox on. It has seen no
+    /// workspace, policy or secret, and serves one sandbox. It ends when the backend is dropped, and after
+    /// 30 seconds unused. Sandboxes on an image or on the Landlock tier have none.
+    #[must_use]
+    pub fn keep_spare(self, enabled: bool) -> Self {
+        Self { no_spare: !enabled, ..self }
+    }
+
+    /// Whether `destroy` returns as soon as every process is dead and saved work is safe.
+    ///
+    /// The sandbox's directories and cgroups are then removed behind it, even if the application exits.
+    /// A failure to remove them is not reported, and leaves them to `collect_garbage`. It is off by default,
+    /// and has no effect on the Landlock tier.
+    #[must_use]
+    pub fn defer_removal(self, enabled: bool) -> Self {
+        Self { defers_removal: enabled, ..self }
+    }
+
+    pub(crate) fn spare_slot(&self) -> Option<&Arc<SpareSlot>> {
+        (!self.no_spare).then_some(&self.spare)
+    }
+
     /// Clones the workspace onto the scratch disk, if it is a git URL.
     pub(crate) async fn clone_workspace(&self, spec: &Spec) -> Result<Option<OwnedDirectory>> {
         clone_beneath(spec, || Ok(scratch::choose(self.scratch_dir.as_deref(), None)?.path)).await
@@ -109,7 +136,12 @@ impl ProcessBackend {
                 image: image.clone(),
             };
             match self.launch(request, clone).await {
-                Ok(sandbox) => return Ok(sandbox),
+                Ok(sandbox) => {
+                    if let Some(slot) = self.spare_slot().filter(|_| image.is_none()) {
+                        slot.refill(!self.no_cgroups);
+                    }
+                    return Ok(sandbox);
+                }
                 Err(LaunchError::Isolation(failure))
                     if failure.fault == Fault::Layering && refusal.is_none() =>
                 {
@@ -140,12 +172,12 @@ impl ProcessBackend {
         let for_start = request.clone();
         let surveying = spawn_blocking(move || HostSurvey::take(&for_survey));
         let starting = spawn_blocking(move || -> Result<_> {
-            let mut supervisor = Supervisor::start(None)?;
-            let resources = ResourcePlan::plan(&for_start, supervisor.pid());
+            let mut shell = for_start.shell()?;
+            let resources = ResourcePlan::plan(&for_start, &shell);
             for resources in resources.iter() {
-                supervisor.send_plan(&resources.plan);
+                shell.supervisor.send_plan(&resources.plan);
             }
-            Ok((supervisor, resources))
+            Ok((shell.supervisor, resources))
         });
         let (supervisor, resources) = joined(starting.await).map_err(LaunchError::Other)?;
         let planned =

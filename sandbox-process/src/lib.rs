@@ -30,6 +30,8 @@ mod mounts;
 mod packaged;
 mod plan;
 mod scratch;
+mod shell;
+mod spare;
 mod stragglers;
 mod supervisor;
 mod survey;

@@ -5,16 +5,14 @@ use std::path::{Path, PathBuf};
 use cofferdam_core::backend::Spec;
 use cofferdam_core::{Enforcement, Result};
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::wire::namespaces::{NamespacePlan, SANDBOX_ID};
-use cofferdam_host::wire::root::Ids;
-use cofferdam_image::etc::HOSTNAME;
+use cofferdam_host::wire::namespaces::NamespacePlan;
 use cofferdam_workspace::host_directory;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use crate::cgroup::{self, Cgroups};
 use crate::enforcement::Mechanisms;
 use crate::image::ImageRoot;
 use crate::scratch::{self, ScratchDisk};
+use crate::shell::{Shell, ShellOptions};
 use crate::{ProcessBackend, kernel};
 
 /// What is known before the host has been looked at.
@@ -40,6 +38,25 @@ impl CreateRequest {
     pub(crate) fn directory(&self) -> Result<Option<&Path>> {
         host_directory(&self.spec, self.clone.as_deref())
     }
+
+    /// The name of the sandbox's scratch directory and cgroups.
+    fn name(&self) -> String {
+        cofferdam_leftovers::name(self.spec.identity().sandbox())
+    }
+
+    /// The backend's spare if that will do, or else a new shell.
+    pub(crate) fn shell(&self) -> Result<Shell> {
+        let uses_cgroups = !self.backend.no_cgroups;
+        let slot = self.backend.spare_slot().filter(|_| self.image.is_none());
+        if let Some(spare) = slot.and_then(|slot| slot.take(uses_cgroups)) {
+            return Ok(spare);
+        }
+        Shell::start(ShellOptions {
+            cgroup_name: uses_cgroups.then(|| self.name()),
+            root: self.image.as_ref().and_then(ImageRoot::ids),
+            spare: None,
+        })
+    }
 }
 
 pub(crate) struct ResourcePlan {
@@ -49,7 +66,7 @@ pub(crate) struct ResourcePlan {
 }
 
 impl ResourcePlan {
-    pub(crate) fn plan(request: &CreateRequest, supervisor: u32) -> Result<Self> {
+    pub(crate) fn plan(request: &CreateRequest, shell: &Shell) -> Result<Self> {
         let CreateRequest { backend, spec, .. } = request;
         let limits = request.spec.limits();
         let root = request.directory()?.and_then(|directory| directory.canonicalize().ok());
@@ -57,35 +74,22 @@ impl ResourcePlan {
         if let Some(store) = request.saves_in().filter(|_| backend.scratch_dir.is_none()) {
             scratch = scratch::prefer_beside_store(scratch, store);
         }
-        let name = cofferdam_leftovers::name(spec.identity().sandbox());
-        let ids = request.image.as_ref().and_then(ImageRoot::ids);
-        let host_id = match &ids {
-            Some(Ids::Range(range)) if range.mappers.is_none() => {
-                Some(range.first_uid + SANDBOX_ID)
-            }
-            _ => kernel::host_id(supervisor)?,
-        };
         let landlock = kernel::landlock_version();
         let cpus = choose_cpus(spec);
-        let cgroups = if backend.no_cgroups {
-            Cgroups::none("they are turned off")
-        } else {
-            cgroup::plan(&name, limits, supervisor)
-        };
+        let cgroups = shell.cgroups.plan(limits);
         let enforcement = Mechanisms {
             limits,
             cgroups: &cgroups,
             landlock,
-            host_id,
+            host_id: shell.plan.host_id,
             pinned: cpus.len(),
-            root: ids.as_ref(),
+            root: shell.plan.root.as_ref(),
         }
         .enforcement();
         spec.accepts(&enforcement)?;
+        let ended = scratch.path.join(request.name() + "-ended");
         let plan = NamespacePlan {
-            host_id,
-            hostname: HOSTNAME.into(),
-            scratch: OsBytes::new(scratch.path.join(name)),
+            scratch: OsBytes::new(scratch.path.join(request.name())),
             // The supervisor removes the clone if the application dies, unless saved work needs it.
             temporary: request
                 .clone
@@ -100,9 +104,9 @@ impl ResourcePlan {
             shared_memory: limits.memory().as_u64() / 2,
             landlock: landlock.is_some(),
             watch_execs: spec.watches_programs(),
-            root: ids,
             has_gateway: spec.traffic().is_some(),
             watch_connects: cofferdam_host::names_addresses(spec),
+            set_aside_as: backend.defers_removal.then(|| OsBytes::new(ended)),
         };
         Ok(Self { plan, enforcement, scratch })
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 
 use cofferdam_core::{Error, Result, async_trait};
-use cofferdam_host::wire::namespaces::NamespacePlan;
+use cofferdam_host::wire::namespaces::{NamespacePlan, ShellPlan};
 use cofferdam_host::{Isolation, wire};
 use cofferdam_image::guest_command;
 use rustix::net::SendFlags;
@@ -65,14 +65,28 @@ impl Supervisor {
         self.isolation.process.as_ref().and_then(Child::id).unwrap_or_default()
     }
 
-    /// If sending fails, the supervisor has, and its reason is waiting on the channel.
+    pub(crate) fn channel(&self) -> &StdStream {
+        &self.channel
+    }
+
+    pub(crate) fn send_shell_plan(&mut self, plan: &ShellPlan) {
+        let of_spare = plan.spare.iter().flat_map(|spare| &spare.cgroups);
+        let cgroups = plan.unified_cgroup.iter().chain(of_spare);
+        self.isolation.cgroups.extend(cgroups.map(|path| path.as_path().into()));
+        self.send(&wire::encode_plan(plan));
+    }
+
     pub(crate) fn send_plan(&mut self, plan: &NamespacePlan) {
         let directories =
             plan.temporary.iter().chain([&plan.scratch]).map(|path| path.as_path().into());
         self.isolation.directories = directories.collect();
-        self.isolation.cgroups =
-            plan.cgroups.iter().map(|group| group.path.as_path().into()).collect();
-        rustix::net::send(&self.channel, &wire::encode_plan(plan), SendFlags::NOSIGNAL).ok();
+        self.isolation.cgroups.extend(plan.cgroups.iter().map(|group| group.path.as_path().into()));
+        self.send(&wire::encode_plan(plan));
+    }
+
+    fn send(&self, part: &[u8]) {
+        // If sending fails, the supervisor has, and its reason is waiting on the channel.
+        rustix::net::send(&self.channel, part, SendFlags::NOSIGNAL).ok();
     }
 
     /// A directory to remove if the supervisor has not.

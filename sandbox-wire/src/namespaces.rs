@@ -1,10 +1,12 @@
 //! The plan of isolation by namespaces: drawn up by the process backend, built by the guest.
 //!
-//! It precedes all frames on the channel, in two parts, each after its length as a little-endian
-//! `u32`: the [`NamespacePlan`], and then the file system as a list of [`Item`]s, in the order to build it.
-//! The guest starts on the first while the host is still working out the second.
+//! It precedes all frames on the channel, in three parts, each after its length as a little-endian
+//! `u32`: the [`ShellPlan`], the [`NamespacePlan`], and then the file system as a list of [`Item`]s, in the
+//! order to build it. The guest starts on each while the host is still working out the next.
 //!
 //! When nothing of the sandbox is left, the guest's first process writes a byte to its output.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,13 +19,35 @@ pub const MAX_PLAN: usize = 512 << 20;
 /// The user and group id of everything inside.
 pub const SANDBOX_ID: u32 = 1000;
 
-/// The plan of a sandbox in namespaces, apart from its file system.
+/// The plan of the namespaces themselves, which says nothing of a workspace or of limits.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NamespacePlan {
+pub struct ShellPlan {
     /// The host user and group to become. Set when root starts the sandbox.
     pub host_id: Option<u32>,
     /// The sandbox's host name.
     pub hostname: String,
+    /// How users are told apart, if there is root inside.
+    pub root: Option<Ids>,
+    /// The version 2 control group to create, and to start the sandbox in.
+    pub unified_cgroup: Option<OsBytes>,
+    /// Set if no sandbox has been asked for yet.
+    pub spare: Option<SparePlan>,
+}
+
+/// What a shell builds while it waits to be used.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SparePlan {
+    /// The shell ends if the rest of the plan has not come after this long.
+    pub patience: Duration,
+    /// Version 1 control groups to create.
+    pub cgroups: Vec<OsBytes>,
+    /// The read-only system directories and files that every sandbox on this host has.
+    pub items: Vec<Item>,
+}
+
+/// The plan of a sandbox in a shell, apart from its file system.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamespacePlan {
     /// A directory to create for all that the sandbox writes, and to remove at the end.
     pub scratch: OsBytes,
     /// Other host directories to remove at the end.
@@ -46,8 +70,9 @@ pub struct NamespacePlan {
     pub has_gateway: bool,
     /// Whether connections to an address go to the gateway, and not only those to a name.
     pub watch_connects: bool,
-    /// How users are told apart, if there is root inside.
-    pub root: Option<Ids>,
+    /// Set if removal is deferred. The scratch directory then gets this path, and the end is reported,
+    /// before that directory and the cgroups are removed.
+    pub set_aside_as: Option<OsBytes>,
 }
 
 /// One control group.

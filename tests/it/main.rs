@@ -22,6 +22,7 @@ mod pool;
 mod process;
 mod remote;
 mod servers;
+mod spare;
 mod stored;
 mod support;
 mod tools;

@@ -14,7 +14,7 @@ use tempfile::tempdir;
 use crate::support::{builder, eventually, on_host, runs_as, shell};
 
 /// The host's ids of the processes that have this argument.
-fn on_host_with(argument: &str) -> Vec<i32> {
+pub(crate) fn on_host_with(argument: &str) -> Vec<i32> {
     let pids = fs::read_dir("/proc")
         .unwrap()
         .flatten()
@@ -26,13 +26,13 @@ fn on_host_with(argument: &str) -> Vec<i32> {
     pids.filter(has_it).collect()
 }
 
-fn status_field(pid: i32, name: &str) -> String {
+pub(crate) fn status_field(pid: i32, name: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().into()
 }
 
 /// Starts a sleep that can be told from all others. Returns its argument and its id on the host.
-async fn marked_process(sandbox: &dyn Sandbox) -> (String, i32) {
+pub(crate) async fn marked_process(sandbox: &dyn Sandbox) -> (String, i32) {
     let mark = format!("300.{}", sandbox.id().as_u64());
     sandbox.spawn(Command::new("sleep").arg(&mark)).await.unwrap().detach();
     eventually("it runs", || on_host_with(&mark).len() == 1).await;
@@ -40,11 +40,11 @@ async fn marked_process(sandbox: &dyn Sandbox) -> (String, i32) {
     (mark, pid)
 }
 
-fn cgroups_of(sandbox: &dyn Sandbox) -> String {
+pub(crate) fn cgroups_of(sandbox: &dyn Sandbox) -> String {
     format!("find /sys/fs/cgroup -name 'cofferdam-{}*' 2>/dev/null || :", sandbox.id())
 }
 
-fn is_empty(directory: &Path) -> bool {
+pub(crate) fn is_empty(directory: &Path) -> bool {
     fs::read_dir(directory).unwrap().next().is_none()
 }
 

@@ -6,8 +6,13 @@ use cofferdam::{ProcessBackend, Tier, VmBackend};
 
 use super::{Backends, TierChoice};
 
+/// Nobody needs to wait for a removal, which goes on after the command line has exited.
+pub(super) fn namespaces() -> ProcessBackend {
+    ProcessBackend::new().defer_removal(true)
+}
+
 pub(super) fn process(options: &Backends) -> ProcessBackend {
-    ProcessBackend::new().tier(match options.tier {
+    namespaces().tier(match options.tier {
         None => Tier::BestAvailable,
         Some(TierChoice::Namespaces) => Tier::Namespaces,
         Some(TierChoice::Landlock) => Tier::Landlock,

@@ -125,7 +125,7 @@ impl Backends {
             (Kind::Kubernetes, _) => Arc::new(self.kubernetes.backend(image("kubernetes")?)?),
             (Kind::Vm, _) => Arc::new(local::vm(self, image("vm")?, pull, observer)),
             (Kind::Auto, None) => {
-                Arc::new(AutoBackend::new(ProcessBackend::new()).or(self.process()))
+                Arc::new(AutoBackend::new(local::namespaces()).or(self.process()))
             }
             (kind @ (Kind::Docker | Kind::Auto), _) => {
                 let docker = self.docker.backend(image("docker")?).pull(pull).on_progress(observer);
@@ -133,7 +133,7 @@ impl Backends {
                 if kind == Kind::Docker {
                     Arc::new(docker)
                 } else {
-                    Arc::new(AutoBackend::new(ProcessBackend::new()).or(docker).or(self.process()))
+                    Arc::new(AutoBackend::new(local::namespaces()).or(docker).or(self.process()))
                 }
             }
         })

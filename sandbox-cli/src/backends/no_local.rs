@@ -5,6 +5,10 @@ use cofferdam::{ProcessBackend, VmBackend};
 
 use super::Backends;
 
+pub(super) fn namespaces() -> ProcessBackend {
+    ProcessBackend::new()
+}
+
 pub(super) fn process(_: &Backends) -> ProcessBackend {
     ProcessBackend::new()
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use cofferdam_wire::namespaces::{Cgroup, NamespacePlan};
+use cofferdam_wire::namespaces::{NamespacePlan, ShellPlan, SparePlan};
 use rustix::fs::{Mode, OFlags, mkdir, open, rmdir};
 use rustix::io::write;
 
@@ -17,20 +17,31 @@ pub(super) struct Cgroups(Vec<PathBuf>);
 
 impl Cgroups {
     /// Supervisor: the version 2 group, for the child to be born in. Moving a process is far slower.
-    pub(super) fn create_unified(&mut self, plan: &NamespacePlan) -> Result<Option<OwnedFd>> {
-        let Some(group) = plan.cgroups.iter().find(|group| group.unified) else { return Ok(None) };
-        self.create(group)?;
-        open_file(group.path.as_path(), OFlags::PATH).map(Some)
+    pub(super) fn create_unified(&mut self, shell: &ShellPlan) -> Result<Option<OwnedFd>> {
+        let Some(path) = &shell.unified_cgroup else { return Ok(None) };
+        self.create(path.as_path())?;
+        open_file(path.as_path(), OFlags::PATH).map(Some)
     }
 
-    /// Supervisor: the version 1 groups. Returns the files that [`join`] takes.
-    pub(super) fn create_rest(&mut self, plan: &NamespacePlan) -> Result<Vec<OwnedFd>> {
+    /// Supervisor: the version 1 groups of a spare, which have no limits yet.
+    pub(super) fn create_ahead(&mut self, spare: &SparePlan) -> Result<()> {
+        spare.cgroups.iter().try_for_each(|path| self.create(path.as_path()))
+    }
+
+    /// Supervisor: creates the groups that are missing, and sets the limits of all. Returns the files
+    /// that [`join`] takes.
+    pub(super) fn configure(&mut self, plan: &NamespacePlan) -> Result<Vec<OwnedFd>> {
         let mut files = Vec::new();
         for group in &plan.cgroups {
             let path = group.path.as_path();
             if !group.unified {
-                self.create(group)?;
+                self.create(path)?;
                 files.push(open_file(&path.join("tasks"), OFlags::WRONLY)?);
+            }
+            for (file, value) in &group.settings {
+                let file = path.join(file);
+                write(open_file(&file, OFlags::WRONLY)?, value.as_bytes())
+                    .cannot(format_args!("write {value} to {}", file.display()))?;
             }
             for (_, file, _) in &group.counters {
                 files.push(open_file(&path.join(file), OFlags::RDONLY)?);
@@ -52,15 +63,11 @@ impl Cgroups {
         std::mem::take(&mut self.0).is_empty()
     }
 
-    fn create(&mut self, group: &Cgroup) -> Result<()> {
-        let path = group.path.as_path();
-        mkdir(path, Mode::from_raw_mode(0o755))
-            .cannot(format_args!("create {}", path.display()))?;
-        self.0.push(path.into());
-        for (file, value) in &group.settings {
-            let file = path.join(file);
-            write(open_file(&file, OFlags::WRONLY)?, value.as_bytes())
-                .cannot(format_args!("write {value} to {}", file.display()))?;
+    fn create(&mut self, path: &Path) -> Result<()> {
+        if !self.0.iter().any(|created| created == path) {
+            mkdir(path, Mode::from_raw_mode(0o755))
+                .cannot(format_args!("create {}", path.display()))?;
+            self.0.push(path.into());
         }
         Ok(())
     }

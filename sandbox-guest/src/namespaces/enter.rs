@@ -5,12 +5,13 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cofferdam_wire::namespaces::{Item, NamespacePlan, Node};
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, ShellPlan};
 use cofferdam_wire::root::Ids;
 use cofferdam_wire::{Fault, Limit, decode};
 use rustix::fs::CWD;
 use rustix::process::{self, Resource, Rlimit, Signal};
 use rustix::thread::{CapabilitySet, CpuSet, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::handover::Handover;
 use super::scratch::Slot;
@@ -24,32 +25,32 @@ use crate::users::{ROOT_RIGHTS, Users};
 use crate::{seccomp, sys};
 
 pub(super) fn run(
-    plan: &NamespacePlan,
+    shell: &ShellPlan,
     supervisor: Handover,
     supervisor_is_privileged: bool,
-    started: Duration,
 ) -> Result<()> {
-    isolate(plan).cannot("create namespaces").map_err(with_fault(Fault::Namespaces))?;
+    isolate(shell).cannot("create namespaces").map_err(with_fault(Fault::Namespaces))?;
     // Once our memory is hidden, these files are no longer ours to open.
     let oom_score = File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
     let own = |path| sys::process::own_namespace(path).bare();
     supervisor.send(&[own(c"/proc/self/ns/user")?, own(c"/proc/self/ns/mnt")?])?;
-    let has_real_ids = matches!(plan.root, Some(Ids::Range(_)));
+    let has_real_ids = matches!(shell.root, Some(Ids::Range(_)));
     identity::limit_bounding_set(if has_real_ids { ROOT_RIGHTS } else { CapabilitySet::empty() })
         .cannot("limit the capability bounding set")?;
 
-    let (items, scratch) = build_file_system(plan, &supervisor, supervisor_is_privileged)?;
+    let (Request { plan, items, received }, scratch) =
+        build_file_system(shell, &supervisor, supervisor_is_privileged)?;
     // A change of identity clears this. If the supervisor died before it, sending fails.
     process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
     supervisor.send(&[])?;
-    let counters = cgroup::join(plan, supervisor.receive()?)?;
-    network::join(supervisor.receive()?.pop())?;
+    let counters = cgroup::join(&plan, supervisor.receive()?)?;
+    network::join(&plan, supervisor.receive()?.pop())?;
     drop(supervisor);
-    let cpus = limit(plan).cannot("set resource limits")?;
+    let cpus = limit(&plan).cannot("set resource limits")?;
     sys::process::unshare(libc::CLONE_NEWCGROUP).cannot("create a cgroup namespace")?;
-    let root = image::open_for_root(plan, &items, &scratch).cannot("prepare for root inside")?;
+    let root = image::open_for_root(shell, &items, &scratch).cannot("prepare for root inside")?;
     let users = root.as_ref().map(|(users, _)| users);
-    let workspace = Workspace::find(&items, &scratch, started)?;
+    let workspace = Workspace::find(&items, &scratch, received)?;
     identity::drop_privileges(plan.has_gateway, users)?;
     if plan.landlock {
         landlock::apply(&items, &scratch)?;
@@ -88,41 +89,59 @@ pub(super) fn run(
     server::serve(resources, decoder, config)
 }
 
+/// The sandbox that the shell is to become.
+struct Request {
+    plan: NamespacePlan,
+    items: Vec<Item>,
+    /// Writes to a host directory are the sandbox's from this time on.
+    received: Duration,
+}
+
+impl Request {
+    fn receive(supervisor: &Handover) -> Result<Self> {
+        let (plan, items) = decode(&supervisor.receive_bytes()?).map_err(bad_frame)?;
+        let received = clock_gettime(ClockId::Realtime).try_into().unwrap_or_default();
+        Ok(Self { plan, items, received })
+    }
+}
+
+/// Also returns the scratch directory.
 fn build_file_system(
-    plan: &NamespacePlan,
+    shell: &ShellPlan,
     supervisor: &Handover,
     supervisor_is_privileged: bool,
-) -> Result<(Vec<Item>, OwnedFd)> {
+) -> Result<(Request, OwnedFd)> {
     // Our user and group are mapped.
     supervisor.receive()?;
-    let begin = || identity::assume().and_then(|()| mounts::begin(plan));
-    let receive_items = || decode::<Vec<Item>>(&supervisor.receive_bytes()?).map_err(bad_frame);
-    let open_trees = |items: &[Item]| {
+    let begin = || identity::assume().and_then(|()| mounts::begin(shell));
+    let open_trees = |request: &Request| {
         let opened = supervisor.receive()?;
         if supervisor_is_privileged {
             Ok(opened)
         } else {
-            host_tree::open_unprivileged(plan, items)
+            host_tree::open_unprivileged(shell, &request.plan, &request.items)
         }
     };
-    let (scratch, items) = if plan.host_id.is_some() && !supervisor_is_privileged {
+    let (scratch, request) = if shell.host_id.is_some() && !supervisor_is_privileged {
         // Only we can open the trees, and only while we are still root to their permissions.
-        let items = receive_items()?;
-        let opened = open_trees(&items)?;
-        (begin().and_then(|()| mounts::finish(plan, &items, || Ok(opened)))?, items)
+        let request = Request::receive(supervisor)?;
+        let opened = open_trees(&request)?;
+        begin()?;
+        (mounts::finish(shell, &request.plan, &request.items, || Ok(opened))?, request)
     } else {
-        let items = begin().and_then(|()| receive_items())?;
-        (mounts::finish(plan, &items, || open_trees(&items))?, items)
+        begin()?;
+        let request = Request::receive(supervisor)?;
+        (mounts::finish(shell, &request.plan, &request.items, || open_trees(&request))?, request)
     };
-    Ok((items, open_child(scratch, c".").bare()?))
+    Ok((request, open_child(scratch, c".").bare()?))
 }
 
-fn isolate(plan: &NamespacePlan) -> rustix::io::Result<()> {
+fn isolate(shell: &ShellPlan) -> rustix::io::Result<()> {
     // Leaves behind the supervisor's own line to the host, and the host's terminal.
     rustix::stdio::dup2_stdout(rustix::stdio::stderr())?;
     process::setsid()?;
     sys::process::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)?;
-    rustix::system::sethostname(plan.hostname.as_bytes())
+    rustix::system::sethostname(shell.hostname.as_bytes())
 }
 
 /// Returns the processors that the monitor must hold commands to, if that is its job.

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use cofferdam_wire::Fault;
-use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, Tree};
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, ShellPlan, Tree};
 use rustix::fs::CWD;
 use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -19,24 +19,32 @@ pub(super) fn is_privileged() -> Result<bool> {
 }
 
 /// Child: as [`open_all`], but it cannot map owners.
-pub(super) fn open_unprivileged(plan: &NamespacePlan, items: &[Item]) -> Result<Vec<OwnedFd>> {
+pub(super) fn open_unprivileged(
+    shell: &ShellPlan,
+    plan: &NamespacePlan,
+    items: &[Item],
+) -> Result<Vec<OwnedFd>> {
     if trees(items).any(|tree| tree.owner.is_some()) {
         return Err(failure(
             Fault::Layering,
             "cannot map file owners: root lacks CAP_SYS_ADMIN here",
         ));
     }
-    open_all(plan, items).map_err(with_fault(Fault::Namespaces))
+    open_all(shell, plan, items).map_err(with_fault(Fault::Namespaces))
 }
 
 /// The scratch directory, then each tree in order.
-pub(super) fn open_all(plan: &NamespacePlan, items: &[Item]) -> Result<Vec<OwnedFd>> {
+pub(super) fn open_all(
+    shell: &ShellPlan,
+    plan: &NamespacePlan,
+    items: &[Item],
+) -> Result<Vec<OwnedFd>> {
     let mut opened = vec![open(plan.scratch.as_path(), Attributes::default())?];
     let mut owner_map: Option<((u32, u32), OwnedFd)> = None;
     for tree in trees(items) {
         let read_only = !tree.writable || tree.layer.is_some();
         let mount = open(tree.source.as_path(), Attributes { read_only, ..Attributes::default() })?;
-        if let Some((owner, host_id)) = tree.owner.zip(plan.host_id) {
+        if let Some((owner, host_id)) = tree.owner.zip(shell.host_id) {
             if owner_map.as_ref().is_none_or(|(mapped, _)| *mapped != owner) {
                 let map =
                     identity::owner_map(owner, host_id).map_err(with_fault(Fault::Layering))?;

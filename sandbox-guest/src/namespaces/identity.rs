@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use cofferdam_wire::Fault;
-use cofferdam_wire::namespaces::{NamespacePlan, SANDBOX_ID};
+use cofferdam_wire::namespaces::{SANDBOX_ID, ShellPlan};
 use cofferdam_wire::root::{IdRange, Ids};
 use rustix::fs::{Gid, Mode, OFlags, Uid, open};
 use rustix::io::Errno;
@@ -15,20 +15,20 @@ use crate::sys;
 use crate::users::{Users, WATCHING_RIGHTS};
 
 /// Supervisor: root's supplementary groups must not follow it inside.
-pub(super) fn prepare(plan: &NamespacePlan) -> Result<()> {
-    match plan.host_id {
+pub(super) fn prepare(shell: &ShellPlan) -> Result<()> {
+    match shell.host_id {
         Some(_) => thread::set_thread_groups(&[]).cannot("drop root's groups"),
         None => Ok(()),
     }
 }
 
 /// Supervisor: ties the users and groups inside to those on the host.
-pub(super) fn map(plan: &NamespacePlan, pid: i32) -> Result<()> {
-    if let Some(Ids::Range(range)) = &plan.root {
+pub(super) fn map(shell: &ShellPlan, pid: i32) -> Result<()> {
+    if let Some(Ids::Range(range)) = &shell.root {
         return map_range(range, pid);
     }
     let own = || (process::geteuid().as_raw(), process::getegid().as_raw());
-    let host = plan.host_id.map_or_else(own, |id| (id, id));
+    let host = shell.host_id.map_or_else(own, |id| (id, id));
     write_proc(pid, "setgroups", "deny")
         .and_then(|()| write_maps(pid, (SANDBOX_ID, SANDBOX_ID), host))
         .map_err(with_fault(Fault::Namespaces))

@@ -12,7 +12,7 @@ use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
 
 use cofferdam_wire::Fault;
-use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, Tree};
+use cofferdam_wire::namespaces::{Item, Node, ShellPlan, Tree};
 use cofferdam_wire::root::Ids;
 use rustix::fs::CWD;
 use rustix::mount::{mount, mount_bind, mount_bind_recursive};
@@ -41,7 +41,7 @@ pub(super) fn find(items: &[Item]) -> Option<(Slot, &Tree)> {
 
 /// Returns the path of the finished root.
 pub(super) fn combine(
-    plan: &NamespacePlan,
+    shell: &ShellPlan,
     items: &[Item],
     (slot, tree): (Slot, &Tree),
     image: &OwnedFd,
@@ -53,7 +53,7 @@ pub(super) fn combine(
         fs::create_dir(&lower)?;
         fs::create_dir(&combined)?;
         attach(image, lower.as_ref())?;
-        if let Some(Ids::Range(_)) = plan.root {
+        if let Some(Ids::Range(_)) = shell.root {
             give_to_root(ROOT.as_ref(), fs::metadata(ROOT)?.dev())?;
             lchown(&upper, Some(0), Some(0))?;
         }
@@ -116,11 +116,11 @@ fn carry_mounts_over(items: &[Item], combined: &str, has_root: bool) -> io::Resu
 /// Call this in the new root. With a single id, it leaves the caller with mounts in which the root is
 /// read-only, and those are the ones that ordinary commands get.
 pub(super) fn open_for_root(
-    plan: &NamespacePlan,
+    shell: &ShellPlan,
     items: &[Item],
     scratch: &OwnedFd,
 ) -> io::Result<Option<(Users, System)>> {
-    let Some((ids, (slot, _))) = plan.root.as_ref().zip(find(items)) else { return Ok(None) };
+    let Some((ids, (slot, _))) = shell.root.as_ref().zip(find(items)) else { return Ok(None) };
     let system = System {
         root: open_child(CWD, "/")?,
         upper: Some(open_child(scratch, slot.data())?),

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use cofferdam_wire::Fault;
-use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, Tree};
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, ShellPlan, Tree};
 use rustix::fs::{
     CWD, FileType, Mode, OFlags, ResolveFlags, fchmod, fstat, mkdir, mknodat, openat2,
 };
@@ -35,15 +35,21 @@ pub(super) const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const READ_ONLY: Attributes<'_> = Attributes { read_only: true, recursive: true, id_map: None };
 
 /// Mounts what every sandbox has.
-pub(super) fn begin(plan: &NamespacePlan) -> Result<()> {
+pub(super) fn begin(shell: &ShellPlan) -> Result<()> {
     stage().cannot("mount the new root").map_err(with_fault(Fault::Namespaces))?;
-    devices(plan.shared_memory).cannot("set up /dev")?;
-    processes().cannot("mount /proc").map_err(with_fault(Fault::Namespaces))
+    devices().cannot("set up /dev")?;
+    processes().cannot("mount /proc").map_err(with_fault(Fault::Namespaces))?;
+    place_all(placed_ahead(shell).iter().enumerate().collect(), &mut std::iter::empty())
+}
+
+fn placed_ahead(shell: &ShellPlan) -> &[Item] {
+    shell.spare.as_ref().map_or(&[], |spare| &spare.items)
 }
 
 /// `open` supplies the scratch directory and the trees; it is called as late as can be, because the
 /// supervisor is still at work on them. Returns the scratch directory, which no path then leads to.
 pub(super) fn finish(
+    shell: &ShellPlan,
     plan: &NamespacePlan,
     items: &[Item],
     open: impl FnOnce() -> Result<Vec<OwnedFd>>,
@@ -59,8 +65,10 @@ pub(super) fn finish(
     // ever on our way.
     let is_link = |(_, item): &(usize, &Item)| matches!(item.node, Node::Symlink(_));
     let (links, others): (Vec<_>, Vec<_>) = placed().partition(is_link);
-    let (late, early): (Vec<_>, Vec<_>) = others.into_iter().partition(must_wait);
+    let (late, mut early): (Vec<_>, Vec<_>) = others.into_iter().partition(must_wait);
+    early.retain(|(_, item)| !placed_ahead(shell).contains(item));
 
+    shared_memory(plan.shared_memory).cannot("set up /dev")?;
     place_all(early, &mut std::iter::empty())?;
     let mut opened = open()?.into_iter();
     let scratch = opened.next().ok_or(Errno::BADF).bare()?;
@@ -70,10 +78,10 @@ pub(super) fn finish(
     place_all(late, &mut opened)?;
     place_all(links.into_iter().rev().collect(), &mut opened)?;
     let root = match image {
-        Some((found, opened)) => image::combine(plan, items, found, &opened)?,
+        Some((found, opened)) => image::combine(shell, items, found, &opened)?,
         None => ROOT.into(),
     };
-    enter(&root, plan.root.is_some()).cannot("switch to the new root")?;
+    enter(&root, shell.root.is_some()).cannot("switch to the new root")?;
     Ok(scratch)
 }
 
@@ -113,7 +121,7 @@ fn enter(root: &str, is_writable: bool) -> io::Result<()> {
     Ok(chdir("/")?)
 }
 
-fn devices(shared_memory: u64) -> io::Result<()> {
+fn devices() -> io::Result<()> {
     let dev = in_root(Path::new("dev"));
     for directory in ["", "pts", "shm"] {
         fs::create_dir(dev.join(directory))?;
@@ -133,9 +141,13 @@ fn devices(shared_memory: u64) -> io::Result<()> {
     }
     // Terminals come from a pool that the host shares.
     let options = c"newinstance,ptmxmode=0666,mode=620,max=256";
-    mount("devpts", dev.join("pts"), "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)?;
-    let options = CString::new(format!("mode=1777,size={shared_memory},nr_inodes=65536"))?;
-    Ok(mount("shm", dev.join("shm"), "tmpfs", SAFE, options.as_c_str())?)
+    let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
+    Ok(mount("devpts", dev.join("pts"), "devpts", flags, options)?)
+}
+
+fn shared_memory(size: u64) -> io::Result<()> {
+    let options = CString::new(format!("mode=1777,size={size},nr_inodes=65536"))?;
+    Ok(mount("shm", in_root(Path::new("dev/shm")), "tmpfs", SAFE, options.as_c_str())?)
 }
 
 fn processes() -> io::Result<()> {

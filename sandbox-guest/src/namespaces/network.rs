@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_wire::Fault;
-use cofferdam_wire::namespaces::NamespacePlan;
+use cofferdam_wire::namespaces::{NamespacePlan, ShellPlan};
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -11,15 +11,12 @@ use crate::error::{Context, Result, with_fault};
 use crate::sys::{net, process};
 
 /// Supervisor: one with only loopback, which belongs to the sandbox's user namespace.
-pub(super) fn create(plan: &NamespacePlan, users: &OwnedFd) -> Result<OwnedFd> {
+pub(super) fn create(shell: &ShellPlan, users: &OwnedFd) -> Result<OwnedFd> {
     let create = || {
         move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
         process::unshare(libc::CLONE_NEWNET)?;
         net::raise_loopback()?;
-        if plan.has_gateway {
-            net::add_second_address()?;
-        }
-        if plan.root.is_some() {
+        if shell.root.is_some() {
             // Root has no capability over the network, and its servers want their usual ports.
             // Where the host's settings are read-only, they must do with higher ones.
             std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
@@ -33,8 +30,13 @@ pub(super) fn create(plan: &NamespacePlan, users: &OwnedFd) -> Result<OwnedFd> {
 }
 
 /// Child: leaves the host's network.
-pub(super) fn join(namespace: Option<OwnedFd>) -> Result<()> {
+pub(super) fn join(plan: &NamespacePlan, namespace: Option<OwnedFd>) -> Result<()> {
     let enter =
         |it: OwnedFd| move_into_link_name_space(it.as_fd(), Some(LinkNameSpaceType::Network));
-    namespace.ok_or(Errno::BADF).and_then(enter).cannot("enter the network namespace")
+    namespace.ok_or(Errno::BADF).and_then(enter).cannot("enter the network namespace")?;
+    if plan.has_gateway {
+        let added = net::add_second_address().cannot("set up the network namespace");
+        added.map_err(with_fault(Fault::Namespaces))?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
 use cofferdam_wire::OsBytes;
-use cofferdam_wire::namespaces::{Edit, Item, NamespacePlan, Node, Tree};
+use cofferdam_wire::namespaces::{Edit, Item, NamespacePlan, Node, ShellPlan, Tree};
 use cofferdam_wire::root::{Handover, IdRange, Ids};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
@@ -36,6 +36,7 @@ impl Slot {
 
 pub(super) struct Scratch {
     owner: Option<u32>,
+    has_root_inside: bool,
     to_remove: Vec<PathBuf>,
     removed: Vec<OwnedFd>,
     root: PathBuf,
@@ -45,32 +46,33 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub(super) fn new(plan: &NamespacePlan) -> Self {
+    pub(super) fn new(shell: &ShellPlan, plan: &NamespacePlan) -> Self {
         let to_remove = plan.temporary.iter().map(|path| path.as_path().into()).collect();
         Self {
-            owner: plan.host_id,
+            owner: shell.host_id,
+            has_root_inside: shell.root.is_some(),
             to_remove,
             removed: Vec::new(),
             root: plan.scratch.as_path().into(),
             kept: Vec::new(),
-            lent_to: match &plan.root {
+            lent_to: match &shell.root {
                 Some(Ids::Range(range)) if range.mappers.is_some() => Some(range.clone()),
                 _ => None,
             },
         }
     }
 
-    pub(super) fn create_root(&mut self, plan: &NamespacePlan) -> Result<()> {
-        let root = plan.scratch.as_path();
+    pub(super) fn create_root(&mut self) -> Result<()> {
+        let root = &self.root;
         self.directory(root, 0o700).cannot(format_args!("create {}", root.display()))?;
         self.to_remove.push(root.into());
         Ok(())
     }
 
-    pub(super) fn fill(&mut self, plan: &NamespacePlan, items: &[Item]) -> Result<()> {
-        let root = plan.scratch.as_path();
+    pub(super) fn fill(&mut self, items: &[Item]) -> Result<()> {
+        let root = &self.root.clone();
         let filled = items.iter().enumerate().try_for_each(|(index, item)| match &item.node {
-            Node::Scratch if plan.root.is_some() && item.path.as_path().ends_with("tmp") => {
+            Node::Scratch if self.has_root_inside && item.path.as_path().ends_with("tmp") => {
                 let path = root.join(Slot(index).data());
                 self.directory(&path, 0o755)?;
                 fs::set_permissions(path, Permissions::from_mode(0o1777))
@@ -88,8 +90,8 @@ impl Scratch {
         filled.cannot(format_args!("prepare the scratch directory {}", root.display()))
     }
 
-    /// Returns whether all is gone. If not, the host looks for what is left, and reports it.
-    pub(super) fn remove(&mut self) -> bool {
+    /// Moves the sandbox's work to safety, or else spares it from the removal.
+    fn secure_the_work(&mut self) {
         if let Some(range) = self.lent_to.take() {
             // If this fails, so does the removal.
             crate::owners::hand_over(&Handover {
@@ -102,6 +104,27 @@ impl Scratch {
         if kept::secure_all(&self.root, &std::mem::take(&mut self.kept)) {
             self.to_remove.retain(|path| *path != self.root);
         }
+    }
+
+    /// Secures the work, and gives what is left another path, at which the host does not look for it. The
+    /// two would otherwise remove it at once. Returns whether the host has nothing more to wait for.
+    pub(super) fn set_aside(&mut self, new_path: &Path) -> bool {
+        self.secure_the_work();
+        let Some(position) = self.to_remove.iter().position(|path| *path == self.root) else {
+            return false;
+        };
+        if fs::rename(&self.root, new_path).is_err() {
+            return false;
+        }
+        self.to_remove.remove(position);
+        let others_are_gone = self.remove();
+        self.to_remove.push(new_path.into());
+        others_are_gone
+    }
+
+    /// Returns whether all is gone. If not, the host looks for what is left, and reports it.
+    pub(super) fn remove(&mut self) -> bool {
+        self.secure_the_work();
         let stays = |path: &PathBuf| remove_and_hold(CWD, path, &mut self.removed).is_err();
         self.to_remove.drain(..).filter(stays).count() == 0
     }

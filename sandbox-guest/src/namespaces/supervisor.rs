@@ -1,15 +1,14 @@
 //! The process that stays outside. It owns all that must be cleared away, so that nothing is left
 //! even if the host is killed.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use cofferdam_wire::namespaces::{Item, NamespacePlan};
+use cofferdam_wire::namespaces::{Item, NamespacePlan, ShellPlan};
 use cofferdam_wire::{Event, Fault, VERSION, decode};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{Pid, umask};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::cgroup::Cgroups;
 use super::handover::{self, Handover};
@@ -24,23 +23,22 @@ pub(crate) fn supervise() -> Result<()> {
     process::close_inherited().cannot("close inherited descriptors (Linux 5.14 is needed)")?;
     signals::reset_and_block();
     umask(Mode::WGRP | Mode::WOTH);
-    let started = clock_gettime(ClockId::Realtime).try_into().unwrap_or_default();
     channel::send_now(&Event::Hello(VERSION))?;
-    let plan: NamespacePlan = decode(&channel::read_part()?).map_err(bad_frame)?;
+    let shell: ShellPlan = decode(&channel::read_part()?).map_err(bad_frame)?;
 
     let (ours, theirs) = handover::pair()?;
-    let mut scratch = Scratch::new(&plan);
+    // It is declared this early to be dropped last.
+    let mut scratch;
     let mut cgroups = Cgroups::default();
-    let unified = cgroups.create_unified(&plan)?;
-    identity::prepare(&plan)?;
+    let unified = cgroups.create_unified(&shell)?;
+    identity::prepare(&shell)?;
     let is_privileged = host_tree::is_privileged()?;
     let forked = process::fork_isolated(unified.as_ref().map(AsFd::as_fd))
         .cannot("create a user namespace")
         .map_err(with_fault(Fault::Namespaces))?;
     let Some(pid) = forked else {
         drop((ours, unified));
-        let result =
-            enter::run(&plan, theirs, is_privileged, started).map_err(channel::report_fatal);
+        let result = enter::run(&shell, theirs, is_privileged).map_err(channel::report_fatal);
         // Exiting runs no destructors: clearing away is the supervisor's job.
         std::process::exit(result.is_err().into());
     };
@@ -48,24 +46,64 @@ pub(crate) fn supervise() -> Result<()> {
     let guest = Child(pid);
     drop(theirs);
     start_elsewhere(pid);
-
-    identity::map(&plan, pid)?;
+    identity::map(&shell, pid)?;
     ours.send(&[])?;
-    scratch.create_root(&plan)?;
-    let cgroup_files = cgroups.create_rest(&plan)?;
-    supply_file_system(&plan, &ours, &mut scratch, is_privileged)?;
+
+    let mut made_ahead = None;
+    if let Some(spare) = &shell.spare {
+        cgroups.create_ahead(spare)?;
+        made_ahead = Some(Namespaces::complete(&shell, &ours)?);
+        if !guest.wait_for_input(spare.patience)? {
+            return Ok(());
+        }
+    }
+
+    let encoded_plan = channel::read_part()?;
+    let plan: NamespacePlan = decode(&encoded_plan).map_err(bad_frame)?;
+    scratch = Scratch::new(&shell, &plan);
+    scratch.create_root()?;
+    let cgroup_files = cgroups.configure(&plan)?;
+    let items = forward_plan(encoded_plan, &ours)?;
+    scratch.fill(&items)?;
+    let trees =
+        if is_privileged { host_tree::open_all(&shell, &plan, &items)? } else { Vec::new() };
+    ours.send(&trees)?;
+    drop((trees, items));
     ours.send(&cgroup_files)?;
-    // While we hold its mount namespace, nobody waits for the kernel to take that apart.
-    let namespaces = ours.receive()?;
-    ours.send(&[network::create(&plan, namespaces.first().ok_or(Errno::BADF).bare()?)?])?;
+    let namespaces = made_ahead.map_or_else(|| Namespaces::complete(&shell, &ours), Ok)?;
+    ours.send(std::slice::from_ref(&namespaces.network))?;
     guest.wait_for_the_end()?;
 
     drop(guest);
-    if cgroups.remove() & scratch.remove() {
-        // If the host is gone, nobody waits for this byte.
-        rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
+    let is_deferred = plan.set_aside_as.is_some_and(|path| scratch.set_aside(path.as_path()));
+    if is_deferred {
+        report_the_end();
+    }
+    let is_all_gone = cgroups.remove() & scratch.remove();
+    if is_all_gone && !is_deferred {
+        report_the_end();
     }
     Ok(())
+}
+
+/// While the supervisor holds these, nobody waits for the kernel to take them apart.
+struct Namespaces {
+    _of_the_child: Vec<OwnedFd>,
+    network: OwnedFd,
+}
+
+impl Namespaces {
+    /// Takes those that the child has made, and adds the network's.
+    fn complete(shell: &ShellPlan, child: &Handover) -> Result<Self> {
+        let of_the_child = child.receive()?;
+        let users = of_the_child.first().ok_or(Errno::BADF).bare()?;
+        Ok(Self { network: network::create(shell, users)?, _of_the_child: of_the_child })
+    }
+}
+
+fn report_the_end() {
+    // If the host is gone, nobody waits for this byte.
+    rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
 }
 
 /// The scheduler often queues a child behind its parent, though another processor is idle.
@@ -79,15 +117,10 @@ fn start_elsewhere(child: i32) {
     }
 }
 
-fn supply_file_system(
-    plan: &NamespacePlan,
-    child: &Handover,
-    scratch: &mut Scratch,
-    is_privileged: bool,
-) -> Result<()> {
-    let encoded = channel::read_part()?;
-    child.send_bytes(&encoded)?;
-    let items: Vec<Item> = decode(&encoded).map_err(bad_frame)?;
-    scratch.fill(plan, &items)?;
-    child.send(&if is_privileged { host_tree::open_all(plan, &items)? } else { Vec::new() })
+/// Reads the items, and gives the child the plan and the items as one pair.
+fn forward_plan(mut encoded_plan: Vec<u8>, child: &Handover) -> Result<Vec<Item>> {
+    let encoded_items = channel::read_part()?;
+    encoded_plan.extend(&encoded_items);
+    child.send_bytes(&encoded_plan)?;
+    decode(&encoded_items).map_err(bad_frame)
 }

@@ -24,7 +24,7 @@ pub(crate) struct Cgroups {
 }
 
 impl Cgroups {
-    pub(crate) fn none(reason: impl Into<String>) -> Self {
+    fn none(reason: impl Into<String>) -> Self {
         Self { lack: reason.into(), ..Self::default() }
     }
 
@@ -38,12 +38,40 @@ impl Cgroups {
     }
 }
 
-pub(crate) fn plan(name: &str, limits: &Limits, supervisor: u32) -> Cgroups {
-    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    if CONTROLLERS.iter().any(|controller| membership(&memberships, controller).is_some()) {
-        v1::plan(&memberships, name, limits)
-    } else {
-        v2::plan(name, limits, supervisor).unwrap_or_else(Cgroups::none)
+/// Where the groups of one sandbox go, whatever its limits will be.
+pub(crate) enum Location {
+    /// There can be no groups, for this reason.
+    Nowhere(String),
+    V1 {
+        memberships: String,
+        name: String,
+    },
+    V2(v2::Location),
+}
+
+impl Location {
+    pub(crate) fn find(name: String, supervisor: u32) -> Self {
+        let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        if CONTROLLERS.iter().any(|controller| membership(&memberships, controller).is_some()) {
+            return Self::V1 { memberships, name };
+        }
+        v2::Location::find(&name, supervisor).map_or_else(Self::Nowhere, Self::V2)
+    }
+
+    /// The group that the sandbox's first process must be born in.
+    pub(crate) fn unified_group(&self) -> Option<PathBuf> {
+        match self {
+            Self::V2(location) => Some(location.group()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn plan(&self, limits: &Limits) -> Cgroups {
+        match self {
+            Self::Nowhere(reason) => Cgroups::none(reason),
+            Self::V1 { memberships, name } => v1::plan(memberships, name, limits),
+            Self::V2(location) => v2::plan(location, limits),
+        }
     }
 }
 

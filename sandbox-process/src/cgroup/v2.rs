@@ -13,42 +13,61 @@ use super::{CONTROLLERS, Cgroups, PERIOD_MICROS, directory, has_swap, is_writabl
 /// A group cannot both hold processes and limit its children, so its processes move in here.
 const LEAF: &str = "cofferdam-host";
 
-/// The error says why there is no cgroup.
-pub(super) fn plan(name: &str, limits: &Limits, supervisor: u32) -> Result<Cgroups, String> {
-    let mut own = group_of("self").ok_or("no cgroup file system is mounted")?;
-    if own.ends_with(LEAF) {
-        own.pop();
-    }
-    let (parent, place) = if is_delegated(&own) {
-        (own, "cgroup v2, delegated")
-    } else {
-        let unit = format!("{name}.scope");
-        let has_arrived =
-            || group_of(&supervisor.to_string()).filter(|group| group.ends_with(&unit));
-        let scope = systemd::start_scope(&unit, supervisor, has_arrived);
-        (
-            scope.map_err(|error| {
-                format!("ours is not delegated, and systemd gave no scope: {error}")
-            })?,
-            "cgroup v2, systemd scope",
-        )
-    };
-    let enabled = enable(&parent)
-        .map_err(|error| format!("cannot enable controllers in {}: {error}", parent.display()))?;
+/// A group that can have children with limits, and the name of the child.
+pub(crate) struct Location {
+    parent: PathBuf,
+    name: String,
+    /// How we came by it, for the report of enforcement.
+    place: &'static str,
+    enabled: Vec<&'static str>,
+}
 
+impl Location {
+    pub(super) fn group(&self) -> PathBuf {
+        self.parent.join(&self.name)
+    }
+
+    /// The error says why there is no cgroup.
+    pub(super) fn find(name: &str, supervisor: u32) -> Result<Self, String> {
+        let mut own = group_of("self").ok_or("no cgroup file system is mounted")?;
+        if own.ends_with(LEAF) {
+            own.pop();
+        }
+        let (parent, place) = if is_delegated(&own) {
+            (own, "cgroup v2, delegated")
+        } else {
+            let unit = format!("{name}.scope");
+            let has_arrived =
+                || group_of(&supervisor.to_string()).filter(|group| group.ends_with(&unit));
+            let scope = systemd::start_scope(&unit, supervisor, has_arrived);
+            (
+                scope.map_err(|error| {
+                    format!("ours is not delegated, and systemd gave no scope: {error}")
+                })?,
+                "cgroup v2, systemd scope",
+            )
+        };
+        let enabled = enable(&parent).map_err(|error| {
+            format!("cannot enable controllers in {}: {error}", parent.display())
+        })?;
+        Ok(Self { parent, name: name.into(), place, enabled })
+    }
+}
+
+pub(super) fn plan(location: &Location, limits: &Limits) -> Cgroups {
     let mut cgroups = Cgroups::none("its controller is not delegated to us");
     let mut group = Cgroup {
-        path: OsBytes::new(parent.join(name)),
+        path: OsBytes::new(location.group()),
         unified: true,
         settings: Vec::new(),
         counters: Vec::new(),
     };
-    for controller in enabled {
+    for &controller in &location.enabled {
         let mut set =
             |file: &str, value: u64| group.settings.push((file.into(), value.to_string()));
         match controller {
             "memory" => {
-                let counts_swap = counts_swap(&parent);
+                let counts_swap = counts_swap(&location.parent);
                 if !counts_swap && has_swap() {
                     cgroups.lack = "the kernel does not account for swap".into();
                     continue;
@@ -65,10 +84,10 @@ pub(super) fn plan(name: &str, limits: &Limits, supervisor: u32) -> Result<Cgrou
                 group.counters.push((Limit::Processes, "pids.events".into(), "max".into()));
             }
         }
-        cgroups.controllers.push((controller, place));
+        cgroups.controllers.push((controller, location.place));
     }
     cgroups.groups.push(group);
-    Ok(cgroups)
+    cgroups
 }
 
 fn group_of(process: &str) -> Option<PathBuf> {

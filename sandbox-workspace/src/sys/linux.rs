@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, FileType, Mode, OFlags, RawDir, ResolveFlags};
+use rustix::fs::{self, FileType, MemfdFlags, Mode, OFlags, RawDir, ResolveFlags};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Open;
@@ -40,10 +40,24 @@ pub(crate) fn sync_file_system(file: impl AsFd) -> io::Result<()> {
     Ok(fs::syncfs(file)?)
 }
 
-/// The time that a file would get if it were written now. It lags the true time by up to a tick.
+/// The earliest time that a file can get from now on. It lags the true time by up to a tick.
+///
+/// From Linux 6.13, a file whose time has just been read gets the true time when it changes, and no file
+/// gets an earlier one after that. So stamping a file spares callers the wait for the next tick.
 pub(crate) fn file_clock() -> Timestamp {
-    let now = clock_gettime(ClockId::RealtimeCoarse);
-    Timestamp { seconds: now.tv_sec, nanos: now.tv_nsec as u32 }
+    let stamp = || {
+        let file = fs::memfd_create("clock", MemfdFlags::CLOEXEC)?;
+        fs::fstat(&file)?;
+        fs::ftruncate(&file, 1)?;
+        fs::fstat(&file)
+    };
+    match stamp() {
+        Ok(stat) => Timestamp { seconds: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 },
+        Err(_) => {
+            let now = clock_gettime(ClockId::RealtimeCoarse);
+            Timestamp { seconds: now.tv_sec, nanos: now.tv_nsec as u32 }
+        }
+    }
 }
 
 /// Calls `visit` with the name, type and inode of each entry, and allocates nothing.
@@ -61,4 +75,24 @@ pub(crate) fn read_directory(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn no_later_write_is_stamped_before_the_file_clock() {
+        let directory = tempfile::tempdir().unwrap();
+        for number in 0..500 {
+            let clock = file_clock();
+            let file = File::create(directory.path().join(number.to_string())).unwrap();
+            let written = file.metadata().unwrap();
+            let changed =
+                Timestamp { seconds: written.ctime(), nanos: written.ctime_nsec() as u32 };
+            assert!(clock <= changed, "{clock:?} is after {changed:?}");
+        }
+    }
 }
