@@ -9,7 +9,7 @@
 //!
 //! // Every other call works through `wait`.
 //! blocking::wait(sandbox.as_async().set_mode("hello.sh", 0o755))?;
-//! # cofferdam::Result::Ok(())
+//! # Ok::<(), cofferdam::Error>(())
 //! ```
 
 use std::path::Path;
