@@ -82,7 +82,7 @@ pub(crate) fn execs(bench: &Bench) {
         "a shell starts 1,000 programs, each decided and logged",
         "for i in $(seq 1000); do /bin/true; done",
     );
-    script(bench, &bench.workspace("small", 2, 10), job, 11, 1.3);
+    script(bench, &bench.workspace("small", 2, 10), job, 11, 1.2);
 }
 
 /// A copy of the C project that `BENCH_PROJECT` names, which must be configured and have `make clean`.

@@ -28,6 +28,11 @@ const LIFETIME: Duration = Duration::from_secs(30);
 /// it is taken.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// If the last spare had to wait this long, the next one is in no hurry.
+const LONG_WAIT: Duration = Duration::from_millis(20);
+/// It then starts this much later, so that it takes no processor from the new sandbox's first command.
+const DELAY: Duration = Duration::from_millis(5);
+
 /// The lines of a process's status that say who it is and what it may do.
 const INHERITED: [&str; 7] = ["Pid:", "Uid:", "Gid:", "Groups:", "Cap", "NoNewPrivs:", "Seccomp"];
 
@@ -43,6 +48,8 @@ pub(crate) struct SpareSlot {
 #[derive(Default)]
 struct State {
     spare: Option<Spare>,
+    /// How long to wait before starting the next spare.
+    delay: Duration,
     /// The task that makes the spare, and drops it when its time is up.
     keeper: Option<AbortHandle>,
 }
@@ -58,7 +65,8 @@ impl SpareSlot {
     pub(crate) fn take(&self, uses_cgroups: bool) -> Option<Shell> {
         let mut state = self.state();
         let spare = state.spare.take()?;
-        *state = State::default();
+        let delay = if spare.started.elapsed() > LONG_WAIT { DELAY } else { Duration::ZERO };
+        *state = State { spare: None, delay, keeper: None };
         drop(state);
         (spare.uses_cgroups == uses_cgroups && spare.is_fresh()).then_some(spare.shell)
     }
@@ -70,7 +78,7 @@ impl SpareSlot {
         }
         let mut state = self.state();
         if state.keeper.as_ref().is_none_or(AbortHandle::is_finished) {
-            let keeper = tokio::spawn(keep(Arc::downgrade(self), uses_cgroups));
+            let keeper = tokio::spawn(keep(Arc::downgrade(self), uses_cgroups, state.delay));
             state.keeper = Some(keeper.abort_handle());
         }
     }
@@ -86,10 +94,11 @@ impl std::fmt::Debug for SpareSlot {
     }
 }
 
-async fn keep(slot: Weak<SpareSlot>, uses_cgroups: bool) {
+async fn keep(slot: Weak<SpareSlot>, uses_cgroups: bool, delay: Duration) {
     let for_thread = slot.clone();
     // The thread fills the slot itself, since an application may not drive its runtime between sandboxes.
     let filled = run_blocking(move || {
+        std::thread::sleep(delay);
         let spare = Spare::start(uses_cgroups)?;
         if let Some(slot) = for_thread.upgrade() {
             slot.state().spare = Some(spare);

@@ -30,27 +30,38 @@ pub(super) fn open_unprivileged(
             "cannot map file owners: root lacks CAP_SYS_ADMIN here",
         ));
     }
-    open_all(shell, plan, items).map_err(with_fault(Fault::Namespaces))
+    open_all(shell, plan, items, None).map_err(with_fault(Fault::Namespaces))
 }
 
-/// The scratch directory, then each tree in order.
+/// A user namespace through which one owner's files are the sandbox's.
+pub(super) struct OwnerMap {
+    owner: (u32, u32),
+    namespace: OwnedFd,
+}
+
+impl OwnerMap {
+    pub(super) fn new(owner: (u32, u32), host_id: u32) -> Result<Self> {
+        let namespace = identity::owner_map(owner, host_id).map_err(with_fault(Fault::Layering))?;
+        Ok(Self { owner, namespace })
+    }
+}
+
+/// The scratch directory, then each tree in order. `owner_map` is one that was made ahead.
 pub(super) fn open_all(
     shell: &ShellPlan,
     plan: &NamespacePlan,
     items: &[Item],
+    mut owner_map: Option<OwnerMap>,
 ) -> Result<Vec<OwnedFd>> {
     let mut opened = vec![open(plan.scratch.as_path(), Attributes::default())?];
-    let mut owner_map: Option<((u32, u32), OwnedFd)> = None;
     for tree in trees(items) {
         let read_only = !tree.writable || tree.layer.is_some();
         let mount = open(tree.source.as_path(), Attributes { read_only, ..Attributes::default() })?;
         if let Some((owner, host_id)) = tree.owner.zip(shell.host_id) {
-            if owner_map.as_ref().is_none_or(|(mapped, _)| *mapped != owner) {
-                let map =
-                    identity::owner_map(owner, host_id).map_err(with_fault(Fault::Layering))?;
-                owner_map = Some((owner, map));
+            if owner_map.as_ref().is_none_or(|map| map.owner != owner) {
+                owner_map = Some(OwnerMap::new(owner, host_id)?);
             }
-            let id_map = owner_map.as_ref().map(|(_, map)| map.as_fd());
+            let id_map = owner_map.as_ref().map(|map| map.namespace.as_fd());
             restrict(&mount, "", Attributes { id_map, recursive: true, read_only })
                 .cannot(format_args!("map file owners on {:?}", tree.source))
                 .map_err(with_fault(Fault::Layering))?;

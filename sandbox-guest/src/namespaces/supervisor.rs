@@ -12,6 +12,7 @@ use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::cgroup::Cgroups;
 use super::handover::{self, Handover};
+use super::host_tree::OwnerMap;
 use super::scratch::Scratch;
 use super::{enter, host_tree, identity, network};
 use crate::channel;
@@ -50,8 +51,11 @@ pub(crate) fn supervise() -> Result<()> {
     ours.send(&[])?;
 
     let mut made_ahead = None;
+    let mut owner_map = None;
     if let Some(spare) = &shell.spare {
         cgroups.create_ahead(spare)?;
+        // Root's workspaces are mostly root's own. If this fails, it does so again when it is needed.
+        owner_map = shell.host_id.and_then(|host_id| OwnerMap::new((0, 0), host_id).ok());
         made_ahead = Some(Namespaces::complete(&shell, &ours)?);
         if !guest.wait_for_input(spare.patience)? {
             return Ok(());
@@ -65,8 +69,11 @@ pub(crate) fn supervise() -> Result<()> {
     let cgroup_files = cgroups.configure(&plan)?;
     let items = forward_plan(encoded_plan, &ours)?;
     scratch.fill(&items)?;
-    let trees =
-        if is_privileged { host_tree::open_all(&shell, &plan, &items)? } else { Vec::new() };
+    let trees = if is_privileged {
+        host_tree::open_all(&shell, &plan, &items, owner_map)?
+    } else {
+        Vec::new()
+    };
     ours.send(&trees)?;
     drop((trees, items));
     ours.send(&cgroup_files)?;
