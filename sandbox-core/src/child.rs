@@ -63,7 +63,7 @@ impl Child {
         let (status, watched) = watch::channel(Status::default());
         Self {
             events,
-            handle: ChildHandle { control, status: watched },
+            handle: ChildHandle(control, watched),
             capture_limit: ByteSize::mib(8),
             in_use: None,
             status,
@@ -119,7 +119,7 @@ impl Child {
     pub fn detach(mut self) -> ChildHandle {
         let handle = self.handle();
         self.in_use = None;
-        handle.control.detach();
+        handle.0.detach();
         tokio::spawn(self.keep_recent_output());
         handle
     }
@@ -148,23 +148,20 @@ impl fmt::Debug for Child {
 
 /// Controls a running command. Once the command has ended, signals and resizing do nothing.
 #[derive(Clone)]
-pub struct ChildHandle {
-    control: Arc<dyn Control>,
-    status: watch::Receiver<Status>,
-}
+pub struct ChildHandle(Arc<dyn Control>, watch::Receiver<Status>);
 
 impl ChildHandle {
     /// How the command ended, once it has. Unless it is detached, its [`Child`] must have read that.
     pub fn exit(&self) -> Option<Exit> {
-        self.status.borrow().exit.clone()
+        self.1.borrow().exit.clone()
     }
 
     /// Waits for that exit. It fails if the child was dropped first, or the sandbox was lost.
     pub async fn wait(&self) -> Result<Exit> {
         // Waiting fails when the child is gone, which the missing exit then shows.
-        self.status.clone().wait_for(|status| status.exit.is_some()).await.ok();
+        self.1.clone().wait_for(|status| status.exit.is_some()).await.ok();
         self.exit().ok_or_else(|| {
-            let failure = self.status.borrow().failure.clone();
+            let failure = self.1.borrow().failure.clone();
             let cause = failure.unwrap_or_else(|| "it was dropped".into());
             Error::Other(format!("the command's exit is not known: {cause}").into())
         })
@@ -172,22 +169,22 @@ impl ChildHandle {
 
     /// The last 256 KiB that it has written since it was detached, with both outputs together.
     pub fn recent_output(&self) -> Vec<u8> {
-        self.status.borrow().recent_output.clone().into()
+        self.1.borrow().recent_output.clone().into()
     }
 
     /// Writes to its input, waiting while it is slow to read. Fails once it has ended.
     pub async fn write(&self, data: impl AsRef<[u8]>) -> Result<()> {
-        self.control.write(data.as_ref()).await
+        self.0.write(data.as_ref()).await
     }
 
     /// Ends its input. On a terminal, this types the end-of-file key.
     pub fn close_stdin(&self) {
-        self.control.close_stdin();
+        self.0.close_stdin();
     }
 
     /// Sends a signal to its process group.
     pub fn signal(&self, signal: Signal) {
-        self.control.signal(signal);
+        self.0.signal(signal);
     }
 
     /// Kills all of its processes.
@@ -200,12 +197,12 @@ impl ChildHandle {
     /// Returns false, and does nothing, if the command manages jobs itself, as an interactive shell
     /// does. Write the key to it then.
     pub async fn suspend(&self) -> bool {
-        self.control.suspend().await
+        self.0.suspend().await
     }
 
     /// Resizes its terminal, if it has one.
     pub fn resize(&self, size: TerminalSize) {
-        self.control.resize(size);
+        self.0.resize(size);
     }
 }
 
