@@ -43,7 +43,7 @@ impl Backend for Bubblewrap {
                 fix: "run as an ordinary user".into(),
             });
         }
-        let mut setup = Setup::new(spec).await?.own_user().env("PATH", self.search_path());
+        let mut setup = Setup::new(spec).await?.dedicated_user().env("PATH", self.search_path());
         let directory = setup.temporary_directory()?;
         let mut command = self
             .command(&setup, &directory)

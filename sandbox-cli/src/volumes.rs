@@ -31,7 +31,7 @@ pub(crate) struct UserVolume {
 
 impl VolumeSource for UserVolume {
     fn claim(&self, _agent: &str, access: Access) -> Result<Claim> {
-        Ok(self.volume.claim(OWNER, access)?.at_most(self.limit))
+        Ok(self.volume.claim(OWNER, access)?.with_size_limit(self.limit))
     }
 }
 

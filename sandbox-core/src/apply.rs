@@ -81,7 +81,7 @@ impl ApplyOptions {
     }
 
     /// Whether commits are taken. This is for backends.
-    pub fn takes_commits(&self) -> bool {
+    pub fn includes_commits(&self) -> bool {
         !self.omits_commits
     }
 

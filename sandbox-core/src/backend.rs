@@ -22,8 +22,8 @@ use crate::network::Resolver;
 pub use crate::volume::{Claim, Mount, VolumeSource};
 use crate::{
     Action, Applied, ApplyOptions, CredentialBroker, Enforcement, Error, Event, Gate, Identity,
-    ImageId, Limits, Metadata, Outcome, Result, Sandbox, SecretString, Signal, TerminalSize,
-    Transfer, Verdict, WorkProgress, Workspace,
+    ImageId, Limits, LineCounts, Metadata, Outcome, Result, Sandbox, SecretString, Signal,
+    TerminalSize, Transfer, Verdict, WorkProgress, Workspace,
 };
 
 /// Builds one kind of isolation.
@@ -530,7 +530,7 @@ pub trait ChangeStore: Send + Sync {
     }
 
     /// The lines added and removed in each selected text file. By default, none are known.
-    async fn line_counts(&self, _options: &ApplyOptions) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+    async fn line_counts(&self, _options: &ApplyOptions) -> Result<BTreeMap<PathBuf, LineCounts>> {
         Ok(BTreeMap::new())
     }
 

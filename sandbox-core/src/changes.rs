@@ -11,6 +11,23 @@ use crate::backend::ChangeStore;
 use crate::text::printable;
 use crate::{Applied, ApplyOptions, FileType, RefChange, Result};
 
+/// How many lines a change adds to a text file, and how many it removes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LineCounts {
+    /// The lines that only the new file has.
+    pub added: u64,
+    /// The lines that only the old file has.
+    pub removed: u64,
+}
+
+impl LineCounts {
+    /// This is for backends.
+    pub fn new(added: u64, removed: u64) -> Self {
+        Self { added, removed }
+    }
+}
+
 /// What happened to a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -172,7 +189,7 @@ impl Changes {
     pub async fn line_counts(
         &self,
         options: &ApplyOptions,
-    ) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+    ) -> Result<BTreeMap<PathBuf, LineCounts>> {
         self.store.line_counts(options).await
     }
 

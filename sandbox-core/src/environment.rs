@@ -32,7 +32,7 @@ impl ImageId {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct SnapshotOptions {
-    has_environment: bool,
+    includes_environment: bool,
 }
 
 impl SnapshotOptions {
@@ -43,13 +43,13 @@ impl SnapshotOptions {
 
     /// Whether to take the home directory and what root has changed in the system too. A file that
     /// holds a secret, a placeholder or the gateway's certificate is left out.
-    pub fn environment(self, has_environment: bool) -> Self {
-        Self { has_environment }
+    pub fn include_environment(self, include: bool) -> Self {
+        Self { includes_environment: include }
     }
 
     /// Whether the home directory and the system layer are taken.
-    pub fn has_environment(&self) -> bool {
-        self.has_environment
+    pub fn includes_environment(&self) -> bool {
+        self.includes_environment
     }
 }
 

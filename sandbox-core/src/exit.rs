@@ -151,7 +151,7 @@ pub struct Report {
 /// What a sandbox is using at one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct CurrentUse {
+pub struct CurrentUsage {
     /// The memory of its processes, with shared pages counted once.
     pub memory: ByteSize,
     /// What counts towards its disk limit.

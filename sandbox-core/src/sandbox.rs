@@ -9,7 +9,7 @@ use async_trait::async_trait;
 
 use crate::backend::{Files, Info};
 use crate::{
-    Change, Changes, Child, Command, CurrentUse, Ending, Enforcement, Error, EventStream,
+    Change, Changes, Child, Command, CurrentUsage, Ending, Enforcement, Error, EventStream,
     FileReader, FileType, FileWriter, ForwardedPort, Gate, Identity, ImageId, Limits, Metadata,
     Output, Report, Result, SandboxId, SavedLayer, Snapshot, SnapshotOptions, Transfer,
 };
@@ -73,7 +73,7 @@ pub trait Sandbox: Send + Sync {
     /// sandbox that starts from the snapshot gets those, and needs the same image if root has changed
     /// anything.
     async fn snapshot_with(&self, options: SnapshotOptions) -> Result<Snapshot> {
-        if options.has_environment() {
+        if options.includes_environment() {
             return Err(self.info().lacks("snapshots of an environment"));
         }
         self.snapshot().await
@@ -109,7 +109,7 @@ pub trait Sandbox: Send + Sync {
     ///
     /// What the user has changed since is in sight, except in the files that the work changes too.
     /// A later apply merges those, or names the conflict. Returns the paths that could not be put back.
-    async fn resume(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
+    async fn resume_work(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
         Err(self.info().lacks("way to resume saved work"))
     }
 
@@ -123,7 +123,7 @@ pub trait Sandbox: Send + Sync {
     /// Works like [`fork`](Self::fork), and can take the home and the system layer along. Backends
     /// need not implement this.
     async fn fork_with(&self, options: SnapshotOptions) -> Result<Box<dyn Sandbox>> {
-        if options.has_environment() {
+        if options.includes_environment() {
             return Err(self.info().lacks("forks of an environment"));
         }
         self.fork().await
@@ -149,7 +149,7 @@ pub trait Sandbox: Send + Sync {
     async fn report(&self) -> Result<Report>;
 
     /// What the sandbox is using now.
-    async fn current_use(&self) -> Result<CurrentUse> {
+    async fn current_usage(&self) -> Result<CurrentUsage> {
         Err(self.info().lacks("measure of its current use"))
     }
 

@@ -36,7 +36,7 @@ impl Claim {
 
     /// Lowers the limit for this use of the volume.
     #[must_use]
-    pub fn at_most(self, limit: ByteSize) -> Self {
+    pub fn with_size_limit(self, limit: ByteSize) -> Self {
         Self { size_limit: self.size_limit.min(limit), ..self }
     }
 }

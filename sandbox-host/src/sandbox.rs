@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cofferdam_core::backend::{Files, Info, Spec};
 use cofferdam_core::{
-    ByteSize, Change, Changes, Child, Command, CurrentUse, Error, ExposeSecret, ForwardedPort,
+    ByteSize, Change, Changes, Child, Command, CurrentUsage, Error, ExposeSecret, ForwardedPort,
     Report, Result, Sandbox, SavedLayer, Snapshot, SnapshotOptions, async_trait,
 };
 use cofferdam_image::etc::HOME;
@@ -142,7 +142,7 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn snapshot_with(&self, options: SnapshotOptions) -> Result<Snapshot> {
-        if !options.has_environment() {
+        if !options.includes_environment() {
             return self.snapshot().await;
         }
         let image = <dyn Sandbox>::image(self).filter(|_| self.layers.has_system());
@@ -194,7 +194,7 @@ impl Sandbox for GuestSandbox {
         }
     }
 
-    async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
+    async fn resume_work(&self, work: &Changes) -> Result<Vec<PathBuf>> {
         let left_out = self.life.work.collector.resume(work).await?;
         if let Some(recorder) = self.life.work.checkpoints() {
             recorder.checkpoint(false).await?;
@@ -235,14 +235,15 @@ impl Sandbox for GuestSandbox {
         self.life.fetch_usage(&Request::Usage).await.map(|()| self.last_report())
     }
 
-    async fn current_use(&self) -> Result<CurrentUse> {
+    async fn current_usage(&self) -> Result<CurrentUsage> {
         let purpose = Purpose("measure", self.workspace.clone());
-        let mut stream = self.channel.open(&Request::CurrentUse, purpose)?;
-        let Incoming::Event(Event::CurrentUse { memory, disk, processes }) = stream.next().await?
+        let mut stream = self.channel.open(&Request::CurrentUsage, purpose)?;
+        let Incoming::Event(Event::CurrentUsage { memory, disk, processes }) =
+            stream.next().await?
         else {
             return Err(stream.unexpected());
         };
-        let mut current = CurrentUse::default();
+        let mut current = CurrentUsage::default();
         current.memory = ByteSize::bytes(memory);
         current.disk = ByteSize::bytes(disk);
         current.processes = processes;

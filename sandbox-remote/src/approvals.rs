@@ -9,9 +9,9 @@ use tokio::sync::{oneshot, watch};
 
 /// An approver that keeps each request until a client answers it, or its time is up.
 ///
-/// Give it to the sandbox's builder, and a clone to [`Server::let_clients_approve`](crate::Server::let_clients_approve).
+/// Give it to the sandbox's builder, and a clone to [`Server::allow_approvals`](crate::Server::allow_approvals).
 #[derive(Debug, Clone, Default)]
-pub struct ApprovalDesk(Arc<watch::Sender<Queue>>);
+pub struct ApprovalQueue(Arc<watch::Sender<Queue>>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
@@ -38,8 +38,8 @@ impl Queue {
     }
 }
 
-impl ApprovalDesk {
-    /// A desk with nothing waiting.
+impl ApprovalQueue {
+    /// A queue with nothing waiting.
     pub fn new() -> Self {
         Self::default()
     }
@@ -65,8 +65,8 @@ impl ApprovalDesk {
     }
 }
 
-/// Takes a request off the desk when nobody waits for its answer any more.
-struct Withdrawal<'a>(&'a ApprovalDesk, u64);
+/// Takes a request off the queue when nobody waits for its answer any more.
+struct Withdrawal<'a>(&'a ApprovalQueue, u64);
 
 impl Drop for Withdrawal<'_> {
     fn drop(&mut self) {
@@ -75,7 +75,7 @@ impl Drop for Withdrawal<'_> {
 }
 
 #[async_trait]
-impl Approver for ApprovalDesk {
+impl Approver for ApprovalQueue {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
         let (reply, answer) = oneshot::channel();
         let mut id = 0;

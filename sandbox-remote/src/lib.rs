@@ -29,7 +29,7 @@ mod registry;
 mod server;
 mod transport;
 
-pub use approvals::{ApprovalDesk, WaitingApproval};
+pub use approvals::{ApprovalQueue, WaitingApproval};
 pub use client::RemoteSandbox;
 pub use protocol::BackgroundProcess;
 pub use registry::{Listener, Registry};

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use cofferdam_core::encoding::{self, Encoded};
 use cofferdam_core::{
-    Action, ApplyOptions, Approval, Change, Command, Ending, Exit, Outcome, RefChange,
+    Action, ApplyOptions, Approval, Change, Command, Ending, Exit, LineCounts, Outcome, RefChange,
     SnapshotOptions, TerminalSize,
 };
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub(crate) enum Request {
     /// The reply comes when the sandbox has ended.
     AwaitEnding,
     Report,
-    CurrentUse,
+    CurrentUsage,
     ExtendLifetime(Duration),
     Revoke(String),
     Stop,
@@ -144,7 +144,7 @@ pub(crate) struct HeldChanges {
     pub(crate) notes: Vec<String>,
 }
 
-pub(crate) type LineCounts = Vec<(Encoded, (u64, u64))>;
+pub(crate) type LineCountsByPath = Vec<(Encoded, LineCounts)>;
 
 /// A command that runs on, or has ended, whether or not a client is watching it.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -59,7 +59,7 @@ pub enum Event {
     /// No process is left of the commands on these streams, though others still run.
     Finished(Vec<u32>),
     /// Final: what the sandbox is using now.
-    CurrentUse {
+    CurrentUsage {
         /// Bytes of memory.
         memory: u64,
         /// Bytes that count towards the disk limit.

@@ -103,8 +103,8 @@ pub enum Request {
     Stop,
     /// Answered by `Paths`: the directory that a command would reach by this path, with no link in it.
     ResolveDirectory(OsBytes),
-    /// Answered by `CurrentUse`.
-    CurrentUse,
+    /// Answered by `CurrentUsage`.
+    CurrentUsage,
     /// Stops the command on this stream as a job; answered by `Done`. It fails if the command
     /// manages jobs itself.
     Suspend(u32),

@@ -187,7 +187,7 @@ pub(super) async fn a_home_is_kept_and_a_shared_volume_has_two_writers(harness: 
     let second = builder.create().await.unwrap();
     run(&*first, "mkdir -p ~/.cache; echo 1 > ~/.cache/first").await;
     run(&*second, "mkdir -p ~/.cache; echo 2 > ~/.cache/second").await;
-    assert_eq!(first.current_use().await.unwrap().processes, 0);
+    assert_eq!(first.current_usage().await.unwrap().processes, 0);
     first.destroy().await.unwrap();
     second.destroy().await.unwrap();
     assert_eq!(run(&*builder.create().await.unwrap(), "cat ~/.cache/*").await, "1\n2\n");

@@ -180,7 +180,7 @@ pub(super) async fn saved_work_is_resumed_and_still_merges_with_the_users_edits(
     on_host(&work, "sed -i 's/^28$/user/' text");
     let saved = store.find(first.id()).await.unwrap().unwrap();
     let second = builder.create().await.unwrap();
-    assert!(second.resume(&saved.changes().await.unwrap()).await.unwrap().is_empty());
+    assert!(second.resume_work(&saved.changes().await.unwrap()).await.unwrap().is_empty());
     assert_eq!(run(&*second, state).await, before);
 
     let merging = ApplyOptions::new().merge(true);

@@ -101,7 +101,7 @@ impl Setup {
 
     /// Says that no other process counts as the sandbox's user, as in a user namespace of its own. The
     /// guest can then cap threads without a cgroup.
-    pub fn own_user(mut self) -> Self {
+    pub fn dedicated_user(mut self) -> Self {
         self.guest_plan.has_own_user = true;
         self
     }

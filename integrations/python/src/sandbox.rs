@@ -142,13 +142,13 @@ impl Sandbox {
         })
     }
 
-    fn resume(&self, work: &Changes) -> PyResult<Call> {
+    fn resume_work(&self, work: &Changes) -> PyResult<Call> {
         let work = work.changes.get()?.clone();
-        self.0.call(|sandbox| async move { sandbox.resume(&work).await })
+        self.0.call(|sandbox| async move { sandbox.resume_work(&work).await })
     }
 
     fn snapshot(&self, environment: bool) -> PyResult<Call> {
-        let options = SnapshotOptions::new().environment(environment);
+        let options = SnapshotOptions::new().include_environment(environment);
         self.0.call(|sandbox| async move {
             Ok(Snapshot(Owned::new(sandbox.snapshot_with(options).await?)))
         })
@@ -160,7 +160,7 @@ impl Sandbox {
     }
 
     fn fork(&self, environment: bool) -> PyResult<Call> {
-        let options = SnapshotOptions::new().environment(environment);
+        let options = SnapshotOptions::new().include_environment(environment);
         self.0.call(|sandbox| async move { sandbox.fork_with(options).await.map(Self::from) })
     }
 
@@ -184,7 +184,7 @@ impl Sandbox {
 
     fn usage(&self) -> PyResult<Call> {
         self.0.call(|sandbox| async move {
-            let current = sandbox.current_use().await?;
+            let current = sandbox.current_usage().await?;
             Ok((current.memory.as_u64(), current.disk.as_u64(), current.processes))
         })
     }

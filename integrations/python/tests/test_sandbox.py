@@ -152,7 +152,7 @@ def test_saved_work_is_listed_resumed_applied_and_undone(project):
     store = cofferdam.WorkStore()
     assert [(work.id, work.task, work.directory) for work in store.list()] == [(sandbox.id, "edit", project)]
     with Sandbox(workspace=project) as later:
-        assert later.resume(store.changes(sandbox.id)) == []
+        assert later.resume_work(store.changes(sandbox.id)) == []
         assert later.read("a.txt") == b"new\n"
     store.changes(sandbox.id).apply()
     assert (project / "a.txt").read_text() == "new\n"

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use cofferdam::{CurrentUse, Error, Result, Sandbox};
+use cofferdam::{CurrentUsage, Error, Result, Sandbox};
 
 use super::record::Named;
 
@@ -16,7 +16,7 @@ pub(crate) struct Status {
     pub(crate) created: Option<SystemTime>,
     pub(crate) workspace: Option<String>,
     pub(crate) work_ids: Vec<String>,
-    pub(crate) current_use: Option<CurrentUse>,
+    pub(crate) current_usage: Option<CurrentUsage>,
     pub(crate) waiting_approvals: Option<usize>,
     pub(crate) problem: Option<String>,
 }
@@ -43,7 +43,7 @@ impl Status {
         self.state = "busy";
         let ask = async {
             let sandbox = named.connect().await?;
-            self.current_use = Some(sandbox.current_use().await?);
+            self.current_usage = Some(sandbox.current_usage().await?);
             // There is no list if the requests go to Slack or a webhook.
             self.waiting_approvals =
                 sandbox.waiting_approvals().await.ok().map(|waiting| waiting.len());

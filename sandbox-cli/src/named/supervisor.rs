@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use clap::Parser;
-use cofferdam::remote::{ApprovalDesk, Server};
+use cofferdam::remote::{ApprovalQueue, Server};
 use cofferdam::storage::{SavedWork, WorkState, WorkStore};
 use cofferdam::text::command_line;
 use cofferdam::{Ending, Error, Result, Sandbox};
@@ -47,8 +47,9 @@ pub(crate) async fn supervise(name: &str) -> Result<u8> {
     let store = open_store()?;
     let earlier = named.work(&store).await?;
 
-    let desk = ApprovalDesk::new();
-    let (builder, _) = options.builder(Span::Session { stated: None, most: None }, desk.clone())?;
+    let approvals = ApprovalQueue::new();
+    let (builder, _) =
+        options.builder(Span::Session { stated: None, most: None }, approvals.clone())?;
     let (builder, _) = save_work(builder, &options, &format!("create {name}"))?;
     let sandbox: Arc<dyn Sandbox> = builder.work_label(SANDBOX_LABEL, name).create().await?.into();
     let _ports = prepare(&*sandbox, &options, agent.as_ref()).await?;
@@ -68,9 +69,9 @@ pub(crate) async fn supervise(name: &str) -> Result<u8> {
         return Err(error);
     }
 
-    let mut server = Server::new(sandbox.clone()).let_clients_use_the_host();
+    let mut server = Server::new(sandbox.clone()).allow_host_access();
     if !options.approvers.are_named() {
-        server = server.let_clients_approve(desk);
+        server = server.allow_approvals(approvals);
     }
     // If whoever started us has gone, the sandbox is wanted all the same.
     std::io::stdout().write_all(READY.as_bytes()).ok();
@@ -135,7 +136,7 @@ async fn resume(sandbox: &dyn Sandbox, earlier: Option<&SavedWork>) -> Result<Op
         let time = humantime::format_rfc3339_seconds(earlier.saved_at());
         say(format_args!("the sandbox was lost, and goes on from its checkpoint of {time}"));
     }
-    let left_out = sandbox.resume(&earlier.changes().await?).await?;
+    let left_out = sandbox.resume_work(&earlier.changes().await?).await?;
     if left_out.is_empty() {
         return Ok(Some(earlier.id().into()));
     }

@@ -68,11 +68,11 @@ async fn choose(
             }
         }
     }
-    let takes_commits = chosen.iter().any(|path| path.ends_with(".git"));
+    let includes_commits = chosen.iter().any(|path| path.ends_with(".git"));
     Ok(match chosen.len() {
         0 => Choice::Later,
         all if all == lines.len() => Choice::Apply(options.clone()),
-        _ => Choice::ApplyPart(options.clone().only(chosen).include_commits(takes_commits)),
+        _ => Choice::ApplyPart(options.clone().only(chosen).include_commits(includes_commits)),
     })
 }
 

@@ -88,13 +88,13 @@ async fn print_stat(
     let mut text = String::new();
     for change in &selected {
         text += &summary::describe(change);
-        if let Some((added, removed)) = counts.get(&change.path) {
-            text += &format!("  +{added} -{removed}");
+        if let Some(lines) = counts.get(&change.path) {
+            text += &format!("  +{} -{}", lines.added, lines.removed);
         }
         text.push('\n');
     }
-    let added: u64 = counts.values().map(|(added, _)| added).sum();
-    let removed: u64 = counts.values().map(|(_, removed)| removed).sum();
+    let added: u64 = counts.values().map(|lines| lines.added).sum();
+    let removed: u64 = counts.values().map(|lines| lines.removed).sum();
     text += &format!("{}, +{added} -{removed}\n", count(selected.len(), "change"));
     for changed in changes.refs() {
         text += &format!("{}\n", summary::commits(changed));

@@ -94,8 +94,8 @@ fn sandbox_to_json(status: &Status, work: Option<&SavedWork>) -> Value {
     object["problem"] = json!(status.problem.as_deref().or(work.and_then(SavedWork::problem)));
     object["directory"] = json!(status.workspace);
     object["created"] = json!(status.created.map(timestamp));
-    object["memory"] = json!(status.current_use.map(|used| used.memory.as_u64()));
-    object["disk"] = json!(status.current_use.map(|used| used.disk.as_u64()));
+    object["memory"] = json!(status.current_usage.map(|used| used.memory.as_u64()));
+    object["disk"] = json!(status.current_usage.map(|used| used.disk.as_u64()));
     object["approvals"] = json!(status.waiting_approvals);
     object
 }
@@ -105,8 +105,8 @@ fn sandbox_to_row(status: &Status, work: Option<&SavedWork>) -> [String; 8] {
         Some(status.name.clone()),
         Some(status.state.into()),
         status.created.map(age),
-        status.current_use.map(|used| used.memory.to_string()),
-        status.current_use.map(|used| used.disk.to_string()),
+        status.current_usage.map(|used| used.memory.to_string()),
+        status.current_usage.map(|used| used.disk.to_string()),
         status.waiting_approvals.map(|number| format!("{number} waiting")),
         work.map(changes),
         status.workspace.as_ref().map(printable),

@@ -29,7 +29,7 @@ where
         None => Box::new(terminal()),
     };
     let mut out = BufWriter::new(out);
-    if options.takes_commits() {
+    if options.includes_commits() {
         for changed in changes.refs() {
             // If the pager has gone already, the patch meets the same error.
             writeln!(out, "{}\n", summary::commits(changed)).ok();

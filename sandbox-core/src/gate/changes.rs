@@ -14,8 +14,8 @@ use super::Gate;
 use crate::backend::ChangeStore;
 use crate::text::printable;
 use crate::{
-    Action, Applied, ApplyOptions, AuditRecord, Change, Changes, Error, Outcome, RefChange, Result,
-    Sandbox, Verdict,
+    Action, Applied, ApplyOptions, AuditRecord, Change, Changes, Error, LineCounts, Outcome,
+    RefChange, Result, Sandbox, Verdict,
 };
 
 /// How long the end of a sandbox waits for its last changes, for the sake of the trail alone.
@@ -110,7 +110,7 @@ impl ChangeStore for GovernedStore {
         self.inner.save_patch_with(file, options).await
     }
 
-    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, LineCounts>> {
         self.inner.line_counts(options).await
     }
 
@@ -130,7 +130,8 @@ impl ChangeStore for GovernedStore {
         let directory = std::path::absolute(directory)
             .map_err(|error| Error::io("apply to", directory, error))?;
         let leaves_commits = self.must_leave_commits(&directory, options);
-        let options = options.clone().include_commits(options.takes_commits() && !leaves_commits);
+        let options =
+            options.clone().include_commits(options.includes_commits() && !leaves_commits);
         let permit = self.gate.admit(self.action(&directory, &options)).await?;
         let span =
             tracing::info_span!("apply", sandbox = %self.gate.identity().sandbox(), ?directory);
@@ -154,7 +155,7 @@ impl GovernedStore {
     fn action(&self, directory: &Path, options: &ApplyOptions) -> Action {
         let selected = self.inner.all.iter().filter(|change| options.selects(change));
         let mut paths: BTreeSet<&PathBuf> = selected.map(|change| &change.path).collect();
-        if options.takes_commits() {
+        if options.includes_commits() {
             paths.extend(self.inner.refs.iter().flat_map(|changed| &changed.paths));
         }
         Action::apply(directory, paths)
@@ -164,7 +165,7 @@ impl GovernedStore {
     fn must_leave_commits(&self, directory: &Path, options: &ApplyOptions) -> bool {
         let is_asked_for =
             |changed: &RefChange| options.selects_path(&changed.repository.join(".git"), false);
-        options.takes_commits()
+        options.includes_commits()
             && !self.inner.refs.is_empty()
             && !self.inner.refs.iter().any(is_asked_for)
             && self.gate.decide(&self.action(directory, options)).verdict() == Verdict::Deny

@@ -17,7 +17,7 @@ use crate::backend::{Files, Info};
 use crate::limits::check_duration;
 use crate::text::printable;
 use crate::{
-    Change, Changes, Child, Command, CurrentUse, Error, EventStream, ForwardedPort, Outcome,
+    Change, Changes, Child, Command, CurrentUsage, Error, EventStream, ForwardedPort, Outcome,
     Report, Result, Sandbox, SandboxBuilder, SavedLayer, Snapshot, SnapshotOptions,
 };
 
@@ -128,7 +128,7 @@ impl Sandbox for Governed {
     }
 
     async fn snapshot_with(&self, options: SnapshotOptions) -> Result<Snapshot> {
-        let details = json!({ "environment": options.has_environment().then_some(true) });
+        let details = json!({ "environment": options.includes_environment().then_some(true) });
         self.announced(("snapshot", details), self.inner().snapshot_with(options)).await
     }
 
@@ -156,9 +156,9 @@ impl Sandbox for Governed {
         self.announced(("restore", Value::Null), restore).await
     }
 
-    async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
+    async fn resume_work(&self, work: &Changes) -> Result<Vec<PathBuf>> {
         let details = json!({ "changes": work.all.len() });
-        self.announced(("resume", details), self.inner().resume(work)).await
+        self.announced(("resume", details), self.inner().resume_work(work)).await
     }
 
     async fn fork(&self) -> Result<Box<dyn Sandbox>> {
@@ -215,8 +215,8 @@ impl Sandbox for Governed {
         self.inner().report().await
     }
 
-    async fn current_use(&self) -> Result<CurrentUse> {
-        self.inner().current_use().await
+    async fn current_usage(&self) -> Result<CurrentUsage> {
+        self.inner().current_usage().await
     }
 
     async fn events(&self) -> Result<EventStream> {

@@ -109,9 +109,9 @@ impl Monitor {
         Hits { memory: count(Limit::Memory), threads }
     }
 
-    pub(crate) fn current_use(&self) -> Result<Event> {
+    pub(crate) fn current_usage(&self) -> Result<Event> {
         let sample = processes::sample();
-        Ok(Event::CurrentUse {
+        Ok(Event::CurrentUsage {
             memory: sample.iter().map(Process::anonymous_share).sum(),
             disk: self.disks.own_use()?,
             processes: sample.len() as u32,

@@ -180,7 +180,7 @@ impl Server {
             }
             Request::Cancel => drop((self.senders.remove(&stream), self.receivers.remove(&stream))),
             Request::Usage => return Ok(Some(Event::Usage(self.commands.usage()))),
-            Request::CurrentUse => return self.commands.monitor.current_use().map(Some),
+            Request::CurrentUsage => return self.commands.monitor.current_usage().map(Some),
             Request::Suspend(command) => {
                 let command = self.commands.running.get(&command);
                 command.filter(|command| command.suspend()).ok_or(Errno::NOTTY).bare()?;

@@ -1,4 +1,4 @@
-//! Answers the requests that wait on the server's desk.
+//! Answers the requests that wait in the server's queue.
 
 use std::collections::BTreeSet;
 

@@ -18,8 +18,8 @@ use bytes::Bytes;
 use cofferdam_core::backend::{Files, Info};
 use cofferdam_core::remote::Description;
 use cofferdam_core::{
-    Change, Changes, Child, Command, CurrentUse, Error, EventStream, ForwardedPort, Report, Result,
-    Sandbox, SavedLayer, Snapshot, SnapshotOptions, async_trait,
+    Change, Changes, Child, Command, CurrentUsage, Error, EventStream, ForwardedPort, Report,
+    Result, Sandbox, SavedLayer, Snapshot, SnapshotOptions, async_trait,
 };
 use link::Link;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -146,7 +146,7 @@ impl Sandbox for RemoteSandbox {
         work::restore(&self.link, snapshot).await
     }
 
-    async fn resume(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
+    async fn resume_work(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
         Err(Error::invalid(
             "request",
             "only the process that serves a sandbox can resume saved work in it",
@@ -186,8 +186,8 @@ impl Sandbox for RemoteSandbox {
         self.link.call(Request::Report).await
     }
 
-    async fn current_use(&self) -> Result<CurrentUse> {
-        self.link.call(Request::CurrentUse).await
+    async fn current_usage(&self) -> Result<CurrentUsage> {
+        self.link.call(Request::CurrentUsage).await
     }
 
     async fn events(&self) -> Result<EventStream> {

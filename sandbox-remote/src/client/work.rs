@@ -11,14 +11,14 @@ use bytes::Bytes;
 use cofferdam_core::backend::{ChangeStore, SnapshotStore};
 use cofferdam_core::encoding::{Encode, Encoded};
 use cofferdam_core::{
-    Applied, ApplyOptions, Changes, Error, Result, Snapshot, SnapshotOptions, Workspace,
-    async_trait,
+    Applied, ApplyOptions, Changes, Error, LineCounts, Result, Snapshot, SnapshotOptions,
+    Workspace, async_trait,
 };
 use cofferdam_workspace::blocking::run_blocking;
 
 use super::files::absolute;
 use super::link::{Link, OpenCall};
-use crate::protocol::{Handle, HeldChanges, LineCounts, Request, WorkRequest};
+use crate::protocol::{Handle, HeldChanges, LineCountsByPath, Request, WorkRequest};
 
 /// Changes or a snapshot. The server frees them when this is dropped.
 struct OnServer {
@@ -117,9 +117,9 @@ impl ChangeStore for OnServer {
         self.download_to(request, out, "the patch".as_ref()).await.map(drop)
     }
 
-    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, LineCounts>> {
         let request = WorkRequest::LineCounts(self.handle, options.clone());
-        let counts: LineCounts = self.link.call(Request::Work(request)).await?;
+        let counts: LineCountsByPath = self.link.call(Request::Work(request)).await?;
         Ok(counts.into_iter().map(|(path, count)| (PathBuf::decode(path), count)).collect())
     }
 

@@ -6,7 +6,7 @@ use cofferdam_core::{Action, Error, Result, Signal};
 use super::connection::{Exchange, Held};
 use super::processes::Follower;
 use super::{Served, files, work};
-use crate::ApprovalDesk;
+use crate::ApprovalQueue;
 use crate::protocol::{ControlRequest, GateRequest, ProcessRequest, Request};
 
 pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<()> {
@@ -16,7 +16,7 @@ pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<
         Request::Describe => exchange.reply(Description::of(&*sandbox)).await,
         Request::AwaitEnding => exchange.reply(sandbox.ended().await).await,
         Request::Report => exchange.reply(sandbox.report().await?).await,
-        Request::CurrentUse => exchange.reply(sandbox.current_use().await?).await,
+        Request::CurrentUsage => exchange.reply(sandbox.current_usage().await?).await,
         Request::ExtendLifetime(by) => {
             sandbox.extend_lifetime(by).await?;
             exchange.reply(()).await
@@ -133,7 +133,7 @@ async fn answer_on_gate(exchange: &mut Exchange, request: GateRequest) -> Result
         GateRequest::Consult(action) => exchange.reply(gate.consult(&action).await?).await,
         GateRequest::Redact(text) => exchange.reply(gate.redact(text).await?).await,
         GateRequest::WatchApprovals => {
-            let mut queue = desk(exchange)?.watch();
+            let mut queue = approvals(exchange)?.watch();
             loop {
                 let waiting = queue.borrow_and_update().list();
                 exchange.reply(waiting).await?;
@@ -141,15 +141,15 @@ async fn answer_on_gate(exchange: &mut Exchange, request: GateRequest) -> Result
             }
         }
         GateRequest::Answer(id, approval) => {
-            desk(exchange)?.answer(id, approval)?;
+            approvals(exchange)?.answer(id, approval)?;
             exchange.reply(()).await
         }
     }
 }
 
-fn desk(exchange: &Exchange) -> Result<&ApprovalDesk> {
-    exchange.connection.server.desk.as_ref().ok_or_else(|| Error::Unavailable {
+fn approvals(exchange: &Exchange) -> Result<&ApprovalQueue> {
+    exchange.connection.server.approvals.as_ref().ok_or_else(|| Error::Unavailable {
         reason: "this server does not let clients approve".into(),
-        fix: "answer through its own approver, or have it call Server::let_clients_approve".into(),
+        fix: "answer through its own approver, or have it call Server::allow_approvals".into(),
     })
 }

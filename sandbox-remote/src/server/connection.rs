@@ -162,8 +162,7 @@ impl Exchange {
         }
         Err(Error::Unavailable {
             reason: "this server does not let clients name its own paths or ports".into(),
-            fix: "use read, write and save_patch, or have it call Server::let_clients_use_the_host"
-                .into(),
+            fix: "use read, write and save_patch, or have it call Server::allow_host_access".into(),
         })
     }
 }

@@ -16,7 +16,7 @@ use processes::Processes;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
 
-use crate::{ApprovalDesk, Listener};
+use crate::{ApprovalQueue, Listener};
 
 /// Further clients wait in the socket's queue.
 const MOST_CLIENTS: usize = 256;
@@ -31,7 +31,7 @@ const PAUSE_AFTER_AN_ERROR: Duration = Duration::from_millis(100);
 #[must_use]
 pub struct Server {
     served: Arc<Served>,
-    desk: Option<ApprovalDesk>,
+    approvals: Option<ApprovalQueue>,
     grants_host: bool,
 }
 
@@ -50,17 +50,17 @@ impl Served {
 impl Server {
     /// A server for this sandbox, which may be boxed or shared.
     pub fn new(sandbox: impl Into<Arc<dyn Sandbox>>) -> Self {
-        Self { served: Served::new(sandbox.into()), desk: None, grants_host: false }
+        Self { served: Served::new(sandbox.into()), approvals: None, grants_host: false }
     }
 
-    /// Lets clients see and answer the requests on this desk.
-    pub fn let_clients_approve(self, desk: ApprovalDesk) -> Self {
-        Self { desk: Some(desk), ..self }
+    /// Lets clients see and answer the requests in this queue.
+    pub fn allow_approvals(self, approvals: ApprovalQueue) -> Self {
+        Self { approvals: Some(approvals), ..self }
     }
 
     /// Lets clients name the server's own paths and ports: to apply changes, to copy files in and out,
     /// and to forward a port. A client can then read and write all that the server's user can.
-    pub fn let_clients_use_the_host(self) -> Self {
+    pub fn allow_host_access(self) -> Self {
         Self { grants_host: true, ..self }
     }
 

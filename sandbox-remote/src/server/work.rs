@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
 use super::connection::{Exchange, Held};
-use crate::protocol::{Handle, HeldChanges, LineCounts, WorkRequest};
+use crate::protocol::{Handle, HeldChanges, LineCountsByPath, WorkRequest};
 
 const PIECE: usize = 128 << 10;
 const FILE: &str = "content";
@@ -34,7 +34,7 @@ pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Res
         }
         WorkRequest::LineCounts(handle, options) => {
             let counts = changes(exchange, handle)?.line_counts(&options).await?;
-            let counts: LineCounts =
+            let counts: LineCountsByPath =
                 counts.into_iter().map(|(path, count)| (path.encode(), count)).collect();
             exchange.reply(counts).await
         }

@@ -133,7 +133,7 @@ fn open_locked(target: &Path, job: &Job) -> io::Result<(HostDir, File)> {
 fn add_objects<'a>(request: &Request<'a>, directory: &HostDir) -> Result<Vec<Import<'a>>> {
     let mut imports = Vec::new();
     let Changeset { manifest, content, .. } = request.changeset;
-    for change in manifest.repositories.iter().filter(|_| request.options.takes_commits()) {
+    for change in manifest.repositories.iter().filter(|_| request.options.includes_commits()) {
         let failed = |error| cannot_import(request, change, error);
         let opened = Import::open(
             request.target,

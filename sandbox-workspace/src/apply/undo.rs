@@ -45,7 +45,7 @@ impl Undo<'_> {
         let (selected, rest): (Vec<Step>, Vec<Step>) =
             whole.steps.into_iter().partition(is_selected);
         // Commits move back only together with all of the files.
-        let moves_commits = rest.is_empty() && self.options.takes_commits();
+        let moves_commits = rest.is_empty() && self.options.includes_commits();
         let reversed =
             whole.repositories.iter().filter(|_| moves_commits).map(RepositoryChange::reversed);
         let reversed: Vec<RepositoryChange> = reversed.collect();

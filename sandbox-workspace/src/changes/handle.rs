@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use cofferdam_core::backend::ChangeStore;
-use cofferdam_core::{Applied, ApplyOptions, Changes, Error, Result, WorkProgress, async_trait};
+use cofferdam_core::{
+    Applied, ApplyOptions, Changes, Error, LineCounts, Result, WorkProgress, async_trait,
+};
 
 use super::changeset::Changeset;
 use super::state::CollectorState;
@@ -189,7 +191,7 @@ impl ChangeStore for ChangesHandle {
         .await
     }
 
-    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, (u64, u64)>> {
+    async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, LineCounts>> {
         self.check_isolated()?;
         let changeset = self.changeset.clone();
         let options = options.clone();

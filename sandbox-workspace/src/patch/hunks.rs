@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
+use cofferdam_core::LineCounts;
 use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
 
 const CONTEXT: u32 = 3;
@@ -14,10 +15,9 @@ fn diff(input: &InternedInput<&[u8]>) -> Diff {
     Diff::compute(if is_short { Algorithm::Histogram } else { Algorithm::Myers }, input)
 }
 
-/// How many lines are added, and how many are removed.
-pub(crate) fn count_lines(old: &[u8], new: &[u8]) -> (u64, u64) {
+pub(crate) fn count_lines(old: &[u8], new: &[u8]) -> LineCounts {
     let diff = diff(&InternedInput::new(old, new));
-    (diff.count_additions().into(), diff.count_removals().into())
+    LineCounts::new(diff.count_additions().into(), diff.count_removals().into())
 }
 
 pub(super) fn write(out: &mut impl Write, old: &[u8], new: &[u8]) -> io::Result<()> {

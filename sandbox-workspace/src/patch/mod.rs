@@ -11,7 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::text::hex;
-use cofferdam_core::{ApplyOptions, WorkStage};
+use cofferdam_core::{ApplyOptions, LineCounts, WorkStage};
 use sha1::{Digest, Sha1};
 use sha2::Sha256;
 
@@ -98,7 +98,7 @@ pub(crate) fn line_counts(
     changeset: &Changeset,
     options: &ApplyOptions,
     job: &Job,
-) -> io::Result<BTreeMap<PathBuf, (u64, u64)>> {
+) -> io::Result<BTreeMap<PathBuf, LineCounts>> {
     job.begin(WorkStage::Patching);
     let patch = Patch { out: io::sink(), changeset, job };
     let mut counts = BTreeMap::new();

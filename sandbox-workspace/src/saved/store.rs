@@ -89,6 +89,7 @@ impl WorkStore {
     }
 
     /// Works like [`prune`](Self::prune), and leaves alone the work with these whole ids.
+    #[doc(hidden)]
     pub async fn prune_except(
         &self,
         age: Duration,

@@ -193,6 +193,7 @@ impl SavedWork {
     }
 
     /// The id of a sandbox, if this work is what that had changed when it was applied while it ran.
+    #[doc(hidden)]
     pub fn applied_from(&self) -> Option<&str> {
         self.label(APPLIED_FROM)
     }

@@ -57,7 +57,8 @@ async fn an_environment_is_kept_on(kind: Kind) {
     )
     .await;
 
-    let snapshot = sandbox.snapshot_with(SnapshotOptions::new().environment(true)).await.unwrap();
+    let snapshot =
+        sandbox.snapshot_with(SnapshotOptions::new().include_environment(true)).await.unwrap();
     assert_eq!(snapshot.left_out().len(), 7, "{:?}", snapshot.left_out());
     snapshot.save(here.join("snapshot")).await.unwrap();
     let opened = Workspace::from_snapshot(&open_snapshot(here.join("snapshot")).await.unwrap());
@@ -79,7 +80,8 @@ async fn an_environment_is_kept_on(kind: Kind) {
             &small.builder().workspace(opened).create().await.unwrap_err().to_string(),
             "a policy that grants root",
         );
-        let fork = sandbox.fork_with(SnapshotOptions::new().environment(true)).await.unwrap();
+        let fork =
+            sandbox.fork_with(SnapshotOptions::new().include_environment(true)).await.unwrap();
         check_installed(&*fork).await;
         assert_has(&fork.notes().concat(), "not taken along, such as /home/sandbox/login");
         let plain = sandbox.fork().await.unwrap();

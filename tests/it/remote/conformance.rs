@@ -8,7 +8,7 @@ use std::time::Duration;
 use cofferdam::backend::{Files, Info, Spec};
 use cofferdam::remote::Server;
 use cofferdam::{
-    Backend, Change, Changes, Child, Command, CurrentUse, ForwardedPort, ProcessBackend, Report,
+    Backend, Change, Changes, Child, Command, CurrentUsage, ForwardedPort, ProcessBackend, Report,
     Result, Sandbox, SandboxId, Snapshot, async_trait, conformance_tests,
 };
 
@@ -34,7 +34,7 @@ impl Backend for Served {
 
     async fn present(&self, sandbox: Box<dyn Sandbox>) -> Result<Box<dyn Sandbox>> {
         let sandbox: Arc<dyn Sandbox> = sandbox.into();
-        let client = super::connect(Server::new(sandbox.clone()).let_clients_use_the_host()).await;
+        let client = super::connect(Server::new(sandbox.clone()).allow_host_access()).await;
         Ok(Box::new(BothSides {
             served: Some(sandbox),
             ..BothSides::of(Box::new(client), &self.1)
@@ -105,8 +105,8 @@ impl Sandbox for BothSides {
         Ok(Box::new(Self::of(self.client.fork().await?, &self.new_sandboxes)))
     }
 
-    async fn resume(&self, work: &Changes) -> Result<Vec<PathBuf>> {
-        self.served().resume(work).await
+    async fn resume_work(&self, work: &Changes) -> Result<Vec<PathBuf>> {
+        self.served().resume_work(work).await
     }
 
     async fn extend_lifetime(&self, by: Duration) -> Result<()> {
@@ -125,8 +125,8 @@ impl Sandbox for BothSides {
         self.client.report().await
     }
 
-    async fn current_use(&self) -> Result<CurrentUse> {
-        self.client.current_use().await
+    async fn current_usage(&self) -> Result<CurrentUsage> {
+        self.client.current_usage().await
     }
 
     async fn events(&self) -> Result<cofferdam::EventStream> {

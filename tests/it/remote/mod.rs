@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
-use cofferdam::remote::{ApprovalDesk, Registry, RemoteSandbox, Server};
+use cofferdam::remote::{ApprovalQueue, Registry, RemoteSandbox, Server};
 use cofferdam::tools::Toolbox;
 use cofferdam::{Action, Approval, Command, Ending, Error, Event, Rules, Sandbox};
 use serde_json::json;
@@ -63,7 +63,7 @@ async fn a_new_client_finds_the_sandbox_by_name_with_its_background_processes() 
         child.wait_with_output().await.unwrap().stdout().to_string(),
         "earlier\ngot later\n"
     );
-    until(async || second.current_use().await.unwrap().processes == 0).await;
+    until(async || second.current_usage().await.unwrap().processes == 0).await;
 
     serving.abort();
     assert_eq!(second.ended().await, Ending::Lost);
@@ -95,7 +95,7 @@ async fn a_client_can_neither_skip_the_gate_nor_use_what_it_was_not_granted() {
         "only the process",
     );
     assert!(client.gate().admit(Action::run("forged", ["record"])).await.is_err());
-    assert_has(&client.waiting_approvals().await.unwrap_err().to_string(), "let_clients_approve");
+    assert_has(&client.waiting_approvals().await.unwrap_err().to_string(), "allow_approvals");
 
     let host = tempfile::tempdir().unwrap();
     let changes = client.changes().await.unwrap();
@@ -105,9 +105,9 @@ async fn a_client_can_neither_skip_the_gate_nor_use_what_it_was_not_granted() {
         client.copy_in(host.path(), "in").await.map(drop),
         client.forward_port(80, 0).await.map(drop),
     ] {
-        assert_has(&refused.unwrap_err().to_string(), "let_clients_use_the_host");
+        assert_has(&refused.unwrap_err().to_string(), "allow_host_access");
     }
-    let granted = connect(server.let_clients_use_the_host()).await;
+    let granted = connect(server.allow_host_access()).await;
     granted.changes().await.unwrap().apply_to(host.path()).await.unwrap();
     assert!(host.path().join("public").exists());
 
@@ -122,16 +122,16 @@ async fn a_client_can_neither_skip_the_gate_nor_use_what_it_was_not_granted() {
 
 #[tokio::test]
 async fn one_client_answers_what_anothers_command_waits_for() {
-    let desk = ApprovalDesk::new();
+    let approvals = ApprovalQueue::new();
     let sandbox = builder()
         .policy(rules("commands.ask = ['id']"))
-        .approver(desk.clone())
+        .approver(approvals.clone())
         .create()
         .await
         .unwrap();
     let server = Server::new(sandbox);
     let worker = connect(server.clone()).await;
-    let person = connect(server.let_clients_approve(desk)).await;
+    let person = connect(server.allow_approvals(approvals)).await;
     let answer = async {
         until(async || !person.waiting_approvals().await.unwrap().is_empty()).await;
         let waiting = person.waiting_approvals().await.unwrap().remove(0);

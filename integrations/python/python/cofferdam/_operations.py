@@ -171,11 +171,11 @@ class BaseSandbox:
             raise TypeError(f"restore takes a Snapshot, not {type(snapshot).__name__}")
         return Operation(self._native.restore(snapshot._native), nothing)
 
-    def _resume(self, work: BaseChanges) -> Operation[Sequence[str]]:
+    def _resume_work(self, work: BaseChanges) -> Operation[Sequence[str]]:
         """Carries on with saved work, before the first command. Returns the paths that could not be put back."""
         if not isinstance(work, BaseChanges):
-            raise TypeError(f"resume takes what WorkStore.changes returns, not {type(work).__name__}")
-        return Operation(self._native.resume(work._native), lambda paths: [os.fspath(path) for path in paths])
+            raise TypeError(f"resume_work takes what WorkStore.changes returns, not {type(work).__name__}")
+        return Operation(self._native.resume_work(work._native), lambda paths: [os.fspath(path) for path in paths])
 
     def _replace_policy(self, policy: PolicySource) -> Operation[None]:
         """Replaces the rules, beneath the same ceiling."""

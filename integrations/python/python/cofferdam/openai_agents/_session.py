@@ -94,7 +94,7 @@ class CofferdamSession(BaseSandboxSession):
             raise WorkspaceStartError(path=root, message="the session's work was not saved, so it cannot be resumed")
         id = self.state.sandbox_id
         if store is not None and id is not None and (id in store or self.state.has_saved_work):
-            left_out = await self._sandbox.resume(await store.changes(id))
+            left_out = await self._sandbox.resume_work(await store.changes(id))
             if left_out:
                 raise WorkspaceStartError(path=root, message=f"{left_out[0]} cannot be put back; apply the saved work first")
         self._set_start_state_preserved(True, system=False)
