@@ -17,8 +17,8 @@ pub(super) fn merge(base: &[u8], host: &[u8], sandbox: &[u8]) -> Option<Vec<u8>>
     }
     let is_binary = [base, host, sandbox].iter().any(|content| content.contains(&0));
     let is_too_different = |side: &[u8]| {
-        let (added, removed) = count_lines(base, side);
-        added + removed > MOST_CHANGED_LINES
+        let lines = count_lines(base, side);
+        lines.added + lines.removed > MOST_CHANGED_LINES
     };
     if is_binary || is_too_different(host) || is_too_different(sandbox) {
         return None;
