@@ -188,8 +188,7 @@ impl ProcessBackend {
                     .send_last(wire::encode_plan(&items))
                     .await
                     .map_err(LaunchError::Other)?;
-                connect(&request.spec, launch.with_clone(clone), channel.into_split(), isolation)
-                    .await
+                connect(&request.spec, launch.with_clone(clone), channel, isolation).await
             }
             Err(error) => {
                 supervisor.abandon().await;

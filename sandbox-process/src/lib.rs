@@ -31,6 +31,7 @@ mod packaged;
 mod plan;
 mod scratch;
 mod shell;
+mod socket;
 mod spare;
 mod stragglers;
 mod supervisor;

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream as StdStream;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Stdio;
 
@@ -14,12 +14,13 @@ use cofferdam_image::guest_command;
 use rustix::net::SendFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
+
+use crate::socket::{self, Reader, Writer};
 
 /// The guest's first process, which stays outside the isolation. It ends when the channel does.
 pub(crate) struct Supervisor {
-    channel: StdStream,
+    channel: UnixStream,
     isolation: SupervisorProcess,
 }
 
@@ -33,7 +34,7 @@ pub(crate) struct SupervisorProcess {
 impl Supervisor {
     pub(crate) fn start(argument: Option<&str>) -> Result<Self> {
         let start = || -> io::Result<_> {
-            let (channel, theirs) = StdStream::pair()?;
+            let (channel, theirs) = UnixStream::pair()?;
             // Room for a few whole frames, or for all of a gateway's trust files.
             for end in [&channel, &theirs] {
                 // With a smaller buffer, the start is only slower.
@@ -65,7 +66,7 @@ impl Supervisor {
         self.isolation.process.as_ref().and_then(Child::id).unwrap_or_default()
     }
 
-    pub(crate) fn channel(&self) -> &StdStream {
+    pub(crate) fn channel(&self) -> &UnixStream {
         &self.channel
     }
 
@@ -98,13 +99,12 @@ impl Supervisor {
     pub(crate) async fn send_last(
         self,
         encoded_plan: Vec<u8>,
-    ) -> Result<(UnixStream, SupervisorProcess)> {
-        let channel =
-            self.channel.set_nonblocking(true).and_then(|()| UnixStream::from_std(self.channel));
-        let mut channel = channel.map_err(|error| Error::Other(error.into()))?;
+    ) -> Result<((Reader, Writer), SupervisorProcess)> {
+        let (reader, mut writer) =
+            socket::split(self.channel).map_err(|error| Error::Other(error.into()))?;
         // If this fails, the supervisor has, and its reason is waiting on the channel.
-        channel.write_all(&encoded_plan).await.ok();
-        Ok((channel, self.isolation))
+        writer.write_all(&encoded_plan).await.ok();
+        Ok(((reader, writer), self.isolation))
     }
 
     /// Waits until what it has built so far is gone.

@@ -56,7 +56,7 @@ pub(crate) async fn create(
         );
     }
     let (channel, isolation) = supervisor.send_last(wire::encode_plan(&plan)).await?;
-    match connect(&spec, launch.with_clone(clone), channel.into_split(), isolation).await {
+    match connect(&spec, launch.with_clone(clone), channel, isolation).await {
         Ok(sandbox) => Ok(sandbox),
         Err(LaunchError::Isolation(failure)) => Err(kernel::explain(failure)),
         Err(LaunchError::Other(error)) => Err(error),
