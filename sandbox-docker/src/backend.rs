@@ -89,6 +89,15 @@ impl DockerBackend {
         Self { options: Options { cgroup_parent: Some(path.into()), ..self.options }, ..self }
     }
 
+    /// Whether `destroy` returns as soon as every process is dead and saved work is safe.
+    ///
+    /// The engine then removes the container and its volumes by itself. A failure to do so is not
+    /// reported, and leaves them to `collect_garbage`. It is off by default. It has no effect on Podman,
+    /// or if the workspace or a volume is read-only.
+    pub fn defer_removal(self, enabled: bool) -> Self {
+        Self { options: Options { defers_removal: enabled, ..self.options }, ..self }
+    }
+
     /// Is told of pulls, set-up and copies as they go. It must not block.
     pub fn on_progress(self, observer: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
         Self { options: Options { observer: Observer::new(observer), ..self.options }, ..self }

@@ -83,6 +83,8 @@ pub(crate) async fn create(
         }
     }
 
+    // Podman's kill does not wait for the end, and a loader's volumes outlive their container.
+    container.defers_removal = options.defers_removal && !engine.is_podman && loader.is_none();
     let launched =
         container::launch(options, engine, spec, container, launch.contained(guest)).await;
     if let Some(loader) = loader {

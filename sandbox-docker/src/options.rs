@@ -14,5 +14,6 @@ pub(crate) struct Options {
     pub(crate) apparmor_profile: Option<String>,
     pub(crate) selinux_type: Option<String>,
     pub(crate) cgroup_parent: Option<String>,
+    pub(crate) defers_removal: bool,
     pub(crate) observer: Observer,
 }

@@ -21,7 +21,7 @@ pub(super) struct DockerOptions {
 
 impl DockerOptions {
     pub(super) fn backend(&self, image: &str) -> DockerBackend {
-        let mut docker = DockerBackend::new(image);
+        let mut docker = DockerBackend::new(image).defer_removal(true);
         if let Some(runtime) = &self.runtime {
             docker = docker.runtime(runtime);
         }

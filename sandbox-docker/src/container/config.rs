@@ -56,6 +56,8 @@ pub(crate) struct ContainerPlan {
     /// A container whose volumes appear too, read-only.
     pub(crate) loader: Option<String>,
     pub(crate) privileges: Privileges,
+    /// Whether its removal is left to the engine, once its processes have ended.
+    pub(crate) defers_removal: bool,
 }
 
 impl ContainerPlan {

@@ -87,6 +87,17 @@ impl Container {
         }
     }
 
+    /// Returns once Docker has seen every process end. It then removes the container by itself.
+    pub(crate) async fn kill_and_leave(&mut self) -> Result<()> {
+        let killed = self.engine.api.kill_container(&self.id, None).await;
+        // These two say that it is gone, and that it has stopped.
+        if killed.is_err_and(|error| !matches!(status(&error), Some(404 | 409))) {
+            return self.remove().await;
+        }
+        self.id.clear();
+        Ok(())
+    }
+
     /// With no runtime left, a container that runs still ends with its attachment, and removes itself.
     fn begin_removal(&mut self) -> Option<JoinHandle<Result<()>>> {
         let runtime = tokio::runtime::Handle::try_current().ok().filter(|_| !self.id.is_empty())?;

@@ -22,15 +22,22 @@ struct RunningContainer {
     container: Container,
     /// What the guest or its runtime has written to its standard error.
     stderr: StderrHead,
+    defers_removal: bool,
 }
 
 #[async_trait]
 impl Isolation for RunningContainer {
     async fn tear_down(&mut self) -> Result<()> {
-        self.container.remove().await
+        if self.defers_removal {
+            self.container.kill_and_leave().await
+        } else {
+            self.container.remove().await
+        }
     }
 
     async fn explain_loss(&mut self) -> Option<Loss> {
+        // A removal from outside leaves the volumes behind.
+        self.defers_removal = false;
         Some(match self.stderr.text().as_str() {
             "" => "its container was killed or removed from outside, or the engine has stopped; create a new one".into(),
             said => format!("its container has stopped, saying: {said}").into(),
@@ -83,7 +90,7 @@ pub(crate) async fn launch(
     });
     let changes = ContainerChanges { engine: engine.clone(), container: id.clone() };
     let launch = launch.with_system_changes(std::sync::Arc::new(changes));
-    let isolation = RunningContainer { container, stderr };
+    let isolation = RunningContainer { container, stderr, defers_removal: plan.defers_removal };
     connect(spec, launch, (StreamReader::new(output), input), isolation)
         .await
         .map(|sandbox| Launched { sandbox, container_id: id })

@@ -12,7 +12,7 @@ use std::time::Duration;
 pub(crate) use address::Address;
 use bollard::errors::Error as ApiError;
 use bollard::models::SystemInfo;
-use bollard::{API_DEFAULT_VERSION, Docker};
+use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker};
 use cofferdam_core::text::printable;
 use cofferdam_core::{Error, Result};
 use cofferdam_image::{ARCHITECTURE, Guest};
@@ -35,28 +35,9 @@ impl Engine {
     pub(crate) async fn connect(host: Option<&str>, certificates: Option<&Path>) -> Result<Self> {
         let address = Address::find(host, certificates)?;
         let transport = Transport::new(&address)?;
-        let agreed = transport.version.clone();
-        let for_bollard = transport.clone();
-        let send = move |request| for_bollard.clone().send(request);
-        let greet = async {
-            let api = Docker::connect_with_custom_transport(
-                send,
-                Some("http://docker"),
-                CONNECT_TIMEOUT.as_secs(),
-                API_DEFAULT_VERSION,
-            )?;
-            let api = api.negotiate_version().await?;
-            agreed.get_or_init(|| api.client_version().to_string());
-            let (version, mut info) = tokio::try_join!(api.version(), api.info())?;
-            let is_podman =
-                version.components.iter().flatten().any(|part| part.name.contains("Podman"));
-            if is_podman {
-                podman::correct(&mut info, transport).await?;
-            }
-            Ok((api.with_timeout(RESPONSE_TIMEOUT), info, is_podman))
-        };
+        let greeted = greet(&transport).await;
         let (api, info, is_podman) =
-            greet.await.map_err(|error| match explain(&address, "greet the engine", error) {
+            greeted.map_err(|error| match explain(&address, "greet the engine", error) {
                 error @ Error::Unavailable { .. } => error,
                 other => Error::Unavailable {
                     reason: format!("{address}: {other}"),
@@ -109,6 +90,35 @@ impl Engine {
     pub(crate) fn failed<'a>(&'a self, action: &'a str) -> impl Fn(ApiError) -> Error + 'a {
         move |error| explain(&self.address, action, error)
     }
+}
+
+/// Agrees on a version of the API, and asks what the engine offers. Also says whether it is Podman.
+async fn greet(transport: &Transport) -> Result<(Docker, SystemInfo, bool), ApiError> {
+    // Docker starts several programs to answer `/version`, and none to answer a ping.
+    let pong = transport.get("/_ping").await?;
+    let is_podman = pong.headers().contains_key("libpod-api-version");
+    let newest = pong.headers().get("api-version").and_then(|it| parse_version(it.to_str().ok()?));
+    let newest = newest.ok_or(ApiError::APIVersionParseError {})?;
+    let version = if newest < *API_DEFAULT_VERSION { &newest } else { API_DEFAULT_VERSION };
+    transport.version.get_or_init(|| version.to_string());
+
+    let for_bollard = transport.clone();
+    let api = Docker::connect_with_custom_transport(
+        move |request| for_bollard.clone().send(request),
+        Some("http://docker"),
+        CONNECT_TIMEOUT.as_secs(),
+        version,
+    )?;
+    let mut info = api.info().await?;
+    if is_podman {
+        podman::correct(&mut info, transport).await?;
+    }
+    Ok((api.with_timeout(RESPONSE_TIMEOUT), info, is_podman))
+}
+
+fn parse_version(text: &str) -> Option<ClientVersion> {
+    let (major, minor) = text.split_once('.')?;
+    Some(ClientVersion { major_version: major.parse().ok()?, minor_version: minor.parse().ok()? })
 }
 
 pub(crate) fn status(error: &ApiError) -> Option<u16> {

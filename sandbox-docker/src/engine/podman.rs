@@ -2,22 +2,16 @@
 
 use bollard::errors::Error as ApiError;
 use bollard::models::SystemInfo;
-use bytes::Bytes;
-use http_body_util::BodyExt;
 use serde_json::Value;
 
-use super::CONNECT_TIMEOUT;
 use super::transport::Transport;
 
 const ROOTLESS: &str = "name=rootless";
 
 /// In Docker's API, Podman 4.3 does not say that it is rootless, and denies any CPU quota on cgroup v2.
-pub(super) async fn correct(info: &mut SystemInfo, transport: Transport) -> Result<(), ApiError> {
-    let request = hyper::Request::get("/libpod/info").body(bollard::body_full(Bytes::new()))?;
-    let answer = async { Ok::<_, ApiError>(transport.send(request).await?.collect().await?) };
-    let answer = tokio::time::timeout(CONNECT_TIMEOUT, answer).await;
-    let body = answer.map_err(|_| ApiError::RequestTimeoutError)??.to_bytes();
-    let host = &serde_json::from_slice::<Value>(&body)?["host"];
+pub(super) async fn correct(info: &mut SystemInfo, transport: &Transport) -> Result<(), ApiError> {
+    let response = transport.get("/libpod/info").await?;
+    let host = &serde_json::from_slice::<Value>(response.body())?["host"];
 
     let options = info.security_options.get_or_insert_default();
     if host["security"]["rootless"] == true && options.iter().all(|option| option != ROOTLESS) {

@@ -9,7 +9,9 @@ use std::sync::{Arc, OnceLock};
 
 use bollard::BollardRequest;
 use bollard::errors::Error as ApiError;
+use bytes::Bytes;
 use cofferdam_core::{BoxError, Error, Result};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Response, header};
 use hyper_util::rt::TokioIo;
@@ -20,13 +22,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
-use super::Address;
+use super::{Address, CONNECT_TIMEOUT};
 
 #[derive(Clone)]
 pub(super) struct Transport {
     address: Address,
     tls: Option<TlsConnector>,
-    /// bollard negotiates the API's version, and then leaves it out of its requests.
+    /// bollard leaves the API's version out of its requests.
     pub(super) version: Arc<OnceLock<String>>,
 }
 
@@ -40,6 +42,24 @@ impl Transport {
             _ => None,
         };
         Ok(Self { address: address.clone(), tls, version: Arc::default() })
+    }
+
+    /// Asks for something that bollard cannot, or whose headers it would not show.
+    pub(super) async fn get(&self, path: &str) -> Result<Response<Bytes>, ApiError> {
+        let request = hyper::Request::get(path).body(bollard::body_full(Bytes::new()))?;
+        let answer = async {
+            let (head, body) = self.clone().send(request).await?.into_parts();
+            Ok::<_, ApiError>(Response::from_parts(head, body.collect().await?.to_bytes()))
+        };
+        let answer = tokio::time::timeout(CONNECT_TIMEOUT, answer).await;
+        let response = answer.map_err(|_| ApiError::RequestTimeoutError)??;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        Err(ApiError::DockerResponseServerError {
+            status_code: response.status().as_u16(),
+            message: String::from_utf8_lossy(response.body()).into(),
+        })
     }
 
     pub(super) async fn send(

@@ -24,12 +24,11 @@ async fn an_engine_that_is_missing_or_is_none_is_named_with_its_fix() {
     assert_has(&refusal(at("stale")).await, "Connection refused");
     assert_has(&refusal(DockerBackend::new("any").host("ssh://host")).await, "ssh -L");
 
-    for (answer, cause) in [
-        (r#"{"ApiVersion": "1.40"}"#, "speaks API 1.40; use Docker 20.10"),
-        ("<html>", "check DOCKER_HOST"),
+    for (head, body, cause) in [
+        ("200 OK\r\napi-version: 1.40", "{}", "speaks API 1.40; use Docker 20.10"),
+        ("200 OK", "<html>", "check DOCKER_HOST"),
     ] {
-        let url =
-            crate::mock::serve(move |_| std::future::ready(("200 OK".into(), answer.into()))).await;
+        let url = crate::mock::serve(move |_| std::future::ready((head.into(), body.into()))).await;
         assert_has(&refusal(DockerBackend::new("any").host(url)).await, cause);
     }
 }
@@ -68,6 +67,27 @@ async fn a_container_that_is_killed_or_removed_from_outside_is_a_typed_error() {
         .await;
     }
     assert_has(&refusal(DockerBackend::new(image).runtime("absent")).await, "cofferdam doctor");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_removal_deferred_no_process_outlives_destroy_and_the_engine_removes_the_rest() {
+    let Some(image) = busybox("", &[]) else { return };
+    let work = tempfile::tempdir().unwrap();
+    let backend = DockerBackend::new(image).defer_removal(true);
+    for workspace in [Workspace::copy_on_write(&work), Workspace::read_only(&work)] {
+        let builder = SandboxBuilder::new(backend.clone()).workspace(workspace);
+        let sandbox = builder.create().await.unwrap();
+        let _sleeper = sandbox.spawn(Command::shell("sleep 200")).await.unwrap();
+        let init = docker(&format!("inspect -f '{{{{.State.Pid}}}}' {}", container_of(&*sandbox)));
+        let init = std::path::Path::new("/proc").join(init);
+        let label = format!("cofferdam.sandbox={}", sandbox.id());
+        assert!(init.exists());
+        assert!(labelled(&label).len() > 1);
+
+        sandbox.destroy().await.unwrap();
+        assert!(!init.exists());
+        eventually("the container and its volumes are gone", || labelled(&label).is_empty()).await;
+    }
 }
 
 #[test]
