@@ -18,7 +18,7 @@ use cofferdam_workspace::blocking::run_blocking;
 use cofferdam_workspace::placement::{Abilities, Method, Placement};
 use tokio::io::AsyncWriteExt;
 
-use crate::ext4::Ext4;
+use crate::ext4::{Ext4, blank_disk};
 use crate::kernel::Kernel;
 use crate::machine::RunningMachine;
 use crate::monitor::{Hardware, Monitor};
@@ -86,14 +86,20 @@ async fn boot(
     let placement = Placement::plan(spec, files.scanned, &Abilities::default())?;
 
     let make_scratch_disk = {
-        let ext4 = parts.ext4.clone();
         let placement = placement.clone();
         let spec = spec.clone();
-        move || ext4.scratch(placement.space_needed(&spec))
+        move || blank_disk(placement.space_needed(&spec))
     };
     let scratch = run_blocking(make_scratch_disk).await?;
     let confinement = confinement(parts, &root, spec, backend.accelerator);
-    let (mut channel, running) = RunningMachine::boot(&confinement, scratch, KERNEL_FIX).await?;
+    let for_monitor =
+        scratch.try_clone().map_err(|error| Error::io("share", "the scratch disk", error))?;
+    let ext4 = parts.ext4.clone();
+    // Init mounts the disk only once it has its plan, so the kernel can boot meanwhile.
+    let ((mut channel, running), ()) = tokio::try_join!(
+        RunningMachine::boot(&confinement, for_monitor, KERNEL_FIX),
+        run_blocking(move || ext4.format_empty(&scratch)),
+    )?;
     // If this fails, the machine has stopped, and `connect` says why.
     channel.write_all(&wire::encode_plan(&machine(spec, &placement))).await.ok();
 

@@ -29,17 +29,14 @@ impl Ext4 {
         programs::find("mkfs.ext4".as_ref(), "install e2fsprogs").map(Self)
     }
 
-    /// A sparse file with no name, which holds this many bytes and little more.
-    pub(crate) fn scratch(&self, bytes: u64) -> Result<File> {
-        let parent = temporary_directory();
-        let file = tempfile::tempfile_in(&parent)
-            .map_err(|error| Error::io("make a scratch disk in", parent, error))?;
-        self.format(&file, bytes, &[]).map(|()| file)
+    pub(crate) fn format_empty(&self, file: &File) -> Result<()> {
+        self.format(file, &[])
     }
 
     pub(crate) fn pack(&self, tree: &Path, disk: &Path) -> Result<()> {
         let file = File::create(disk).map_err(|error| Error::io("create", disk, error))?;
-        self.format(&file, size_of_tree(tree) / 8 * 9, &["-d".as_ref(), tree.as_ref()])
+        make_room(&file, size_of_tree(tree) / 8 * 9)?;
+        self.format(&file, &["-d".as_ref(), tree.as_ref()])
     }
 
     /// Gives all on a disk to root, but for what `owners` names. `tree` is what the disk was made from.
@@ -61,11 +58,7 @@ impl Ext4 {
         }
     }
 
-    fn format(&self, file: &File, bytes: u64, more: &[&OsStr]) -> Result<()> {
-        // The extra room is for the file system's own tables, and lets the monitor name the limit
-        // before the disk is full.
-        let size = (bytes + bytes / 24 + (4 << 20)).next_multiple_of(1 << 20);
-        file.set_len(size).map_err(|error| Error::io("set the size of", "a disk", error))?;
+    fn format(&self, file: &File, more: &[&OsStr]) -> Result<()> {
         let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
         let output = Command::new(&self.0)
             .args(OPTIONS.split_whitespace())
@@ -82,6 +75,22 @@ impl Ext4 {
             )),
         }
     }
+}
+
+/// A sparse file with no name, which will hold this many bytes and little more.
+pub(crate) fn blank_disk(bytes: u64) -> Result<File> {
+    let parent = temporary_directory();
+    let file = tempfile::tempfile_in(&parent)
+        .map_err(|error| Error::io("make a scratch disk in", parent, error))?;
+    make_room(&file, bytes)?;
+    Ok(file)
+}
+
+fn make_room(file: &File, bytes: u64) -> Result<()> {
+    // The extra room is for the file system's own tables, and lets the monitor name the limit
+    // before the disk is full.
+    let size = (bytes + bytes / 24 + (4 << 20)).next_multiple_of(1 << 20);
+    file.set_len(size).map_err(|error| Error::io("set the size of", "a disk", error))
 }
 
 fn write_script(script: &mut impl Write, tree: &Path, owners: &[Ownership]) -> io::Result<()> {

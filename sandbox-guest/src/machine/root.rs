@@ -11,7 +11,8 @@ use cofferdam_wire::machine::{Machine, STAGING};
 use cofferdam_wire::namespaces::SANDBOX_ID;
 use rustix::fs::CWD;
 use rustix::mount::{
-    MountFlags, UnmountFlags, mount, mount_bind, mount_move, mount_remount, unmount,
+    MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, mount_bind, mount_move,
+    mount_remount, move_mount, open_tree, unmount,
 };
 
 use super::SAFE;
@@ -32,7 +33,8 @@ const KERNEL_SETTINGS: [&str; 6] =
 /// Returns the system layer, if there is root inside.
 pub(super) fn enter(machine: &Machine) -> Result<Option<OwnedFd>> {
     wait_for("the virtio disks", || Path::new("/dev/vdb").exists().then_some(()))?;
-    let guest = File::open("/init").cannot("open the guest")?;
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let guest = open_tree(CWD, "/init", flags).cannot("open the guest")?;
     let upper = switch_root(machine.has_root)
         .cannot("mount the root, for which the kernel needs ext4 and overlayfs")?;
     add_kernel_files(machine).cannot("mount /dev, /proc and /sys")?;
@@ -77,16 +79,12 @@ fn mount_scratch_disk(target: &str) -> io::Result<()> {
     Ok(mount("/dev/vdb", target, "ext4", SAFE | MountFlags::NOATIME, options)?)
 }
 
-/// The copy is in memory, so that it is no part of the system layer.
-fn add_sudo(machine: &Machine, mut guest: File) -> io::Result<()> {
-    const COPY: &str = "/dev/.guest";
+/// The guest is mounted and not copied, so that it is no part of the system layer.
+fn add_sudo(machine: &Machine, guest: OwnedFd) -> io::Result<()> {
     let [path, link] = machine.sudo.each_ref().map(|path| path.as_path());
-    io::copy(&mut guest, &mut File::create(COPY)?)?;
-    fs::set_permissions(COPY, Permissions::from_mode(0o755))?;
     File::create(path)?;
-    mount_bind(COPY, path)?;
+    move_mount(guest, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     restrict(CWD, path, Attributes { read_only: true, ..Attributes::default() })?;
-    fs::remove_file(COPY)?;
     fs::create_dir_all(link.parent().unwrap_or(link))?;
     // The image may not have this file.
     fs::remove_file(link).ok();
