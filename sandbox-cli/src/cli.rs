@@ -22,7 +22,9 @@ pub(crate) struct Cli {
     pub(crate) subcommand: Subcommand,
 }
 
+// Describing the arguments of every subcommand would add a millisecond to each start.
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub(crate) enum Subcommand {
     /// Run a program in a sandbox, list what it changed, and save that work
     #[command(

@@ -13,7 +13,7 @@ use crate::host::current_directory;
 use crate::named::Named;
 use crate::output::say;
 
-/// What `diff` and `apply` have in common.
+// What `diff` and `apply` have in common. A doc comment would replace their descriptions in the help.
 #[derive(Args)]
 pub(super) struct Selection {
     /// An id, the start of one, or the name of a sandbox [default: the newest work of the current directory]

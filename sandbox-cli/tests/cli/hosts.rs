@@ -117,6 +117,19 @@ fn completions_know_the_options() {
 }
 
 #[test]
+fn each_subcommand_describes_itself_as_the_list_does() {
+    let place = Place::new("");
+    let help = place.sh("cofferdam --help").stdout;
+    let list = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let subcommands: Vec<_> = list.map_while(|line| line.trim().split_once(' ')).collect();
+    assert!(subcommands.len() > 20, "{help}");
+    for (name, description) in subcommands {
+        let own = place.sh(&format!("cofferdam help {name}")).stdout;
+        assert_eq!(own.lines().next(), Some(description.trim()));
+    }
+}
+
+#[test]
 fn a_workspace_with_a_mount_inside_is_copied() {
     if is_root() {
         let script = "mount -t tmpfs none inner; echo a > inner/a; cofferdam run -- sh -c \"cat inner/a; rm inner/a\"; ls inner";
