@@ -11,7 +11,7 @@ use cofferdam_host::wire::contained::CPU_DIRECTORY;
 use cofferdam_host::wire::namespaces::SANDBOX_ID;
 use cofferdam_host::wire::pod::{ARGUMENT, COPY, DIRECTORY, FILE, NODE_ADDRESS, SERVE};
 use cofferdam_image::GUEST_PATH;
-use cofferdam_image::etc::{Etc, HOSTNAME, User};
+use cofferdam_image::etc::{self, Etc, HOSTNAME, User};
 use cofferdam_workspace::placement::{Method, Placement, overlaps};
 use serde_json::{Value, json};
 
@@ -162,7 +162,8 @@ impl PodPlan<'_> {
             vec![part(&guest, GUEST_PATH, true), json!({ "name": "shm", "mountPath": "/dev/shm" })];
         let mut steps = vec![COPY.into(), guest];
         let generator = Etc { user: User { uid: self.user(), gid: SANDBOX_ID }, ..Etc::default() };
-        for (path, content) in generator.own_account_files() {
+        // The kubelet's `/etc/hosts` gives the host name the pod's address, which a guest that makes the sockets refuses.
+        for (path, content) in generator.own_account_files().into_iter().chain([etc::hosts()]) {
             let source = path.replace("/etc", FILES);
             mounts.push(part(&source, path, true));
             steps.extend([FILE.into(), source, content]);
