@@ -65,14 +65,11 @@ impl Call {
 #[pymethods]
 impl Call {
     /// Blocks without the GIL. An exception from a signal's handler cancels the call.
+    /// A daemon thread must not call this; `wait_for` in the package says why.
     fn wait(&self, python: Python<'_>) -> PyResult<Py<PyAny>> {
         let runtime = runtime()?;
         let _context = runtime.enter();
-        let mut work: Work = match self.take()? {
-            State::Unstarted(work) => work,
-            State::Running { task, .. } => Box::pin(joined(task)),
-            State::Over => return Err(used_twice()),
-        };
+        let State::Unstarted(mut work) = self.take()? else { return Err(used_twice()) };
         loop {
             let slice = tokio::time::timeout(SIGNAL_INTERVAL, &mut work);
             match python.detach(|| runtime.block_on(slice)) {
@@ -82,7 +79,7 @@ impl Call {
         }
     }
 
-    /// Runs it in the background. The descriptor becomes readable when `wait` has the result.
+    /// Runs it in the background. The descriptor becomes readable when `result` can be called.
     fn start(&self) -> PyResult<RawFd> {
         let (done, mut notifier) = std::io::pipe()?;
         let descriptor = done.as_raw_fd();
@@ -96,6 +93,14 @@ impl Call {
         });
         *self.state()? = State::Running { task, _done: done };
         Ok(descriptor)
+    }
+
+    /// Keeps the GIL, since the task has only to return by now.
+    fn result(&self, python: Python<'_>) -> PyResult<Py<PyAny>> {
+        let State::Running { task, .. } = self.take()? else { return Err(used_twice()) };
+        let runtime = runtime()?;
+        let _context = runtime.enter();
+        runtime.block_on(joined(task)).map_err(raise)?(python)
     }
 
     fn cancel(&self) -> PyResult<()> {

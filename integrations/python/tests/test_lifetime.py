@@ -66,6 +66,33 @@ print(os.wait()[1], sandbox.run("true").ok)
     assert python(script).communicate(timeout=60)[0] == "True\nTrue\n0 True\n"
 
 
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "sandbox = cofferdam.Sandbox(audit=lambda record: None)",
+        "sandbox = cofferdam.Sandbox(approver=lambda request: True)",
+        "threading.Thread(target=lambda: [cofferdam.Sandbox().run('true') for _ in range(1000)], daemon=True).start()",
+    ],
+    ids=["sink", "approver", "thread"],
+)
+def test_a_daemon_thread_that_wakes_while_the_interpreter_ends_does_not_crash_it(python, waiting):
+    # The module's object is deleted once Python has begun to end every daemon thread that wakes.
+    script = f"""
+import threading, time, types
+class Slow:
+    def __del__(self, sleep=time.sleep, write=os.write):
+        sleep(0.5)
+        write(1, b"deleted")
+sys.modules["slow"] = types.ModuleType("slow")
+sys.modules["slow"].slow = Slow()
+{waiting}
+time.sleep(0.2)
+"""
+    process = python(script)
+    assert process.communicate(timeout=60)[0] == "deleted"
+    assert process.returncode == 0
+
+
 @pytest.mark.parametrize("ending", ["sys.exit()", "os._exit(0)", "os.kill(os.getpid(), 9)", "del sandbox; signal.pause()"])
 def test_an_interpreter_that_ends_leaves_nothing_running_and_its_work_saved(python, sleeper, project, tmp_path, ending):
     script = f"""

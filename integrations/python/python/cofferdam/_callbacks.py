@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from . import _native
-from ._calls import Operation, nothing
+from ._calls import Operation, nothing, wait_for
 
 logger = logging.getLogger("cofferdam")
 
@@ -114,7 +114,7 @@ class Callback:
         threading.Thread(target=self._serve, name="cofferdam callback", daemon=True).start()
 
     def _serve(self) -> None:
-        while question := self.inbox.next().wait():
+        while question := wait_for(self.inbox.next()):
             if self._is_concurrent:
                 threading.Thread(target=self._answer, args=(question,), daemon=True).start()
             else:

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import os
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -10,6 +12,21 @@ from . import _native
 Owner = TypeVar("Owner")
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+
+def wait_for(call: _native.Call) -> Any:
+    """Makes a call, and blocks until it returns."""
+    if not threading.current_thread().daemon:
+        return call.wait()
+    # While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack. That crashes
+    # in the wheel's native code, which has an unwinder of its own. So such a thread waits outside that code.
+    descriptor = call.start()
+    try:
+        os.read(descriptor, 1)
+    except BaseException:
+        call.cancel()
+        raise
+    return call.result()
 
 
 class Operation(Generic[Result]):
@@ -22,7 +39,7 @@ class Operation(Generic[Result]):
         self._convert = convert
 
     def wait(self) -> Result:
-        return self._convert(self._call.wait())
+        return self._convert(wait_for(self._call))
 
     async def wait_async(self) -> Result:
         loop = asyncio.get_running_loop()
@@ -37,7 +54,7 @@ class Operation(Generic[Result]):
         except BaseException:
             self._call.cancel()
             raise
-        return self.wait()
+        return self._convert(self._call.result())
 
 
 def nothing(_result: object) -> None:

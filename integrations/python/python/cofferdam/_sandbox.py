@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _native
-from ._calls import Operation, awaitable, blocking, nothing
+from ._calls import Operation, awaitable, blocking, nothing, wait_for
 from ._operations import BaseSandbox
 from ._options import Options, begin_creation, check_names
 from ._process import AsyncProcess, Command, Process
@@ -35,7 +35,7 @@ def _close_all() -> None:
     """The end of the process would end them too, but would not finish their audit trails."""
     for sandbox in list(_owned):
         try:
-            sandbox.destroy().wait()
+            wait_for(sandbox.destroy())
         except Exception:
             logging.getLogger("cofferdam").exception("cannot close a sandbox")
 
@@ -136,7 +136,7 @@ class Sandbox(BaseSandbox):
 
     def events(self) -> Iterator[dict[str, Any]]:
         """Yields each action from now on as an audit record, until the sandbox ends."""
-        events = self._native.events().wait()
+        events = wait_for(self._native.events())
         return iter(lambda: Operation(events.next(), event_of).wait(), None)
 
     def tools(self) -> Toolbox:

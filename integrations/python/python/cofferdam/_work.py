@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import _native
-from ._calls import Operation, awaitable, blocking, nothing
+from ._calls import Operation, awaitable, blocking, nothing, wait_for
 from ._values import StrPath, decode_path
 
 
@@ -116,11 +116,11 @@ class Snapshot:
 
     @staticmethod
     def open(file: StrPath) -> Snapshot:
-        return Snapshot(_native.Snapshot.open(file).wait())
+        return Snapshot(wait_for(_native.Snapshot.open(file)))
 
     def save(self, file: StrPath) -> None:
         """Writes all of it to a file, which opens on any machine."""
-        self._native.save(file).wait()
+        wait_for(self._native.save(file))
 
 
 @dataclass(frozen=True)
