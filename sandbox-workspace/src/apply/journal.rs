@@ -41,6 +41,27 @@ pub(super) struct Target {
     keep_in: Option<StoredPath>,
 }
 
+impl Target {
+    /// Returns `None` if the journal's apply has not begun or has just ended.
+    pub(super) fn read(place: &Path) -> io::Result<Option<Self>> {
+        let Some(target) = format::read::<Self>(place, TARGET_FILE)? else { return Ok(None) };
+        if target.staging.file_name() != Some(target.staging.as_os_str()) {
+            return Err(damaged("its staging directory is no plain name"));
+        }
+        Ok(Some(target))
+    }
+
+    pub(super) fn has_staging_in(&self, root: &Path) -> bool {
+        root.join(&self.staging).symlink_metadata().is_ok_and(|staging| staging.is_dir())
+    }
+
+    /// Whether the apply is unfinished in this directory, under whatever name that had then.
+    pub(super) fn is_unfinished_in(&self, root: &Path) -> bool {
+        let is_only_a_copy = self.path != root && self.has_staging_in(&self.path);
+        self.has_staging_in(root) && !is_only_a_copy
+    }
+}
+
 /// All that one apply does, which is also all that it takes to undo it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ApplyRecord {
@@ -119,10 +140,7 @@ impl Journal {
             return Ok(None);
         }
         let lock = Lock(lock);
-        let Some(target) = format::read::<Target>(place, TARGET_FILE)? else { return Ok(None) };
-        if target.staging.file_name() != Some(target.staging.as_os_str()) {
-            return Err(damaged("its staging directory is no plain name"));
-        }
+        let Some(target) = Target::read(place)? else { return Ok(None) };
         Ok(Some(Self { place: place.into(), target, _lock: lock }))
     }
 

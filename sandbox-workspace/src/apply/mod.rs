@@ -64,10 +64,9 @@ pub(crate) enum Outcome {
 pub(crate) fn apply(request: &Request<'_>) -> Result<Outcome> {
     let Request { target, job, .. } = *request;
     job.begin(WorkStage::Applying);
-    recovery::recover_in(target, request.work.map(WorkDirectory::store))?;
-    let locked =
-        open_locked(target, job).map_err(|error| Error::io("apply changes to", target, error));
-    let (directory, _lock) = locked?;
+    let store = request.work.map(WorkDirectory::store);
+    let failed = |error| Error::io("apply changes to", target, error);
+    let (directory, _lock) = recovery::open_settled(target, store, job, failed)?;
 
     let mut plan = plan::make(request, &directory)?;
     if !plan.conflicts.is_empty() {

@@ -1,7 +1,7 @@
 //! Finds the applies that were cut off, and settles each in its own directory.
 
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,9 @@ use cofferdam_core::text::printable;
 use cofferdam_core::{Error, Result};
 use cofferdam_leftovers::{abandoned_in, has_label, is_own, temporary_directory};
 
-use super::journal::Journal;
-use super::open_locked;
+use super::journal::{Journal, Target};
+use super::{LOCK_PAUSE, open_locked};
+use crate::HostDir;
 use crate::blocking::Job;
 
 pub(super) const STAGING_PREFIX: &str = ".cofferdam-apply-";
@@ -35,23 +36,54 @@ fn journal_places(parent: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
+/// The journals of the applies that are running in this directory, or were cut off there.
+fn unfinished_in(root: &Path, store: Option<&Path>) -> Vec<PathBuf> {
+    let mut names = fs::read_dir(root).into_iter().flatten().flatten();
+    if !names.any(|entry| is_staging(&entry.file_name())) {
+        return Vec::new();
+    }
+    // A journal that cannot be read may be another project's, and must not hold this one up.
+    let is_unfinished = |place: &PathBuf| {
+        Target::read(place).ok().flatten().is_some_and(|target| target.is_unfinished_in(root))
+    };
+    let parents = store.map(journals_in).into_iter().chain([temporary_directory()]);
+    parents.flat_map(|parent| journal_places(&parent)).filter(is_unfinished).collect()
+}
+
 /// Settles the applies that were cut off in this directory, under whatever name it had then.
 pub(crate) fn recover_in(root: &Path, store: Option<&Path>) -> Result<()> {
-    let names = fs::read_dir(root).into_iter().flatten().flatten();
-    if !names.into_iter().any(|entry| is_staging(&entry.file_name())) {
-        return Ok(());
-    }
-    let parents = store.map(journals_in).into_iter().chain([temporary_directory()]);
-    for place in parents.flat_map(|parent| journal_places(&parent)) {
-        // A journal that cannot be read may be another project's, and must not hold this one up.
-        let Ok(Some(journal)) = Journal::open_abandoned(&place) else { continue };
-        let is_only_a_copy =
-            journal.target.path != root && has_staging(&journal, &journal.target.path);
-        if has_staging(&journal, root) && !is_only_a_copy {
+    for place in unfinished_in(root, store) {
+        let journal = Journal::open_abandoned(&place)
+            .map_err(|error| Error::io("read the journal", &place, error))?;
+        // Its apply may have got further since we looked.
+        if let Some(journal) = journal.filter(|journal| journal.target.is_unfinished_in(root)) {
             settle(journal, root)?;
         }
     }
     Ok(())
+}
+
+/// Takes this directory's turn, at a moment when no other apply is unfinished in it.
+///
+/// The apply that we wait for may be killed. If we built on what it left, its recovery would take
+/// back a part of ours.
+pub(super) fn open_settled(
+    root: &Path,
+    store: Option<&Path>,
+    job: &Job,
+    failed: impl Fn(io::Error) -> Error,
+) -> Result<(HostDir, File)> {
+    loop {
+        recover_in(root, store)?;
+        let locked = open_locked(root, job).map_err(&failed)?;
+        if unfinished_in(root, store).is_empty() {
+            return Ok(locked);
+        }
+        // A recovery needs the directory's lock, and another process may be waiting to make one.
+        drop(locked);
+        job.check().map_err(&failed)?;
+        std::thread::sleep(LOCK_PAUSE);
+    }
 }
 
 /// Settles every apply that has an abandoned journal in this directory, and describes each.
@@ -85,7 +117,7 @@ fn remove_if_unused(parent: &Path, place: &Path, outcomes: &mut Vec<Result<Strin
 
 fn recover(journal: Journal, place: &Path) -> Result<String> {
     let named = journal.target.path.clone();
-    let root = if has_staging(&journal, &named) {
+    let root = if journal.target.has_staging_in(&named) {
         Some(named.clone())
     } else {
         find_directory(&named, journal.target.inode)
@@ -102,16 +134,12 @@ fn recover(journal: Journal, place: &Path) -> Result<String> {
             io::Error::other(cause),
         ));
     };
-    match has_staging(&journal, &root) {
+    match journal.target.has_staging_in(&root) {
         true => settle(journal, &root)?,
         // The apply had not begun, or had ended.
         false => journal.forget()?,
     }
     Ok(format!("the remains of an apply in {}", printable(root)))
-}
-
-fn has_staging(journal: &Journal, root: &Path) -> bool {
-    root.join(journal.staging()).symlink_metadata().is_ok_and(|staging| staging.is_dir())
 }
 
 /// The directory with this inode: the one that is named, or one beside it that it was renamed to.

@@ -12,7 +12,7 @@ use super::fingerprint::Fingerprint;
 use super::journal::{ApplyRecord, Journal, STEPS_FILE};
 use super::spelling::Spellings;
 use super::steps::{Action, Step, slot_name};
-use super::{keep, open_locked, recovery};
+use super::{keep, recovery};
 use crate::HostDir;
 use crate::blocking::Job;
 use crate::format::{self, Durability};
@@ -36,9 +36,9 @@ impl Undo<'_> {
     /// Undoes the newest apply that wrote any of the selected paths.
     pub(crate) fn run(&self) -> Result<Applied> {
         self.job.begin(WorkStage::Applying);
-        recovery::recover_in(self.target, Some(self.work.store()))?;
         let failed = |error| Error::io("undo the apply in", self.target, error);
-        let (directory, _lock) = open_locked(self.target, self.job).map_err(failed)?;
+        let (directory, _lock) =
+            recovery::open_settled(self.target, Some(self.work.store()), self.job, failed)?;
         let (kept_in, whole) = self.newest_record()?;
 
         let is_selected = |step: &Step| self.options.selects_path(&step.path, false);

@@ -1,3 +1,5 @@
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use cofferdam_core::Error;
 
 use super::faults::{acting_at, killed_at, refuse_rename_flags};
@@ -59,6 +61,33 @@ fn an_apply_that_is_killed_at_any_point_is_whole_or_absent_after_recovery() {
             assert_eq!(journal_count(&scene), 0);
         }
         assert!(outcomes[0] > 10 && outcomes[1] > 0, "{outcomes:?}");
+    }
+}
+
+#[test]
+fn an_apply_that_waits_for_one_that_is_then_killed_stays_whole() {
+    for point in 0.. {
+        let scene = worked_on();
+        let (start, started) = std::sync::mpsc::channel();
+        let (changes, project) = (scene.changes(), scene.project());
+        let second = std::thread::spawn(move || {
+            started.recv().ok()?;
+            Some(changes.apply_now(&project, &ApplyOptions::new(), &Job::default()))
+        });
+        let start_the_second_and_die = move || {
+            start.send(()).unwrap();
+            std::thread::sleep(Duration::from_millis(50));
+            resume_unwind(Box::new("killed"))
+        };
+        let first = AssertUnwindSafe(|| drop(scene.apply(&ApplyOptions::new())));
+        acting_at(point, start_the_second_and_die, || catch_unwind(first));
+        let Some(result) = second.join().unwrap() else {
+            return assert!(point > 10);
+        };
+
+        assert!(result.is_ok(), "point {point}: {result:?}");
+        recover_in(&scene.project(), Some(scene.work.store())).unwrap();
+        assert_eq!(scene.user(FINGERPRINT), scene.sandbox(FINGERPRINT), "point {point}");
     }
 }
 
