@@ -224,6 +224,17 @@ impl Round<'_> {
         self.history.push("killed".into());
         child.kill().unwrap();
         child.wait().unwrap();
+
+        // A program that it was just starting shares its locks, and so keeps its work running, until the exec.
+        let began = Instant::now();
+        let all_work = fs::read_dir(self.place.path("home/.local/state/cofferdam/work"));
+        for work in all_work.unwrap().flatten() {
+            let Ok(live) = fs::File::open(work.path().join("live")) else { continue };
+            while live.try_lock_shared().is_err() {
+                assert!(began.elapsed().as_secs() < 30, "it stays running: {:#?}", self.history);
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
     }
 
     /// Once the apply has made its plan, the user acts, and it may be killed.
