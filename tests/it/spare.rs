@@ -175,7 +175,7 @@ async fn with_removal_deferred_the_processes_end_first_and_the_files_later() {
     assert_eq!(on_host(scratch.path(), &find_cgroups), "");
 }
 
-/// Makes each sandbox after two others, so that a spare is waiting for it.
+/// Makes each sandbox after two others, and checks that it came of the spare that they left.
 #[derive(Debug)]
 struct OnSpare;
 
@@ -186,33 +186,54 @@ impl Backend for OnSpare {
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {
+        let earlier = supervisors();
+        let new_supervisors = || supervisors().into_iter().filter(|pid| !earlier.contains(pid));
         let backend = ProcessBackend::new().defer_removal(true);
         for _ in 0..2 {
             SandboxBuilder::new(backend.clone()).create().await?.destroy().await?;
         }
-        tokio::time::sleep(Duration::from_millis(50)).await;
-        backend.create(spec).await
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let new_guests = || new_supervisors().flat_map(guests_started_by).collect::<Vec<_>>();
+        eventually("the spare has a guest", || new_guests().len() == 1).await;
+        let guest = new_guests()[0];
+        let filters_before = seccomp_filters(guest);
+
+        let sandbox = backend.create(spec).await?;
+        assert!(seccomp_filters(guest) > filters_before, "the spare was not used");
+        Ok(sandbox)
     }
 }
 
+/// A spare's guest gets its filters only when it becomes a sandbox. One that has ended has none.
+fn seccomp_filters(guest: i32) -> u32 {
+    let status = fs::read_to_string(format!("/proc/{guest}/status")).unwrap_or_default();
+    let count = status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:"));
+    count.map_or(0, |count| count.trim().parse().unwrap())
+}
+
+#[test]
+fn a_sandbox_made_of_a_spare_is_confined_and_limited_like_any_other() {
+    alone("spare::conforms", &[]);
+}
+
 /// The cases that depend on what a spare builds ahead, or on what comes before a deferred removal.
-mod conformance {
-    cofferdam::__conformance_tests!(super::OnSpare;
-        limits:
-            the_memory_limit_is_named_and_the_next_command_runs,
-            the_process_limit_is_named_and_the_next_command_runs,
-            the_cpu_limit_holds_and_is_what_programs_see;
-        confinement:
-            host_files_are_out_of_reach_unless_named,
-            only_the_workspace_home_and_temporary_directories_are_writable,
-            a_server_on_the_hosts_loopback_is_out_of_reach,
-            commands_have_no_privileges_and_inherit_nothing,
-            sandboxes_do_not_see_each_other;
-        software:
-            python_multiprocessing_works;
-        work:
-            work_is_saved_however_the_sandbox_ends;
-        reach:
-            any_client_reaches_an_allowed_host_and_port_and_no_other;
-    );
+#[test]
+#[ignore = "a part of the test above"]
+fn conforms() {
+    for case in [
+        "the_memory_limit_is_named_and_the_next_command_runs",
+        "the_process_limit_is_named_and_the_next_command_runs",
+        "the_cpu_limit_holds_and_is_what_programs_see",
+        "host_files_are_out_of_reach_unless_named",
+        "only_the_workspace_home_and_temporary_directories_are_writable",
+        "a_server_on_the_hosts_loopback_is_out_of_reach",
+        "commands_have_no_privileges_and_inherit_nothing",
+        "sandboxes_do_not_see_each_other",
+        "python_multiprocessing_works",
+        "work_is_saved_however_the_sandbox_ends",
+        "any_client_reaches_an_allowed_host_and_port_and_no_other",
+    ] {
+        println!("{case}");
+        cofferdam::conformance::__run(OnSpare, case);
+    }
 }
