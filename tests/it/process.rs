@@ -6,7 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use cofferdam::{
-    Command, Error, Level, Limits, ProcessBackend, Restriction, Sandbox, SandboxBuilder, Workspace,
+    Command, Error, Event, Level, Limits, ProcessBackend, Restriction, Sandbox, SandboxBuilder,
+    Tier, Workspace,
 };
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::tempdir;
@@ -281,4 +282,21 @@ async fn an_apply_that_fails_midway_is_undone() {
     assert_eq!(on_host(work.path(), &format!("{look}; chmod 755 z")), before);
     changes.apply_to(&work).await.unwrap();
     assert_eq!(on_host(work.path(), "cat a made/d z/c"), "new\nnew\nnew\n");
+}
+
+#[tokio::test]
+async fn a_command_that_is_killed_as_it_starts_still_ends() {
+    let sandbox = SandboxBuilder::new(ProcessBackend::new().tier(Tier::Namespaces));
+    let sandbox = sandbox.create().await.unwrap();
+    // The script makes sure that it has a PID namespace of its own, so that it kills nothing else.
+    let script = "test $PPID = 1 && echo ready && while :; do kill -9 -1 2>/dev/null; done";
+    let mut killer = sandbox.spawn(Command::shell(script)).await.unwrap();
+    assert!(matches!(killer.next_event().await.unwrap(), Event::Stdout(_)));
+
+    for round in 0..300 {
+        let running = sandbox.exec(Command::new("sleep").arg("300"));
+        let ended = tokio::time::timeout(Duration::from_secs(30), running).await;
+        let output = ended.unwrap_or_else(|_| panic!("command {round} has no end")).unwrap();
+        assert_eq!(output.exit().signal(), Some(9));
+    }
 }

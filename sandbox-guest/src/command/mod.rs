@@ -148,10 +148,11 @@ impl Commands {
             ending.get_or_insert(status);
         }
         self.monitor.disks.note_written(usage.written);
+        // A first process can be killed before it has taken its tag, so its id counts too.
         let (stream, command) = self
             .running
             .iter_mut()
-            .find(|(_, command)| tag.map_or(command.pid == pid, |tag| tag == command.tag))?;
+            .find(|(_, command)| command.waits_for(pid) || tag == Some(command.tag))?;
         add(&mut command.usage, usage);
         command.process_ended(pid, status).then_some(*stream)
     }

@@ -118,9 +118,14 @@ impl RunningCommand {
         self.limit = self.limit.or(limit.filter(|_| self.ended.is_none()));
     }
 
+    /// Whether this is its first process. Once that has ended, another process may have its id.
+    pub(super) fn waits_for(&self, pid: i32) -> bool {
+        pid == self.pid && self.ended.is_none()
+    }
+
     /// Returns whether this was the first process, whose status is the command's.
     pub(super) fn process_ended(&mut self, pid: i32, status: Status) -> bool {
-        let is_first = pid == self.pid && self.ended.is_none();
+        let is_first = self.waits_for(pid);
         self.next_check = Instant::now();
         if is_first {
             self.ended = Some((status, self.next_check));
