@@ -2,7 +2,7 @@
 
 mod named;
 
-use std::process::{Child, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -17,6 +17,8 @@ const TREE: &str = "rm -rf ../work/* ../log ../ran; for n in $(seq 40); do mkdir
 const LOOK: &str = "find . | sort | cksum; cat */* | cksum";
 const WORK: &str =
     "sleep 4711 & for d in d*; do echo new > $d/a; echo new > $d/c; done; rm d*/b; /bin/echo ran";
+/// Far more than a run takes, even in an emulated machine on a busy host.
+const LONGEST_RUN: Duration = Duration::from_secs(300);
 
 pub(crate) fn children(pid: u32) -> Vec<u32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
@@ -66,6 +68,19 @@ fn first_born(top: Option<u32>) -> impl Iterator<Item = u32> {
 
 fn kill(pid: u32) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).ok();
+}
+
+/// Waits for the command that a fault has hit. One that hangs fails its round, and does not hold the suite.
+fn wait_for_end(child: &mut Child, round: &str) -> ExitStatus {
+    let began = Instant::now();
+    while began.elapsed() < LONGEST_RUN {
+        if let Some(status) = child.try_wait().unwrap() {
+            return status;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    kill(child.id());
+    panic!("{round}: it has not ended after {LONGEST_RUN:?}");
 }
 
 struct Trial {
@@ -220,10 +235,13 @@ fn withstands_faults(place: Place, isolation: Isolation, usual_rounds: u32) {
         let moment = whole.mul_f64(dice.below(1000) as f64 / 900.0);
         let limit =
             if fault == 6 { format!("ulimit -n {}", 8 + dice.below(30)) } else { String::new() };
+        let round = format!("round {round}, fault {fault} {limit}");
+        let began = Instant::now();
         let mut host = trial.start(&limit);
         std::thread::sleep(moment);
         // One of them, or the host with its supervisor, or the host as soon as it applies.
         while fault == 5
+            && began.elapsed() < LONGEST_RUN
             && host.try_wait().unwrap().is_none()
             && trial.place.path("home/work/d1/b").exists()
             && trial.place.path("home/work/d9/b").exists()
@@ -235,12 +253,12 @@ fn withstands_faults(place: Place, isolation: Isolation, usual_rounds: u32) {
             None => trial.lineage(host.id()),
         };
         levels.filter_map(|level| lineage.get(level).copied()).for_each(kill);
-        assert_ne!(host.wait().unwrap().code(), Some(101), "round {round} panicked under {limit}");
+        assert_ne!(wait_for_end(&mut host, &round).code(), Some(101), "{round}: it panicked");
         // A command that is killed has still done a part of its work, and that part is applied.
         if fault == 3 {
             trial.place.sh(TREE).expect(0);
         }
-        trial.check(host.id(), &format!("round {round}, fault {fault} {limit}"), &mut tally);
+        trial.check(host.id(), &round, &mut tally);
         hosts.push(host.id());
     }
     // An engine can finish a request after its sender has died.

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use super::{LOOK, TREE, WORK, first_born, kill, rounds};
+use super::{LOOK, TREE, WORK, first_born, kill, rounds, wait_for_end};
 use crate::named::supervisor;
 use crate::{Dice, Place};
 
@@ -55,7 +55,7 @@ fn no_kill_costs_a_named_sandbox_its_work() {
             .nth(victim)
             .into_iter()
             .for_each(kill);
-        assert_ne!(client.wait().unwrap().code(), Some(101), "{round}");
+        assert_ne!(wait_for_end(&mut client, &round).code(), Some(101), "{round}");
 
         // A start whose client was killed may still be under way, so this is tried until it holds.
         place.wait_until(&format!(
