@@ -83,6 +83,8 @@ pub struct Exec {
     pub pid: u32,
     /// The process's parent.
     pub parent: u32,
+    /// When the process started, in clock ticks. It tells apart two that have had the same id.
+    pub started: u64,
     /// Whether it is the command's first process.
     pub is_first: bool,
     /// The path as given, then the target of each link on the way to the file.

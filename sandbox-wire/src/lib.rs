@@ -48,7 +48,7 @@ pub use request::{Config, Request, Spawn, TerminalSize, Walk};
 pub use window::{WINDOW, Window};
 
 /// The protocol version, exchanged in the first message of each direction.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The stream that carries messages about the sandbox as a whole.
 pub const CONTROL: u32 = 0;

@@ -48,6 +48,8 @@ pub struct Sudo {
     pub pid: u32,
     /// That process's parent.
     pub parent: u32,
+    /// When that process started, as in an [`Exec`](crate::Exec).
+    pub started: u64,
     /// What it asks for.
     pub request: SudoRequest,
 }

@@ -21,6 +21,7 @@ mod network;
 mod pool;
 mod process;
 mod remote;
+mod reused_ids;
 mod servers;
 mod spare;
 mod stored;

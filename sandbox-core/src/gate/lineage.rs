@@ -18,13 +18,39 @@ const MOST_DENIALS: usize = 100;
 pub struct Process {
     pub(super) pid: u32,
     pub(super) parent: u32,
+    started: u64,
     is_first: bool,
 }
 
 impl Process {
     /// `is_first` says whether it is the process that the command began as.
     pub fn new(pid: u32, parent: u32, is_first: bool) -> Self {
-        Self { pid, parent, is_first }
+        Self { pid, parent, started: 0, is_first }
+    }
+
+    /// Says when it started, by any clock. Without that, a later process with the same id inherits its
+    /// approval.
+    #[must_use]
+    pub fn started(mut self, time: u64) -> Self {
+        self.started = time;
+        self
+    }
+}
+
+/// The process that an approval was given to.
+#[derive(PartialEq, Eq, Hash)]
+enum Holder {
+    /// The command is approved before its first process has an id.
+    First,
+    Later {
+        pid: u32,
+        started: u64,
+    },
+}
+
+impl From<Process> for Holder {
+    fn from(Process { pid, started, is_first, .. }: Process) -> Self {
+        if is_first { Self::First } else { Self::Later { pid, started } }
     }
 }
 
@@ -41,8 +67,8 @@ struct LineageInner {
 
 #[derive(Default)]
 struct LineageState {
-    /// What each process has approval for, and from whom. The first process has no id here.
-    approved: HashMap<Option<u32>, (Invocation, String)>,
+    /// What each process has approval for, and from whom.
+    approved: HashMap<Holder, (Invocation, String)>,
     pushes: Pushes,
     denials: Vec<Denial>,
 }
@@ -52,7 +78,7 @@ impl Lineage {
         let mut state = LineageState::default();
         if let Some((invocation, by)) = approved {
             state.pushes.note_approved(None, &invocation, &by);
-            state.approved.insert(None, (invocation, by));
+            state.approved.insert(Holder::First, (invocation, by));
         }
         let lineage = Self(Arc::new(LineageInner { gate, step, state: Mutex::new(state) }));
         lineage.0.gate.0.running.list().push(Arc::downgrade(&lineage.0));
@@ -95,7 +121,7 @@ impl Lineage {
 
     /// Decides on the program and records it. On an error, the program must not run.
     pub async fn admit(&self, process: Process, invocation: Invocation) -> Result<()> {
-        let key = (!process.is_first).then_some(process.pid);
+        let holder = Holder::from(process);
         // A version manager's shim becomes the real program, which is no second action.
         let is_same = |earlier: &Invocation| {
             (earlier.program.file_name(), &earlier.args, &earlier.directory)
@@ -104,7 +130,7 @@ impl Lineage {
         let approved_by = self
             .state()
             .approved
-            .get(&key)
+            .get(&holder)
             .filter(|(earlier, _)| is_same(earlier))
             .map(|(_, by)| by.clone());
         let for_push = self.state().pushes.approver_of(process, &invocation);
@@ -127,7 +153,7 @@ impl Lineage {
                 {
                     let mut state = self.state();
                     state.pushes.note_approved(Some(process.pid), &invocation, &by);
-                    state.approved.insert(key, (invocation, by));
+                    state.approved.insert(holder, (invocation, by));
                 }
                 Ok(())
             }

@@ -104,7 +104,7 @@ impl Commands {
         if !self.watched.contains(stream) {
             return None;
         }
-        Some((stream, self.running.get(&stream).is_some_and(|command| command.pid == pid)))
+        Some((stream, self.running.get(&stream).is_some_and(|command| command.waits_for(pid))))
     }
 
     pub(crate) fn is_idle(&self) -> bool {

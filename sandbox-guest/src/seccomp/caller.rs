@@ -46,6 +46,18 @@ pub(crate) fn write_memory(thread: i32, address: u64, bytes: &[u8]) -> Result<()
     if written == Ok(bytes.len()) { Ok(()) } else { Err(Errno::FAULT) }
 }
 
+/// Where a process comes from.
+pub(crate) struct Origin {
+    pub(crate) parent: u32,
+    /// The clock ticks from the boot to its start.
+    pub(crate) started: u64,
+}
+
+impl Origin {
+    /// This stands in for a process that `/proc` does not describe.
+    pub(crate) const UNKNOWN: Self = Self { parent: 1, started: 0 };
+}
+
 pub(crate) struct Caller {
     thread: i32,
     /// The page read last. Arguments tend to lie side by side.
@@ -160,9 +172,11 @@ impl Caller {
         joined.unwrap_or_else(|| self.link(base).join(path)).components().collect()
     }
 
-    pub(crate) fn parent(&self) -> Option<u32> {
+    pub(crate) fn origin(&self) -> Option<Origin> {
         let stat = crate::monitor::read_small(&format!("/proc/{}/stat", self.thread))?;
-        stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()
+        let (_, after_name) = stat.rsplit_once(") ")?;
+        let field = |position| after_name.split(' ').nth(position);
+        Some(Origin { parent: field(1)?.parse().ok()?, started: field(19)?.parse().ok()? })
     }
 
     /// Another descriptor for a file that it has open.

@@ -8,7 +8,7 @@ use cofferdam_wire::{CONTROL, Event, Exec, OsBytes};
 use rustix::fs::stat;
 use rustix::io::Errno;
 
-use super::caller::Caller;
+use super::caller::{Caller, Origin};
 use crate::channel::Outbox;
 use crate::command::Commands;
 use crate::files::kind;
@@ -130,11 +130,13 @@ fn inspect(id: u64, call: &Call, commands: &Commands) -> Result<Exec, Errno> {
         return Err(Errno::ACCESS);
     }
     let (stream, is_first) = commands.owner(call.thread).ok_or(Errno::SRCH)?;
+    let Origin { parent, started } = caller.origin().unwrap_or(Origin::UNKNOWN);
     Ok(Exec {
         id,
         stream,
         pid: call.thread as u32,
-        parent: caller.parent().unwrap_or(1),
+        parent,
+        started,
         is_first,
         names: (!named.0.is_empty())
             .then_some(named)

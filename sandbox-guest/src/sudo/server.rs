@@ -16,7 +16,7 @@ use rustix::net::{
 use crate::channel::Outbox;
 use crate::command::{Commands, Watch};
 use crate::error::{Context, Result};
-use crate::seccomp::caller::Caller;
+use crate::seccomp::caller::{Caller, Origin};
 use crate::seccomp::exec::PROMPT;
 use crate::sys::signals;
 
@@ -178,13 +178,8 @@ impl Client {
         let pid = net::sockopt::socket_peercred(&self.socket)?.pid.as_raw_pid();
         let (stream, _) = commands.owner(pid).ok_or(Errno::SRCH)?;
         self.state = State::Asking { stream, stdio, since: Instant::now() };
-        Ok(Sudo {
-            id,
-            stream,
-            pid: pid as u32,
-            parent: Caller::new(pid).parent().unwrap_or(1),
-            request,
-        })
+        let Origin { parent, started } = Caller::new(pid).origin().unwrap_or(Origin::UNKNOWN);
+        Ok(Sudo { id, stream, pid: pid as u32, parent, started, request })
     }
 
     fn reply(&self, reply: &SudoReply) {

@@ -90,7 +90,7 @@ impl Execs {
         invocation.aliases = names.collect();
         invocation.directory = Some(exec.directory.as_path().into());
         let id = exec.id;
-        let process = Process::new(exec.pid, exec.parent, exec.is_first);
+        let process = Process::new(exec.pid, exec.parent, exec.is_first).started(exec.started);
         self.answer(channel, id, async move {
             Request::Verdict {
                 id,

@@ -67,7 +67,7 @@ pub(super) async fn admit(
     let mut invocation = Invocation::new(program.as_path(), args);
     invocation.aliases = command::aliases(&channel, spawn.clone()).await?;
     invocation.directory = Some(directory.into());
-    let process = Process::new(sudo.pid, sudo.parent, false);
+    let process = Process::new(sudo.pid, sudo.parent, false).started(sudo.started);
     match command.get_user() {
         Some(_) => lineage.admit_as(process, (user, shown), invocation, settings.has_root).await?,
         None => lineage.admit(process, invocation).await?,
