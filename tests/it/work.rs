@@ -64,6 +64,34 @@ async fn pruning_takes_old_work_and_past_the_size_only_applied_work_and_ignored_
     }
 }
 
+/// A copy of our descriptor for this file, such as a child has between its fork and its exec.
+fn copy_of_descriptor_for(file: &std::path::Path) -> std::os::fd::OwnedFd {
+    use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
+
+    let is_the_file =
+        |entry: &std::fs::DirEntry| entry.path().read_link().is_ok_and(|target| target == file);
+    let entry = std::fs::read_dir("/proc/self/fd").unwrap().flatten().find(is_the_file).unwrap();
+    let number = entry.file_name().to_str().unwrap().parse().unwrap();
+    let ourselves = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+    pidfd_getfd(ourselves, number, PidfdGetfdFlags::empty()).unwrap()
+}
+
+#[tokio::test]
+async fn work_can_be_applied_at_once_though_another_thread_is_starting_a_child() {
+    let project = Project::new("echo old > a");
+    let builder = builder().workspace(Workspace::copy_on_write(project.directory()));
+    let sandbox = builder.save_work_in(&project.store).create().await.unwrap();
+    run(&*sandbox, "echo new > a").await;
+    let running = project.store.find(sandbox.id()).await.unwrap().unwrap();
+    let _in_the_child = copy_of_descriptor_for(&running.location().join("live"));
+    assert_has(&running.changes().await.unwrap_err().to_string(), "still running");
+
+    sandbox.destroy().await.unwrap();
+    let saved = project.store.find(sandbox.id()).await.unwrap().unwrap();
+    saved.changes().await.unwrap().apply_to(project.directory()).await.unwrap();
+    assert_eq!(on_host(&project.directory(), "cat a"), "new\n");
+}
+
 #[tokio::test]
 async fn damaged_work_is_refused_with_its_cause_and_hides_no_other() {
     let project = Project::new("echo old > a");

@@ -250,7 +250,10 @@ impl Recorder {
         let cannot_clear = |error| Error::io("remove", "the sandbox's scratch directory", error);
         let ended = how().and_then(|()| self.sealer().remove_scratch().map_err(cannot_clear));
         state.is_finished = ended.is_ok();
-        state.live = None;
+        // Closing is not enough, because a child that another thread is starting shares the descriptor.
+        if let Some(live) = state.live.take() {
+            live.unlock().ok();
+        }
         ended
     }
 
