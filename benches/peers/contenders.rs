@@ -25,7 +25,8 @@ impl Bench {
             directory: TempDir::new_in("/var/tmp").unwrap(),
             cli,
             bubblewrap: on_path("bwrap").expect("install bubblewrap"),
-            sandlock: on_path("sandlock"),
+            // It is kept off `PATH`, where it would be one more toolchain for each sandbox to mount.
+            sandlock: std::env::var_os("BENCH_SANDLOCK").map(PathBuf::from),
         }
     }
 
