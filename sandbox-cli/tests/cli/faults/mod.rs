@@ -17,8 +17,9 @@ const TREE: &str = "rm -rf ../work/* ../log ../ran; for n in $(seq 40); do mkdir
 const LOOK: &str = "find . | sort | cksum; cat */* | cksum";
 const WORK: &str =
     "sleep 4711 & for d in d*; do echo new > $d/a; echo new > $d/c; done; rm d*/b; /bin/echo ran";
-/// Far more than a run takes, even in an emulated machine on a busy host.
-const LONGEST_RUN: Duration = Duration::from_secs(300);
+/// Far more than a run takes, even in an emulated machine on a busy host. It must also outlast a pod's
+/// `start_timeout` of five minutes: a pod whose pause container is killed early stays pending until then.
+const LONGEST_RUN: Duration = Duration::from_secs(420);
 
 pub(crate) fn children(pid: u32) -> Vec<u32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
