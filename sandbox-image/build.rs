@@ -128,7 +128,12 @@ fn watch(path: &Path) {
 }
 
 fn build(out: &Path, target: &str, linker: Option<String>) -> Result<Vec<u8>> {
-    let package = out.join("package");
+    // Each profile and each choice of features has an `out` of its own, and the guest is the same for all.
+    let target_directory = out.ancestors().find(|above| above.join(".rustc_info.json").exists());
+    let package = target_directory.unwrap_or(out).join("guest-package");
+    fs::create_dir_all(&package)?;
+    let turn = fs::File::open(&package)?;
+    turn.lock()?;
     write_package(&package, out)?;
 
     let mut cargo = Command::new(env::var("CARGO")?);
@@ -169,9 +174,9 @@ fn write_package(package: &Path, out: &Path) -> Result<()> {
          [patch.crates-io]\ncofferdam-wire = {{ path = {wire:?} }}\n{PROFILE}"
     );
     fs::create_dir_all(package.join("src"))?;
-    fs::write(package.join("Cargo.toml"), manifest)?;
-    fs::write(
-        package.join("src/main.rs"),
+    update(&package.join("Cargo.toml"), &manifest)?;
+    update(
+        &package.join("src/main.rs"),
         "fn main() { std::process::exit(cofferdam_guest::main()) }",
     )?;
     // The outer build's lock file names versions that are certain to have been downloaded.
@@ -179,6 +184,14 @@ fn write_package(package: &Path, out: &Path) -> Result<()> {
         out.ancestors().map(|above| above.join("Cargo.lock")).find(|lock| lock.is_file())
     {
         fs::write(package.join("Cargo.lock"), fs::read(lock)?)?;
+    }
+    Ok(())
+}
+
+/// Cargo would take a file that is written again for a change.
+fn update(file: &Path, content: &str) -> Result<()> {
+    if fs::read_to_string(file).ok().as_deref() != Some(content) {
+        fs::write(file, content)?;
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ fn runtime() -> Result<&'static Runtime> {
     }
     let mut builder = Builder::new_multi_thread();
     let built = builder.worker_threads(1).thread_name("cofferdam").enable_all().build();
-    let built = built.map_err(|error| Error::Other(error.into()))?;
+    let built = built.map_err(Error::other)?;
     if let Err(spare) = RUNTIME.set(built) {
         spare.shutdown_background();
     }

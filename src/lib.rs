@@ -1,5 +1,5 @@
 //! A disposable, confined place for an AI agent to work: create a sandbox, run commands, collect
-//! what changed, destroy it. This crate re-exports the core and the backends.
+//! what changed, destroy it. This crate re-exports all that an application needs.
 //!
 //! Start from [`SandboxBuilder`]. What it creates is described under [`Sandbox`].
 //!
@@ -8,39 +8,65 @@
 //! ```
 #![forbid(unsafe_code)]
 
+#[cfg(all(feature = "config", any(target_os = "linux", target_os = "macos")))]
+pub mod apparmor;
 #[cfg(feature = "blocking")]
 pub mod blocking;
+#[cfg(all(feature = "config", any(target_os = "linux", target_os = "macos")))]
+pub mod config;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 #[cfg(all(feature = "kit", any(target_os = "linux", target_os = "macos")))]
 pub mod kit;
+#[cfg(all(feature = "config", any(target_os = "linux", target_os = "macos")))]
+pub mod named;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(not(target_os = "linux"))]
 #[allow(unused_imports, reason = "there may be no backend")]
 mod unsupported;
 
-#[cfg(feature = "approval")]
-pub use cofferdam_approval as approval;
 #[cfg(all(feature = "approval", unix))]
-pub use cofferdam_approval::TerminalApprover;
+pub use approval::TerminalApprover;
+#[cfg(feature = "approval")]
+pub use approval::TerminalFilter;
 #[cfg(feature = "audit")]
-pub use cofferdam_audit::{self as audit, JsonlSink};
-pub use cofferdam_core::*;
+pub use audit::JsonlSink;
+#[cfg(feature = "approval")]
+#[doc(inline)]
+pub use cofferdam_approval as approval;
+#[cfg(feature = "audit")]
+#[doc(inline)]
+pub use cofferdam_audit as audit;
 #[cfg(all(feature = "docker", any(target_os = "linux", target_os = "macos")))]
+#[doc(inline)]
 pub use cofferdam_docker::{self as docker, DockerBackend};
 #[cfg(all(feature = "kubernetes-own-api", any(target_os = "linux", target_os = "macos")))]
+#[doc(inline)]
 pub use cofferdam_kubernetes::{self as kubernetes, KubernetesBackend};
-#[cfg(feature = "policy")]
-pub use cofferdam_policy::{self as policy, Rules};
 #[cfg(all(feature = "process", target_os = "linux"))]
 pub use cofferdam_process::{ProcessBackend, Tier};
-#[cfg(all(feature = "remote", any(target_os = "linux", target_os = "macos")))]
-pub use cofferdam_remote as remote;
+pub use cofferdam_runtime::{
+    Access, Action, Applied, Apply, ApplyOptions, Approval, ApprovalRequest, ApprovalScope,
+    Approver, Attach, AuditRecord, AuditSink, AutoBackend, Backend, BoxError, ByteSize, Bytes,
+    Capacity, Captured, Change, ChangeKind, Changes, Child, ChildHandle, Command, Commit, Copying,
+    Credential, CredentialBroker, CurrentUsage, Decision, Denial, Ending, Enforcement, Error,
+    Event, EventStream, Exit, ExposeSecret, FileReader, FileType, FileUse, FileWriter,
+    ForwardedPort, Gate, GitSource, Identity, ImageId, ImageUse, Invocation, Lease, LeaseRequest,
+    Level, Limit, Limits, LineCounts, Metadata, Narrowed, Outcome, Output, Permit, PlatformProblem,
+    Policy, Pool, RefChange, Report, Restriction, Result, RunAs, Safeguard, Sandbox,
+    SandboxBuilder, SandboxId, SavedLayer, SecretString, Signal, Snapshot, SyncOptions, Synced,
+    TerminalSize, ToolUse, Transfer, Usage, Verdict, Withheld, WorkProgress, WorkStage, Workspace,
+    WorkspaceSource, async_trait, backend, network, parse_duration, text,
+};
 #[cfg(feature = "tools")]
+#[doc(inline)]
 pub use cofferdam_tools as tools;
 #[cfg(all(feature = "vm", target_os = "linux"))]
+#[doc(inline)]
 pub use cofferdam_vm::{self as vm, VmBackend};
+#[cfg(feature = "policy")]
+pub use policy::Rules;
 #[cfg(not(target_os = "linux"))]
 #[allow(unused_imports, reason = "there may be no backend")]
 pub use unsupported::*;
@@ -61,6 +87,21 @@ pub mod images {
     pub use cofferdam_image::{Progress, Pull};
 }
 
+/// Rules, policy files and presets.
+#[cfg(feature = "policy")]
+pub mod policy {
+    pub use cofferdam_policy::{Rules, RulesBuilder, Suggestion};
+}
+
+/// Serves a sandbox over any byte stream, and is an ordinary [`Sandbox`] at the other end.
+#[cfg(all(feature = "remote", any(target_os = "linux", target_os = "macos")))]
+pub mod remote {
+    pub use cofferdam_remote::{
+        Amender, Amendment, ApprovalQueue, BackgroundProcess, Listener, Registry, RemoteSandbox,
+        Server, WaitingApproval,
+    };
+}
+
 /// What outlives a sandbox: saved work, volumes, artifacts and saved snapshots.
 #[cfg(all(feature = "storage", any(target_os = "linux", target_os = "macos")))]
 pub mod storage {
@@ -73,6 +114,7 @@ pub mod storage {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/approval.md")]
+#[doc = include_str!("../docs/configuration.md")]
 #[doc = include_str!("../docs/credentials.md")]
 #[doc = include_str!("../docs/docker.md")]
 #[doc = include_str!("../docs/backends.md")]

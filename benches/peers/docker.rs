@@ -57,7 +57,7 @@ pub(crate) fn start(bench: &Bench) {
                 timed(|| {
                     run(&mut bench.cli_with(
                         &work,
-                        &format!("run -q --image {image} --"),
+                        &format!("run -q --backend docker --image {image} --"),
                         &["true"],
                     ))
                 })

@@ -27,6 +27,7 @@ mod governed;
 mod images;
 mod kubernetes;
 mod landlock;
+mod layers;
 mod mcp;
 mod measure;
 mod named;
@@ -43,11 +44,10 @@ mod work;
 
 use std::fs;
 use std::io::Read;
-use std::path::Path;
 use std::process::Stdio;
 
 use cofferdam::{Command, Event};
-use contenders::{Bench, run};
+use contenders::Bench;
 use measure::{Target, compare, medians, timed};
 
 const CHURN: &str = "--churn";
@@ -71,7 +71,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 31] = [
+    let rows: [(&str, Row); 34] = [
         ("start", start::all),
         ("live", live),
         ("mcp", mcp::call),
@@ -80,12 +80,15 @@ fn main() {
         ("download", egress::download),
         ("idle", footprint::idle),
         ("files", files),
-        ("large", large),
-        ("fork", fork),
+        ("freeze", layers::first_start),
+        ("refreeze", layers::later_start),
+        ("snapshot", layers::snapshots),
+        ("restart", layers::restart),
         ("save", work::save),
         ("apply", work::apply),
         ("patch", work::patch),
         ("named", named::exec),
+        ("allow", named::allow),
         ("idle-named", named::idle),
         ("home", named::second_builds),
         ("presets", named::package_presets),
@@ -173,70 +176,6 @@ fn files(bench: &Bench) {
         ("bare", bare),
         Target::AtMost(1.5),
         &others,
-    );
-}
-
-fn large(bench: &Bench) {
-    let small = bench.workspace("small", 2, 10);
-    let large = bench.workspace("large", 2000, 50);
-    let edited = bench.create(&large);
-    bench.exec(&*edited, Command::shell("echo more >> 0/7/file-7.txt"));
-    let find = |directory: &Path| run(std::process::Command::new("find").arg(directory));
-    let [on_large, on_small, changes, find] = medians(
-        21,
-        [
-            &mut || timed(|| bench.once(&large)),
-            &mut || timed(|| bench.once(&small)),
-            &mut || {
-                timed(|| {
-                    assert_eq!(bench.runtime.block_on(edited.changes()).unwrap().iter().count(), 1)
-                })
-            },
-            &mut || timed(|| find(&large)),
-        ],
-    );
-    let added = on_large.zip(on_small).map(|(large, small)| large - small);
-    compare("100,000 files: added to the start", added, ("`find`", find), Target::AtMost(1.0), &[]);
-    compare(
-        "100,000 files: changes after one edit",
-        changes,
-        ("`find`", find),
-        Target::AtMost(0.1),
-        &[],
-    );
-}
-
-fn fork(bench: &Bench) {
-    let large = bench.workspace("large", 2000, 50);
-    let parent = bench.create(&large);
-    let copy = large.with_file_name("copy");
-    bench.exec(
-        &*parent,
-        Command::shell("for n in $(seq 10); do echo more >> 0/7/file-$n.txt; done"),
-    );
-    let [fork, copied] = medians(
-        5,
-        [
-            &mut || {
-                let mut fork = None;
-                let took = timed(|| fork = bench.runtime.block_on(parent.fork()).ok());
-                let fork = fork.unwrap();
-                assert_eq!(bench.runtime.block_on(fork.changed_files()).unwrap().len(), 10);
-                bench.runtime.block_on(fork.destroy()).map(|_| took).unwrap()
-            },
-            &mut || {
-                let took =
-                    timed(|| run(std::process::Command::new("cp").arg("-a").args([&large, &copy])));
-                fs::remove_dir_all(&copy).map(|()| took).unwrap()
-            },
-        ],
-    );
-    compare(
-        "100,000 files: a fork after ten edits",
-        fork,
-        ("`cp -a`", copied),
-        Target::AtMost(0.1),
-        &[],
     );
 }
 

@@ -10,7 +10,7 @@ use crate::contenders::Bench;
 use crate::measure::{Target, compare, medians, timed};
 
 pub(crate) fn call(bench: &Bench) {
-    let mut server = bench.cli_with(&bench.workspace("small", 2, 10), "mcp --patch /dev/null", &[]);
+    let mut server = bench.cli_with(&bench.workspace("small", 2, 10), "mcp", &[]);
     let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut input = server.stdin.take().unwrap();
     let mut replies = BufReader::new(server.stdout.take().unwrap()).lines();

@@ -52,6 +52,18 @@ pub(crate) fn exec(bench: &Bench) {
     );
 }
 
+/// The command returns once the rule is in force.
+pub(crate) fn allow(bench: &Bench) {
+    let sandbox = Running::create(bench);
+    let change = |verb| run(&mut bench.cli_with(&sandbox.work, verb, &["dev", "example.test"]));
+    let mut allow = || {
+        change("deny");
+        timed(|| change("allow"))
+    };
+    let [ours] = medians(100, [&mut allow]);
+    compare("`cofferdam allow NAME HOST`", ours, ("50 ms", Some(0.05)), Target::AtMost(1.0), &[]);
+}
+
 pub(crate) fn idle(bench: &Bench) {
     let sandbox = Running::create(bench);
     sandbox.exec_true();

@@ -25,7 +25,7 @@ fn settle(directory: &Path) {
     on_host(directory, "sync -f .");
 }
 
-fn timed_script(directory: &Path, script: &str) -> Seconds {
+pub(crate) fn timed_script(directory: &Path, script: &str) -> Seconds {
     timed(|| drop(on_host(directory, script)))
 }
 
@@ -44,7 +44,7 @@ pub(crate) fn save(bench: &Bench) {
         let took = timed(|| {
             bench.runtime.block_on(sandbox.destroy()).unwrap();
         });
-        on_host(store.path(), "rm -r work/*; sync -f .");
+        on_host(store.path(), "rm -r work/* layers/*files; sync -f .");
         took
     };
     let [fresh, settled, copy] = medians(

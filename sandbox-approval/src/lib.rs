@@ -1,4 +1,4 @@
-//! Ways to ask a person. It may use the core crate.
+//! Ways to ask a person. It may use the core and service crates.
 //!
 //! ```
 //! use cofferdam_approval::{Router, from_fn};
@@ -11,6 +11,7 @@
 
 mod channel;
 mod closure;
+mod filter;
 #[cfg(any(feature = "slack", feature = "webhook"))]
 mod http;
 mod router;
@@ -23,6 +24,7 @@ mod webhook;
 
 pub use channel::{ChannelApprover, Pending, Requests, channel};
 pub use closure::from_fn;
+pub use filter::TerminalFilter;
 pub use router::Router;
 #[cfg(feature = "slack")]
 pub use slack::SlackApprover;

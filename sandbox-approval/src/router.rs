@@ -1,7 +1,6 @@
 //! Different approvers for different rules.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 
 use cofferdam_core::{Approval, ApprovalRequest, Approver, BoxError, async_trait};
@@ -40,11 +39,4 @@ impl Approver for Router {
     }
 }
 
-impl fmt::Debug for Router {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Router")
-            .field("routes", &self.routes.keys())
-            .finish_non_exhaustive()
-    }
-}
+cofferdam_core::debug_shows!(Router);

@@ -2,16 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
-use std::sync::{PoisonError, RwLock};
 
 use cofferdam_core::text::printable;
 use cofferdam_core::{Approval, ApprovalRequest, Approver, BoxError, async_trait};
+use parking_lot::RwLock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes, QueueSelector};
 
-/// Ends any half-sent sequence, and undoes what could disguise a prompt: attributes, character sets,
-/// a scrolling region, no wrapping, and changed colours.
-const RESET: &str = "\x18\x1b\\\x1b[0m\x1b(B\x0f\x1b7\x1b[r\x1b8\x1b[?7h\x1b[?25h\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\\n\x1b[J";
+use crate::TerminalFilter;
+
+/// Undoes changes of the palette, for a caller who has no [`TerminalFilter`].
+const USUAL_COLOURS: &str = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\";
 /// More could push the start of the action off the screen.
 const LONGEST_QUESTION: usize = 4000;
 /// How long input must pause before we ask, so that neither typing meant for the command nor the
@@ -38,7 +39,7 @@ impl TerminalApprover {
     /// Use it for every write of a sandbox's output to the terminal and every read of input for
     /// it. The sandbox can then neither draw over a prompt nor take its answer.
     pub fn between_prompts<T>(work: impl FnOnce() -> T) -> T {
-        let _shared = SCREEN.read().unwrap_or_else(PoisonError::into_inner);
+        let _shared = SCREEN.read();
         work()
     }
 }
@@ -62,7 +63,7 @@ fn prompt(question: &str, withdrawn: &PipeReader) -> io::Result<Approval> {
     let terminal =
         terminal.filter(|terminal| termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp()));
     let terminal = terminal.ok_or_else(|| io::Error::other("there is no terminal to ask on"))?;
-    let _alone = SCREEN.write().unwrap_or_else(PoisonError::into_inner);
+    let _alone = SCREEN.write();
     let saved = termios::tcgetattr(&terminal)?;
     let mut cooked = saved.clone();
     cooked.local_modes |=
@@ -97,7 +98,7 @@ fn ask_on_terminal(
     let by = format!("{user} uid {} at the terminal", rustix::process::getuid().as_raw())
         .trim_start()
         .to_owned();
-    terminal.write_all(RESET.as_bytes())?;
+    writeln!(terminal, "{}{USUAL_COLOURS}", TerminalFilter::RESET)?;
     while wait(terminal, Some(&QUIET))? {
         termios::tcflush(terminal, QueueSelector::IFlush)?;
     }

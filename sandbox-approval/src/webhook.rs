@@ -1,12 +1,12 @@
 //! Asks a service, with signatures both ways.
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
-use cofferdam_core::text::hex;
 use cofferdam_core::{
     Approval, ApprovalRequest, Approver, BoxError, Error, ExposeSecret, Result, SecretString,
     async_trait,
 };
+use cofferdam_service::{Answer, private_url};
 use hmac::{Hmac, KeyInit, Mac};
 use reqwest::{Client, StatusCode, Url};
 use serde_json::{Value, json};
@@ -15,6 +15,7 @@ use sha2::Sha256;
 use crate::http;
 
 const SIGNATURE: &str = "cofferdam-signature";
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Posts each request to a URL, and takes only a signed answer to that very request.
 ///
@@ -33,7 +34,7 @@ impl WebhookApprover {
         if secret.expose_secret().len() < 16 {
             return Err(Error::invalid("webhook secret", "it must have at least 16 bytes"));
         }
-        Ok(Self { client: http::client()?, url: http::private_url(url)?, secret })
+        Ok(Self { client: http::client()?, url: private_url("URL", url)?, secret })
     }
 
     fn mac(&self, prefix: &str, body: &[u8]) -> Result<Hmac<Sha256>, BoxError> {
@@ -42,11 +43,13 @@ impl WebhookApprover {
         Ok(mac.chain_update(prefix).chain_update(body))
     }
 
-    fn read_answer(&self, id: &str, signature: &str, body: &[u8]) -> Result<Approval, BoxError> {
-        let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
-        let signature: Option<Vec<_>> = signature
-            .strip_prefix("v1=")
-            .and_then(|digits| digits.as_bytes().chunks(2).map(byte).collect());
+    fn read_answer(
+        &self,
+        id: &str,
+        Answer { headers, body, .. }: &Answer,
+    ) -> Result<Approval, BoxError> {
+        let digits = headers.get(SIGNATURE).and_then(|value| value.as_bytes().strip_prefix(b"v1="));
+        let signature = hex::decode(digits.unwrap_or_default());
         self.mac(&format!("answer.{id}."), body)?
             .verify_slice(&signature.unwrap_or_default())
             .map_err(|_| "the answer's signature is wrong")?;
@@ -76,31 +79,20 @@ impl Approver for WebhookApprover {
         let question = question.to_string();
         loop {
             let now = UNIX_EPOCH.elapsed()?.as_secs();
-            let signature = hex(&self
-                .mac(&format!("request.{now}."), question.as_bytes())?
-                .finalize()
-                .into_bytes());
-            let post = self
-                .client
-                .post(self.url.clone())
-                .header("content-type", "application/json")
-                .body(question.clone());
-            let response = post
-                .header(SIGNATURE, format!("t={now},v1={signature}"))
-                .send()
-                .await
-                .map_err(reqwest::Error::without_url)?;
-            match response.status() {
-                StatusCode::ACCEPTED => tokio::time::sleep(http::retry_after(&response)).await,
-                StatusCode::OK => {
-                    let signature = response
-                        .headers()
-                        .get(SIGNATURE)
-                        .and_then(|value| value.to_str().ok())
-                        .unwrap_or_default()
-                        .to_owned();
-                    return self.read_answer(&id, &signature, &http::body(response).await?);
+            let signature = hex::encode(
+                self.mac(&format!("request.{now}."), question.as_bytes())?.finalize().into_bytes(),
+            );
+            let post =
+                self.client.post(self.url.clone()).header("content-type", "application/json");
+            let post = post.header(SIGNATURE, format!("t={now},v1={signature}"));
+            let answer = http::SERVICE.send(post.body(question.clone())).await?;
+            match answer.status {
+                StatusCode::ACCEPTED => {
+                    let pause = answer.retry_after().unwrap_or(Duration::from_secs(2));
+                    tokio::time::sleep(pause.clamp(SHORTEST_PAUSE, http::SERVICE.longest_pause))
+                        .await;
                 }
+                StatusCode::OK => return self.read_answer(&id, &answer),
                 status => return Err(format!("the webhook answered {status}").into()),
             }
         }

@@ -1,7 +1,6 @@
 //! The hash chain. A line is `BODY,"hash":"DIGEST"}`, where the digest is the SHA-256 of the
 //! previous line's digest followed by the body. With a key it is an HMAC, and is named `hmac`.
 
-use cofferdam_core::text::hex;
 use cofferdam_core::{ExposeSecret, SecretString};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
@@ -30,9 +29,9 @@ impl Chain {
     pub(crate) fn digest(&self, previous: &str, body: &[u8]) -> String {
         match self.0.clone() {
             Some(mac) => {
-                hex(&mac.chain_update(previous).chain_update(body).finalize().into_bytes())
+                hex::encode(mac.chain_update(previous).chain_update(body).finalize().into_bytes())
             }
-            None => hex(&Sha256::new().chain_update(previous).chain_update(body).finalize()),
+            None => hex::encode(Sha256::new().chain_update(previous).chain_update(body).finalize()),
         }
     }
 

@@ -1,19 +1,23 @@
 //! Sends records to a collector, in batches.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::{
     AuditRecord, AuditSink, BoxError, Error, ExposeSecret, Result, SecretString, async_trait,
 };
-use reqwest::{Client, StatusCode, Url};
+use cofferdam_service::Service;
+use parking_lot::Mutex;
+use reqwest::{Client, Url};
 use tokio::sync::oneshot;
 
 const LARGEST_BATCH: usize = 500;
-const RETRIES: usize = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const COLLECTOR: Service<'static> = Service {
+    name: "the collector",
+    retries: 4,
+    longest_pause: Duration::from_secs(300),
+    is_busy: |answer| matches!(answer.status.as_u16(), 408 | 429 | 500..),
+    takes_repeats: true,
+};
 
 /// Posts records as JSON Lines. An action waits until the collector has accepted its record.
 ///
@@ -34,12 +38,6 @@ struct Queued {
     done: oneshot::Sender<Result<(), String>>,
 }
 
-struct PostFailure {
-    message: String,
-    is_transient: bool,
-    retry_after: Option<Duration>,
-}
-
 impl HttpSink {
     /// A sink that posts to this URL.
     pub fn new(url: &str) -> Result<Self> {
@@ -47,12 +45,9 @@ impl HttpSink {
         let url = url.ok_or_else(|| {
             Error::invalid("collector URL", "it must start with https:// or http://")
         })?;
-        let client = Client::builder()
-            .timeout(Duration::from_secs(10))
-            .redirect(reqwest::redirect::Policy::none())
-            .build();
+        let client = cofferdam_service::client().timeout(Duration::from_secs(10)).build();
         Ok(Self {
-            client: client.map_err(|error| Error::Other(error.into()))?,
+            client: client.map_err(Error::other)?,
             url,
             token: None,
             queue: Mutex::default(),
@@ -67,49 +62,22 @@ impl HttpSink {
     }
 
     async fn post(&self, body: Vec<u8>) -> Result<(), String> {
-        let backoff = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES);
-        (|| self.post_once(&body))
-            .retry(backoff)
-            .when(|failure| failure.is_transient)
-            .adjust(|failure, pause| Some(failure.retry_after.unwrap_or(pause?).min(LONGEST_PAUSE)))
-            .await
-            .map_err(|failure| failure.message)
-    }
-
-    async fn post_once(&self, body: &[u8]) -> Result<(), PostFailure> {
-        let mut request = self
-            .client
-            .post(self.url.clone())
-            .header("content-type", "application/x-ndjson")
-            .body(body.to_vec());
+        let mut request =
+            self.client.post(self.url.clone()).header("content-type", "application/x-ndjson");
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.expose_secret());
         }
-        let response = request.send().await.map_err(|error| PostFailure {
-            message: format!("cannot reach the collector: {}", error.without_url()),
-            is_transient: true,
-            retry_after: None,
-        })?;
-        let status = response.status();
-        if status.is_success() {
-            return Ok(());
+        match COLLECTOR.send(request.body(body)).await.map_err(|error| error.to_string())?.status {
+            status if status.is_success() => Ok(()),
+            status => Err(format!("the collector answered {status}")),
         }
-        let is_busy =
-            [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status);
-        let retry_after = response.headers().get("retry-after");
-        let seconds = retry_after.and_then(|value| value.to_str().ok()?.parse().ok());
-        Err(PostFailure {
-            message: format!("the collector answered {status}"),
-            is_transient: status.is_server_error() || is_busy,
-            retry_after: seconds.map(Duration::from_secs),
-        })
     }
 }
 
 #[async_trait]
 impl AuditSink for HttpSink {
     async fn record(&self, record: &AuditRecord) -> Result<(), BoxError> {
-        let queue = || self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let queue = || self.queue.lock();
         let line = [serde_json::to_vec(record)?, vec![b'\n']].concat();
         loop {
             let (done, mut outcome) = oneshot::channel();

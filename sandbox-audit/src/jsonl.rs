@@ -1,13 +1,12 @@
 //! A file of chained records, which many sandboxes and processes can share.
 
-use std::fmt;
 use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use cofferdam_core::{AuditRecord, AuditSink, BoxError, Error, Result, SecretString, async_trait};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::runtime::Handle;
 
@@ -78,7 +77,7 @@ impl JsonlSink {
         &self,
         work: impl FnOnce(&mut File, &mut Tail) -> io::Result<()>,
     ) -> io::Result<bool> {
-        let (file, tail) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (file, tail) = &mut *self.state.lock();
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Ok(false),
@@ -142,6 +141,10 @@ impl JsonlSink {
 
 #[async_trait]
 impl AuditSink for JsonlSink {
+    fn files(&self) -> Vec<PathBuf> {
+        vec![self.path.clone()]
+    }
+
     async fn record(&self, record: &AuditRecord) -> Result<(), BoxError> {
         let mut record = record.clone();
         let mut append = |file: &mut File, tail: &mut Tail| {
@@ -181,7 +184,7 @@ impl AuditSink for JsonlSink {
     }
 
     async fn flush(&self) -> Result<(), BoxError> {
-        let file = self.state.lock().unwrap_or_else(PoisonError::into_inner).0.try_clone()?;
+        let file = self.state.lock().0.try_clone()?;
         let synced = match Handle::try_current() {
             Ok(runtime) => runtime.spawn_blocking(move || file.sync_data()).await?,
             Err(_) => file.sync_data(),
@@ -190,8 +193,4 @@ impl AuditSink for JsonlSink {
     }
 }
 
-impl fmt::Debug for JsonlSink {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("JsonlSink").field("path", &self.path).finish_non_exhaustive()
-    }
-}
+cofferdam_core::debug_shows!(JsonlSink, path);

@@ -81,3 +81,18 @@ pub fn read(log: impl BufRead) -> impl Iterator<Item = io::Result<AuditRecord>> 
         }
     })
 }
+
+/// A log that is still being written. At its end, reading waits for more.
+#[derive(Debug)]
+pub struct Growing<R>(pub R);
+
+impl<R: Read> Read for Growing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.0.read(buffer)? {
+                0 if !buffer.is_empty() => std::thread::sleep(std::time::Duration::from_millis(50)),
+                count => return Ok(count),
+            }
+        }
+    }
+}

@@ -1,9 +1,9 @@
 //! Sinks that need no file or server.
 
-use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use cofferdam_core::{AuditRecord, AuditSink, BoxError, async_trait};
+use parking_lot::Mutex;
 
 /// Keeps every record in memory. Clones share them.
 #[derive(Debug, Clone, Default)]
@@ -17,14 +17,14 @@ impl MemorySink {
 
     /// The records so far.
     pub fn records(&self) -> Vec<AuditRecord> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().clone()
     }
 }
 
 #[async_trait]
 impl AuditSink for MemorySink {
     async fn record(&self, record: &AuditRecord) -> Result<(), BoxError> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(record.clone());
+        self.0.lock().push(record.clone());
         Ok(())
     }
 }
@@ -85,10 +85,10 @@ impl AuditSink for FanOut {
         }
         result
     }
-}
 
-impl fmt::Debug for FanOut {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("FanOut").field("sinks", &self.0.len()).finish()
+    fn files(&self) -> Vec<std::path::PathBuf> {
+        self.0.iter().flat_map(|sink| sink.files()).collect()
     }
 }
+
+cofferdam_core::debug_shows!(FanOut);

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use cofferdam::audit::{self, HtmlReport, Verification};
 use cofferdam::text::printable;
-use cofferdam::{AuditRecord, Error, Result, SecretString};
-use encoding_rs::UTF_8;
+use cofferdam::{AuditRecord, Error, Result};
 
 use crate::output::{print, say};
 use crate::status;
@@ -67,16 +66,9 @@ pub(crate) struct Show {
     /// Only from this time in UTC, such as 2026-05-01T14:00
     #[arg(long, value_name = "TIME")]
     since: Option<String>,
-}
-
-/// What an editor adds to a secret's file is not part of the secret.
-pub(crate) fn read_key(file: &Path) -> Result<SecretString> {
-    let bytes = std::fs::read(file).map_err(|error| Error::io("read the key in", file, error))?;
-    let (text, _, is_malformed) = UTF_8.decode(&bytes);
-    if is_malformed {
-        return Err(Error::invalid("key", format!("{} is not text in UTF-8", file.display())));
-    }
-    Ok(text.trim_end_matches(['\r', '\n']).into())
+    /// Keep running, and print each new record
+    #[arg(short, long)]
+    follow: bool,
 }
 
 fn open(file: &Path) -> Result<BufReader<File>> {
@@ -115,7 +107,7 @@ pub(crate) fn each_record(
 
 impl Log {
     fn verify(&self) -> Result<Verification> {
-        let key = self.key.as_deref().map(read_key).transpose()?;
+        let key = self.key.as_deref().map(audit::read_key).transpose()?;
         audit::verify(open(&self.file)?, key.as_ref())
             .map_err(|error| Error::io("verify", &self.file, error))
     }
@@ -149,9 +141,22 @@ impl Show {
                 "write it in UTC, as in 2026-05-01 or 2026-05-01T14:00",
             ));
         }
-        each_record(&self.file, |record| {
+        let show = |record: AuditRecord| {
             if self.wants(&record) { print(audit::describe(&record) + "\n") } else { Ok(()) }
-        })
+        };
+        if !self.follow {
+            return each_record(&self.file, show);
+        }
+        for record in audit::read(BufReader::new(audit::Growing(open(&self.file)?))) {
+            match record {
+                Ok(record) => show(record)?,
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    say(printable(error.to_string()))
+                }
+                Err(error) => return Err(Error::io("read", &self.file, error)),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -182,13 +187,14 @@ fn conclude(found: &Verification, head: Option<&str>) -> Result<u8> {
     for finding in &found.findings {
         print(format_args!("{finding}\n"))?;
     }
-    let (verdict, status) = match () {
-        () if !found.is_intact() => ("tampered with", status::REJECTED),
-        () if head.is_some_and(|head| !head.eq_ignore_ascii_case(&found.head)) => {
-            ("not the expected end", status::REJECTED)
-        }
-        () if !found.findings.is_empty() => ("incomplete", status::INCOMPLETE),
-        () => ("ok", 0),
+    let (verdict, status) = if !found.is_intact() {
+        ("tampered with", status::REJECTED)
+    } else if head.is_some_and(|head| !head.eq_ignore_ascii_case(&found.head)) {
+        ("not the expected end", status::REJECTED)
+    } else if !found.findings.is_empty() {
+        ("incomplete", status::INCOMPLETE)
+    } else {
+        ("ok", 0)
     };
     print(format_args!("{verdict}: {} records, head {}\n", found.records, printable(&found.head)))
         .map(|()| status)

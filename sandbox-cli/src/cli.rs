@@ -1,17 +1,16 @@
 //! The subcommands.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
-use clap::Parser;
+use clap::{Arg, Args, Parser};
+use cofferdam::config::{Config, PublishedPort};
 
-use crate::agent::AgentCommand;
 use crate::audit::AuditCommand;
-use crate::backends::{Backends, KubernetesCommand};
 use crate::image::ImageCommand;
-use crate::mcp::McpOptions;
-use crate::named::{ApproveCommand, CreateCommand, ExecCommand};
-use crate::options::RunOptions;
+use crate::named::{ApproveCommand, CreateCommand, ExecCommand, SyncCommand};
 use crate::policy::PolicyCommand;
+use crate::run::{AgentCommand, RunOptions};
 use crate::work::{ApplyCommand, DiffCommand, RemoveCommand};
 
 /// A disposable, confined place to run a command.
@@ -61,21 +60,74 @@ pub(crate) enum Subcommand {
     /// End a named sandbox's processes, and keep its work and its home
     Stop {
         /// The sandboxes
-        #[arg(required = true, value_name = "NAME")]
+        #[arg(required_unless_present = "all", value_name = "NAME")]
         names: Vec<String>,
+        /// Stop every one that is running
+        #[arg(long, conflicts_with = "names")]
+        all: bool,
     },
     /// Start a stopped sandbox again, with its work
     Start {
         /// The sandbox
         name: String,
     },
+    /// Bring your newer files and commits into a named sandbox
+    Sync(SyncCommand),
+    /// Let a named sandbox reach a host, with no restart
+    Allow {
+        /// The sandbox
+        name: String,
+        /// A rule such as "*.example.com" or "GET example.com/docs/**", or a preset such as pypi
+        #[arg(value_name = "RULE|PRESET")]
+        rule: String,
+    },
+    /// Keep a named sandbox from a host, and cut its connections there
+    Deny {
+        /// The sandbox
+        name: String,
+        /// A rule such as "*.example.com", or a preset that "allow" has added
+        rule: String,
+    },
+    /// End a named sandbox's use of a credential, for good
+    Revoke {
+        /// The sandbox
+        name: String,
+        /// The credential's name
+        credential: String,
+    },
+    /// Let this machine reach a port of a named sandbox, on 127.0.0.1
+    Publish {
+        /// The sandbox
+        name: String,
+        /// The sandbox's port, after the host's if that is another. With 0 there, a free one is picked
+        #[arg(value_name = "[HOST-PORT:]PORT")]
+        port: PublishedPort,
+    },
+    /// Show what a named sandbox may reach and use
+    Inspect {
+        /// The sandbox
+        name: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Copy a file or a directory into or out of a named sandbox
+    Cp {
+        /// What to copy. A sandbox's path starts from its workspace
+        #[arg(value_name = "[NAME:]PATH")]
+        source: PathBuf,
+        /// Where the copy goes
+        #[arg(value_name = "[NAME:]PATH")]
+        target: PathBuf,
+    },
     /// Answer the requests that wait in named sandboxes
     Approve(ApproveCommand),
     /// Hold a named sandbox. "create" and "start" run this
     #[command(hide = true)]
-    Supervise { name: String },
+    Supervise { name: String, store: PathBuf },
     /// Serve a sandbox as MCP tools on standard input and output, and save the work
-    Mcp(Box<McpOptions>),
+    #[cfg(feature = "mcp")]
+    Mcp(Box<crate::mcp::McpOptions>),
     /// List the named sandboxes, saved work, homes and volumes
     Ls {
         /// Print JSON
@@ -86,7 +138,7 @@ pub(crate) enum Subcommand {
     Diff(DiffCommand),
     /// Apply that work to its directory, merging edits that do not overlap
     Apply(ApplyCommand),
-    /// Remove saved work, a named sandbox with its work, a home or a volume
+    /// Remove saved work, a named sandbox, a home or a volume. A sandbox's work stays saved
     Rm(RemoveCommand),
     /// Pull, import, list, remove, commit and export images, with no engine
     #[command(subcommand)]
@@ -102,6 +154,9 @@ pub(crate) enum Subcommand {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// As root, install the profile that lets this program make user namespaces, as Ubuntu requires
+        #[arg(long, conflicts_with = "json")]
+        install_apparmor_profile: bool,
         #[command(flatten)]
         backends: Box<Backends>,
     },
@@ -110,6 +165,25 @@ pub(crate) enum Subcommand {
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Prepare a cluster
+    #[cfg(feature = "kubernetes")]
     #[command(subcommand)]
-    Kubernetes(KubernetesCommand),
+    Kubernetes(crate::kubernetes::KubernetesCommand),
+}
+
+// The settings, for a subcommand that heeds only those of the backend.
+#[derive(Args)]
+#[command(mut_args = show_only_the_backends)]
+pub(crate) struct Backends {
+    #[command(flatten)]
+    pub(crate) config: Config,
+}
+
+fn show_only_the_backends(argument: Arg) -> Arg {
+    match argument.get_help_heading() {
+        Some("Backend" | "Docker" | "Kubernetes" | "Virtual machine") => {
+            argument.hide_short_help(false)
+        }
+        None if ["image", "json"].contains(&argument.get_id().as_str()) => argument,
+        _ => argument.hide(true),
+    }
 }

@@ -4,13 +4,14 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 use std::sync::Arc;
 
+use cofferdam::config::{BackendKind as Kind, Config, Plan};
 use cofferdam::text::printable;
 use cofferdam::{
-    Backend, Command, DockerBackend, Enforcement, Error, Level, Restriction, Result, SandboxBuilder,
+    Backend, Command, Enforcement, Error, Level, Restriction, Result, Safeguard, SandboxBuilder,
+    apparmor,
 };
 use serde_json::json;
 
-use crate::backends::{Backends, Kind};
 use crate::status;
 
 /// One backend's state. With no enforcement, no sandbox could be tried.
@@ -22,23 +23,27 @@ struct Finding {
 }
 
 /// Returns success if `cofferdam run`, with the same backend and image, works here with no waiver.
-pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
-    let kind = backends.kind()?;
-    let has_image = backends.image.is_some();
+pub(crate) async fn report(as_json: bool, config: Config) -> Result<u8> {
+    let config = config.over_users_file()?;
+    let kind = config.backend_kind()?;
+    let has_image = config.image.is_some();
+    let chosen = || Plan::new(config.clone()).backend();
     let findings = match kind {
-        Kind::Kubernetes => vec![examine_cluster(backends).await?],
-        Kind::Vm => vec![examine("vm", backends.choose(true)?).await],
-        Kind::Process if has_image => vec![examine("process", backends.choose(true)?).await],
+        #[cfg(feature = "kubernetes")]
+        Kind::Kubernetes => vec![examine_cluster(&config).await?],
+        #[cfg(not(feature = "kubernetes"))]
+        Kind::Kubernetes => vec![examine("kubernetes", chosen()?).await],
+        Kind::Vm => vec![examine("vm", chosen()?).await],
+        Kind::Process if has_image => vec![examine("process", chosen()?).await],
         _ => {
-            let docker =
-                (kind == Kind::Docker && has_image).then(|| backends.choose(true)).transpose()?;
-            let docker =
-                docker.or_else(|| Some(Arc::new(DockerBackend::new(backends.image.as_ref()?))));
-            <[Finding; 2]>::from(tokio::join!(
-                examine("process", backends.process()),
-                examine_docker(docker)
-            ))
-            .into()
+            let mut on_host = Config::default();
+            on_host.tier = config.tier;
+            let mut in_docker = config.clone();
+            in_docker.backend = Some(Kind::Docker);
+            let docker = has_image.then(|| Plan::new(in_docker).backend()).transpose()?;
+            let process = Plan::new(on_host).backend()?;
+            <[Finding; 2]>::from(tokio::join!(examine("process", process), examine_docker(docker)))
+                .into()
         }
     };
     let is_ready = match kind {
@@ -48,10 +53,8 @@ pub(crate) async fn report(as_json: bool, backends: &Backends) -> Result<u8> {
     };
     let text = if as_json {
         let describe = |it: &Finding| json!({ "name": it.name, "ready": it.is_ready(), "error": it.error, "enforcement": it.enforcement, "notes": it.notes });
-        format!(
-            "{:#}\n",
-            json!({ "version": 1, "ready": is_ready, "backends": findings.iter().map(describe).collect::<Vec<_>>() })
-        )
+        let backends: Vec<_> = findings.iter().map(describe).collect();
+        format!("{:#}\n", json!({ "version": 1, "ready": is_ready, "backends": backends }))
     } else {
         let verdict = if is_ready {
             "Ready.\n"
@@ -74,27 +77,34 @@ fn apparmor_profile(finding: &Finding) -> Option<String> {
         .iter()
         .filter_map(|safeguard| safeguard.fix.as_ref())
         .chain(&finding.error);
-    let program = std::env::current_exe()
-        .ok()
-        .filter(|_| fixes.any(|fix| fix.contains("AppArmor profile with")))?;
-    let program: String = printable(program)
-        .chars()
-        .flat_map(|letter| {
-            ("\"*?[]{}^".contains(letter).then_some('\\')).into_iter().chain([letter])
-        })
-        .collect();
+    fixes.find(|fix| fix.contains("AppArmor profile with"))?;
+    let program = std::env::current_exe().ok()?;
     Some(format!(
-        "To restore the full tier, save this as /etc/apparmor.d/cofferdam, and run \"apparmor_parser -r\" on that as root:\n\n\
-         abi <abi/4.0>,\ninclude <tunables/global>\nprofile cofferdam \"{program}\" flags=(unconfined) {{\n  userns,\n}}\n\n"
+        "To restore the full tier, run \"cofferdam doctor --install-apparmor-profile\" as root. It loads this, and saves it as {}:\n\n{}\n",
+        apparmor::PROFILE_FILE,
+        apparmor::profile(&program)
     ))
+}
+
+pub(crate) fn install_apparmor_profile() -> Result<u8> {
+    let program =
+        std::env::current_exe().map_err(|error| Error::io("find", "this program", error))?;
+    apparmor::install(&program)?;
+    crate::output::say(format_args!(
+        "{} now lets {} make user namespaces",
+        apparmor::PROFILE_FILE,
+        printable(program)
+    ));
+    Ok(0)
 }
 
 async fn examine(name: &'static str, backend: impl Backend + 'static) -> Finding {
     let trial = async {
-        let sandbox = Restriction::all()
-            .fold(SandboxBuilder::new(backend), SandboxBuilder::waive)
-            .create()
-            .await?;
+        let mut builder = SandboxBuilder::new(backend);
+        for restriction in Restriction::all() {
+            builder = builder.waive(restriction);
+        }
+        let sandbox = builder.create().await?;
         let shell = sandbox.exec(Command::shell(":")).await;
         sandbox.destroy().await?;
         let mut notes = sandbox.notes().to_vec();
@@ -111,7 +121,10 @@ async fn examine(name: &'static str, backend: impl Backend + 'static) -> Finding
 }
 
 async fn examine_docker(backend: Option<Arc<dyn Backend>>) -> Finding {
-    let engine = DockerBackend::new("").describe_engine().await;
+    #[cfg(feature = "docker")]
+    let engine = cofferdam::DockerBackend::new("").describe_engine().await;
+    #[cfg(not(feature = "docker"))]
+    let engine: Result<String> = Err(Error::other("this build lacks the feature \"docker\""));
     let mut finding = match (&engine, backend) {
         (Ok(_), Some(backend)) => examine("docker", backend).await,
         (Ok(_), None) => Finding::untried("docker"),
@@ -124,13 +137,14 @@ async fn examine_docker(backend: Option<Arc<dyn Backend>>) -> Finding {
     finding
 }
 
-async fn examine_cluster(backends: &Backends) -> Result<Finding> {
-    let checks = match backends.cluster()?.check().await {
+#[cfg(feature = "kubernetes")]
+async fn examine_cluster(config: &Config) -> Result<Finding> {
+    let checks = match config.kubernetes("")?.check().await {
         Ok(checks) => checks,
         Err(error) => return Ok(Finding::of("kubernetes", Err(error))),
     };
-    let mut finding = match backends.image {
-        Some(_) => examine("kubernetes", backends.choose(true)?).await,
+    let mut finding = match config.image {
+        Some(_) => examine("kubernetes", Plan::new(config.clone()).backend()?).await,
         None => Finding::untried("kubernetes"),
     };
     finding.notes.extend(checks.iter().map(|check| {
@@ -153,10 +167,8 @@ impl Finding {
     }
 
     fn untried(name: &'static str) -> Self {
-        Self::of(
-            name,
-            Ok((Enforcement::default(), vec!["--image REF tries a real container".into()])),
-        )
+        let notes = vec!["--image REF tries a real container".into()];
+        Self::of(name, Ok((Enforcement::default(), notes)))
     }
 
     fn is_ready(&self) -> bool {
@@ -167,12 +179,8 @@ impl Finding {
     fn table(&self) -> String {
         let mut text = format!("{} backend\n", self.name);
         for safeguard in self.enforcement.iter() {
-            writeln!(
-                text,
-                "  {:<12}{:<11}{}",
-                safeguard.restriction, safeguard.level, safeguard.mechanism
-            )
-            .ok();
+            let Safeguard { restriction, level, mechanism, .. } = safeguard;
+            writeln!(text, "  {restriction:<12}{level:<11}{mechanism}").ok();
             if let Some(fix) = &safeguard.fix {
                 writeln!(text, "  {:<23}fix: {fix}", "").ok();
             }

@@ -4,16 +4,15 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use cofferdam::images::{Image, ImageStore};
-use cofferdam::text::{command_line, printable};
-use cofferdam::{DockerBackend, Error, Result, Sandbox, SavedLayer};
+use cofferdam::text::{first_few, printable};
+use cofferdam::{Result, Sandbox, SavedLayer};
 use serde_json::json;
 
-use crate::backends::{clear_progress, reporter};
+use crate::named;
 use crate::output::{print, say};
-use crate::work::{age, open_store, table, timestamp};
-use crate::{named, status};
-
-const MOST_PATHS_SHOWN: usize = 20;
+use crate::progress::{clear_progress, reporter};
+use crate::status::Failures;
+use crate::work::{age, table, timestamp};
 
 #[derive(Subcommand)]
 pub(crate) enum ImageCommand {
@@ -56,11 +55,25 @@ pub(crate) async fn run(command: &ImageCommand) -> Result<u8> {
         ImageCommand::Pull { name } => announce(&store.pull(name).await?)?,
         ImageCommand::Import { file, name } => announce(&store.import(file, name).await?)?,
         ImageCommand::Ls { json } => list(&store.list().await?, *json)?,
-        ImageCommand::Rm { names } => return Ok(remove(&store, names).await),
+        ImageCommand::Rm { names } => {
+            let mut failures = Failures::default();
+            for name in names {
+                let removed = store.remove(name).await;
+                failures.note(
+                    removed.map(|()| say(format_args!("removed the image {}", printable(name)))),
+                );
+            }
+            return Ok(failures.status);
+        }
         ImageCommand::Commit { sandbox, name } => {
             let (image, saved) = commit(&store, &*named::connect(sandbox).await?, name).await?;
             announce(&image)?;
-            name_what_was_left_out(&saved);
+            if !saved.left_out.is_empty() {
+                let paths = first_few(&saved.left_out);
+                say(format_args!(
+                    "left out, for holding a secret, a placeholder or the gateway's certificate: {paths}"
+                ));
+            }
         }
         ImageCommand::Export { name, file } => store.export(name, file).await?,
     }
@@ -69,23 +82,8 @@ pub(crate) async fn run(command: &ImageCommand) -> Result<u8> {
 
 fn announce(image: &Image) -> Result<()> {
     clear_progress();
-    print(format_args!(
-        "{} {}\n",
-        printable(image.name()),
-        printable(image.digest().unwrap_or(image.id()))
-    ))
-}
-
-pub(crate) fn name_what_was_left_out(saved: &SavedLayer) {
-    if saved.left_out.is_empty() {
-        return;
-    }
-    let paths = command_line(saved.left_out.iter().take(MOST_PATHS_SHOWN));
-    let more = saved.left_out.len().checked_sub(MOST_PATHS_SHOWN).filter(|more| *more > 0);
-    let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
-    say(format_args!(
-        "left out, for holding a secret, a placeholder or the gateway's certificate: {paths}{more}"
-    ));
+    let digest = printable(image.digest().unwrap_or(image.id()));
+    print(format_args!("{} {digest}\n", printable(image.name())))
 }
 
 async fn commit(
@@ -93,32 +91,33 @@ async fn commit(
     sandbox: &dyn Sandbox,
     name: &str,
 ) -> Result<(Image, SavedLayer)> {
-    let of_engine = sandbox.image().filter(|_| sandbox.backend() == "docker" && sandbox.has_root());
-    let Some(image) = of_engine else { return store.commit(sandbox, name).await };
-    // The engine has the image beneath the sandbox, so that is brought over first.
-    let place = open_store()?.path().to_owned();
+    #[cfg(feature = "docker")]
+    if sandbox.backend() == "docker"
+        && sandbox.has_root()
+        && let Some(image) = sandbox.image()
+    {
+        return commit_from_engine(store, sandbox, image, name).await;
+    }
+    store.commit(sandbox, name).await
+}
+
+/// The engine has the image beneath the sandbox, so that is brought over first.
+#[cfg(feature = "docker")]
+async fn commit_from_engine(
+    store: &ImageStore,
+    sandbox: &dyn Sandbox,
+    image: &cofferdam::ImageId,
+    name: &str,
+) -> Result<(Image, SavedLayer)> {
+    let place = cofferdam::storage::Store::of_user()?.path().to_owned();
     let file = tempfile::NamedTempFile::new_in(&place)
-        .map_err(|error| Error::io("write to", place, error))?;
-    DockerBackend::new(image.name()).save_image(image.digest(), file.path()).await?;
+        .map_err(|error| cofferdam::Error::io("write to", place, error))?;
+    cofferdam::DockerBackend::new(image.name()).save_image(image.digest(), file.path()).await?;
     let base =
         store.import(file.path(), &format!("localhost/cofferdam-base:{}", sandbox.id())).await?;
     let committed = store.commit_onto(&base, sandbox, name).await;
     let removed = store.remove(base.name()).await;
     committed.and_then(|committed| removed.map(|()| committed))
-}
-
-async fn remove(store: &ImageStore, names: &[String]) -> u8 {
-    let mut exit_status = 0;
-    for name in names {
-        match store.remove(name).await {
-            Ok(()) => say(format_args!("removed the image {}", printable(name))),
-            Err(error) => {
-                say(error);
-                exit_status = status::FAILED;
-            }
-        }
-    }
-    exit_status
 }
 
 fn list(images: &[Image], as_json: bool) -> Result<()> {
@@ -133,10 +132,8 @@ fn list(images: &[Image], as_json: bool) -> Result<()> {
                 "last_used": timestamp(image.last_used()),
             })
         };
-        return print(format_args!(
-            "{:#}\n",
-            json!({ "version": 1, "images": images.iter().map(describe).collect::<Vec<_>>() })
-        ));
+        let images: Vec<_> = images.iter().map(describe).collect();
+        return print(format_args!("{:#}\n", json!({ "version": 1, "images": images })));
     }
     if images.is_empty() {
         say("there are no images; \"cofferdam image pull debian:12\" fetches one");

@@ -1,34 +1,32 @@
 //! The `cofferdam` command. It may use only the `cofferdam` crate.
 #![forbid(unsafe_code)]
 
-mod agent;
-mod approvers;
 mod audit;
-mod backends;
 mod cli;
 mod doctor;
-mod flags;
 mod foreground;
 mod gc;
-mod governance;
-mod host;
 mod image;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
+#[cfg(feature = "mcp")]
 mod mcp;
 mod named;
-mod options;
 mod output;
 mod policy;
+mod progress;
 mod run;
 mod signals;
 mod status;
 mod terminal;
-mod volumes;
 mod work;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use cli::{Cli, Subcommand};
+use cofferdam::config::PublishedPort;
+use cofferdam::named::Amendment;
 use cofferdam::{Error, Result};
 use output::{print, say};
 
@@ -44,7 +42,7 @@ fn main() -> ExitCode {
     match run_in_runtime(cli.subcommand) {
         Ok(status) => status.into(),
         Err(error) => {
-            backends::clear_progress();
+            progress::clear_progress();
             say(&error);
             status::of_error(&error).into()
         }
@@ -53,7 +51,7 @@ fn main() -> ExitCode {
 
 fn run_in_runtime(subcommand: Subcommand) -> Result<u8> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| Error::Other(error.into()))?;
+    let runtime = runtime.map_err(Error::other)?;
     let result = runtime.block_on(dispatch(subcommand));
     // A thread may be waiting for input that will never come.
     runtime.shutdown_background();
@@ -62,16 +60,28 @@ fn run_in_runtime(subcommand: Subcommand) -> Result<u8> {
 
 async fn dispatch(subcommand: Subcommand) -> Result<u8> {
     match subcommand {
-        Subcommand::Run { options, command } => run::run(&options, &command, None).await,
-        Subcommand::Agent(command) => agent::run(*command).await,
-        Subcommand::Create(command) => named::create(&command).await,
+        Subcommand::Run { options, command } => run::run(*options, &command).await,
+        Subcommand::Agent(command) => run::run_agent(*command).await,
+        Subcommand::Create(command) => named::create(*command).await,
         Subcommand::Exec(command) => named::exec(&command).await,
         Subcommand::Attach { name, id } => named::attach(&name, id).await,
         Subcommand::Logs { name, id } => named::logs(&name, id).await,
-        Subcommand::Stop { names } => named::stop(&names).await,
+        Subcommand::Stop { names, all } => named::stop(names, all).await,
+        Subcommand::Allow { name, rule } => named::amend(&name, Amendment::Allow(rule)).await,
+        Subcommand::Deny { name, rule } => named::amend(&name, Amendment::Deny(rule)).await,
+        Subcommand::Revoke { name, credential } => {
+            named::amend(&name, Amendment::Revoke(credential)).await
+        }
+        Subcommand::Publish { name, port: PublishedPort { on_host, inside } } => {
+            named::amend(&name, Amendment::Publish { on_host, inside }).await
+        }
+        Subcommand::Inspect { name, json } => named::inspect(&name, json).await,
+        Subcommand::Cp { source, target } => named::copy(&source, &target).await,
         Subcommand::Start { name } => named::start(&name).await,
+        Subcommand::Sync(command) => named::sync(&command).await,
         Subcommand::Approve(command) => named::approve(&command).await,
-        Subcommand::Supervise { name } => named::supervise(&name).await,
+        Subcommand::Supervise { name, store } => named::supervise(&name, &store).await,
+        #[cfg(feature = "mcp")]
         Subcommand::Mcp(options) => mcp::serve(*options).await,
         Subcommand::Ls { json } => work::list(json).await,
         Subcommand::Diff(options) => work::diff(&options).await,
@@ -80,8 +90,12 @@ async fn dispatch(subcommand: Subcommand) -> Result<u8> {
         Subcommand::Image(command) => image::run(&command).await,
         Subcommand::Policy(command) => policy::run(&command),
         Subcommand::Audit(command) => audit::run(&command),
-        Subcommand::Doctor { json, backends } => doctor::report(json, &backends).await,
-        Subcommand::Gc(backends) => gc::collect_garbage(&backends).await,
+        Subcommand::Doctor { install_apparmor_profile: true, .. } => {
+            doctor::install_apparmor_profile()
+        }
+        Subcommand::Doctor { json, backends, .. } => doctor::report(json, backends.config).await,
+        Subcommand::Gc(backends) => gc::collect_garbage(&backends.config).await,
+        #[cfg(feature = "kubernetes")]
         Subcommand::Kubernetes(command) => command.run(),
         Subcommand::Completions { shell } => {
             let mut script = Vec::new();

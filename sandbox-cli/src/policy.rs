@@ -1,7 +1,8 @@
 //! `cofferdam policy`.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::{Args, Subcommand};
 use cofferdam::network::{Endpoint, HttpRequest};
@@ -47,18 +48,9 @@ pub(crate) struct Explain {
     command: Vec<OsString>,
 }
 
-/// A preset's name always means the preset, so that a repository cannot plant a file in its place.
-pub(crate) fn load(name: &Path) -> Result<Rules> {
-    let is_bare = name.extension().is_none() && name.components().count() == 1;
-    match Rules::preset(&name.to_string_lossy()) {
-        Err(_) if name.exists() || !is_bare => Rules::from_file(name),
-        preset => preset,
-    }
-}
-
 pub(crate) fn run(command: &PolicyCommand) -> Result<u8> {
     match command {
-        PolicyCommand::Check { policy } => match load(policy) {
+        PolicyCommand::Check { policy } => match Rules::load(policy) {
             Ok(rules) => print(format_args!("ok {}\n", rules.fingerprint().unwrap_or_default()))?,
             Err(error) => {
                 crate::output::say(error);
@@ -105,11 +97,10 @@ impl Explain {
 
     fn run(&self) -> Result<()> {
         let action = self.request.as_deref().map_or_else(|| Ok(self.command()), request)?;
-        let policy: Box<dyn Policy> =
-            match (self.ceiling.as_deref().map(load).transpose()?, load(&self.policy)?) {
-                (Some(ceiling), policy) => Box::new(Narrowed::new(ceiling, policy)),
-                (None, policy) => Box::new(policy),
-            };
+        let mut policy: Arc<dyn Policy> = Arc::new(Rules::load(&self.policy)?);
+        if let Some(ceiling) = &self.ceiling {
+            policy = Arc::new(Narrowed::new(Rules::load(ceiling)?, policy));
+        }
         let mut decision = policy.decide(&action);
         if let Some(user) = self.user.as_ref().filter(|user| *user != "sandbox") {
             let on_user =

@@ -23,9 +23,7 @@ impl Signals {
             let kind = signal.map_or(SignalKind::window_change(), |signal| {
                 SignalKind::from_raw(signal.number())
             });
-            unix::signal(kind)
-                .map(|listener| (signal, listener))
-                .map_err(|error| Error::Other(error.into()))
+            unix::signal(kind).map(|listener| (signal, listener)).map_err(Error::other)
         };
         wanted.map(listen).collect::<Result<_>>().map(Self)
     }

@@ -33,8 +33,7 @@ pub enum Action {
     /// Run a program as root, or as any other user than the sandbox's own. Only a policy that says
     /// so in [`Policy::root`](crate::Policy::root) is asked; with any other, this is denied.
     RunAs(RunAs),
-    /// Make a sandbox from an image. Only a policy that says so in
-    /// [`Policy::restricts_images`](crate::Policy::restricts_images) is asked.
+    /// Make a sandbox from an image.
     Image(ImageUse),
 }
 
@@ -53,8 +52,7 @@ impl Action {
         program: impl AsRef<OsStr>,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Self {
-        let invocation = Invocation::new(program, args);
-        Self::RunAs(RunAs { user: user.into(), invocation, env: Vec::new() })
+        Self::RunAs(RunAs::new(user, Invocation::new(program, args)))
     }
 
     /// Using the image of this name, which also goes by these other spellings.
@@ -65,7 +63,7 @@ impl Action {
     /// Using the file at this absolute path, in a sandbox whose workspace is at that one.
     pub fn file(access: Access, path: impl AsRef<Path>, workspace: impl AsRef<Path>) -> Self {
         let in_workspace = path.as_ref().strip_prefix(workspace).ok().map(Into::into);
-        Self::File(FileUse { access, path: path.as_ref().into(), in_workspace })
+        Self::File(FileUse { access, path: path.as_ref().into(), real_path: None, in_workspace })
     }
 
     /// Using the application's tool of this name.
@@ -73,9 +71,14 @@ impl Action {
         Self::Tool(ToolUse { name: name.into(), input: None })
     }
 
-    /// Using a tool on an input that the approver and the audit trail should see, such as code.
-    pub fn tool_with_input(name: impl Into<String>, input: impl Into<String>) -> Self {
-        Self::Tool(ToolUse { name: name.into(), input: Some(input.into()) })
+    /// Gives the use of a tool an input that the approver and the audit trail should see, such as code.
+    /// Any other action stays as it is.
+    #[must_use]
+    pub fn with_input(mut self, input: impl Into<String>) -> Self {
+        if let Self::Tool(tool) = &mut self {
+            tool.input = Some(input.into());
+        }
+        self
     }
 
     /// Applying changes to these relative paths in a host directory.
@@ -171,6 +174,13 @@ pub struct RunAs {
     pub env: Vec<String>,
 }
 
+impl RunAs {
+    /// Running a program as this user, with no variables passed on.
+    pub fn new(user: impl Into<String>, invocation: Invocation) -> Self {
+        Self { user: user.into(), invocation, env: Vec::new() }
+    }
+}
+
 /// The use of an image.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -193,11 +203,7 @@ pub enum Access {
     Write,
 }
 
-impl fmt::Display for Access {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(if *self == Self::Read { "read" } else { "write" })
-    }
-}
+crate::display_as_stored!(Access);
 
 /// The use of a file through the sandbox's API.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -205,9 +211,13 @@ impl fmt::Display for Access {
 pub struct FileUse {
     /// How it is used.
     pub access: Access,
-    /// The file's absolute path in the sandbox, with no `.` or `..`.
+    /// The file's absolute path in the sandbox, with no `.` or `..`. Wherever the workspace and the home
+    /// are, this knows them as `/workspace` and `/home/sandbox`, unless the caller has chosen a path.
     #[serde(with = "crate::encoding")]
     pub path: PathBuf,
+    /// The path that the file really has, if that is another.
+    #[serde(with = "crate::encoding")]
+    pub real_path: Option<PathBuf>,
     /// The file's path relative to the workspace, if it is in there.
     #[serde(with = "crate::encoding")]
     pub in_workspace: Option<PathBuf>,

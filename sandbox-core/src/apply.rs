@@ -6,13 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Change, Withheld};
 
-/// Which changes to apply or to put in a patch, and how. The default is all of them, with no merge.
+/// Which changes to apply or to put in a patch, and how. By default, edits are merged, and the
+/// files that git ignores are left out.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ApplyOptions {
     git_control_files: bool,
-    omits_ignored: bool,
+    includes_ignored: bool,
     omits_commits: bool,
-    merges: bool,
+    refuses_merges: bool,
+    approved_by: Option<String>,
+    branch: Option<String>,
     #[serde(with = "crate::encoding")]
     paths: Option<std::collections::BTreeSet<PathBuf>>,
 }
@@ -30,10 +33,10 @@ impl ApplyOptions {
         self
     }
 
-    /// Whether to take the files that git ignores. They are taken by default.
+    /// Whether to take the files that git ignores. They are left out by default.
     #[must_use]
     pub fn include_ignored(mut self, include: bool) -> Self {
-        self.omits_ignored = !include;
+        self.includes_ignored = include;
         self
     }
 
@@ -44,11 +47,33 @@ impl ApplyOptions {
         self
     }
 
-    /// Whether to merge a text file that the host has changed too, if the edits do not overlap.
+    /// Whether to merge a text file that the host has changed too, if the edits do not overlap. That is
+    /// the default.
     #[must_use]
     pub fn merge(mut self, merge: bool) -> Self {
-        self.merges = merge;
+        self.refuses_merges = !merge;
         self
+    }
+
+    /// Puts the work on a branch of this name, and touches no file of the checkout, so it never
+    /// conflicts. The sandbox's commits come first, and one more holds what it has not committed.
+    #[must_use]
+    pub fn branch(mut self, name: impl Into<String>) -> Self {
+        self.branch = Some(name.into());
+        self
+    }
+
+    /// Says that this person has agreed to this apply, so that a rule which asks about it has its answer.
+    /// A rule that denies it still holds.
+    #[must_use]
+    pub fn approved_by(mut self, person: impl Into<String>) -> Self {
+        self.approved_by = Some(person.into());
+        self
+    }
+
+    /// Takes out who has agreed to the apply. This is for backends.
+    pub fn take_approver(&mut self) -> Option<String> {
+        self.approved_by.take()
     }
 
     /// Takes only these files and directories, given relative to the workspace.
@@ -77,7 +102,7 @@ impl ApplyOptions {
             Some(paths) => path.ancestors().any(|above| paths.contains(above)),
             None => true,
         };
-        is_named && !(is_ignored && self.omits_ignored)
+        is_named && (!is_ignored || self.includes_ignored)
     }
 
     /// Whether commits are taken. This is for backends.
@@ -87,12 +112,17 @@ impl ApplyOptions {
 
     /// Whether edits are merged. This is for backends.
     pub fn merges(&self) -> bool {
-        self.merges
+        !self.refuses_merges
     }
 
-    /// Whether a backend that knows nothing of selections and merges would do the right thing.
-    pub(crate) fn is_whole(&self) -> bool {
-        self.paths.is_none() && !self.omits_ignored && !self.omits_commits && !self.merges
+    /// The branch that gets the work in place of the checkout. This is for backends.
+    pub fn branch_name(&self) -> Option<&str> {
+        self.branch.as_deref()
+    }
+
+    /// Whether no path has been singled out. This is for backends.
+    pub fn takes_all_paths(&self) -> bool {
+        self.paths.is_none()
     }
 }
 
@@ -106,6 +136,10 @@ pub struct Applied {
     /// Ignored files that the host had changed too. The host's version has stayed.
     #[serde(with = "crate::encoding")]
     pub kept: Vec<PathBuf>,
+    /// Files that were not written, because they came with commits that went to a branch of their own.
+    /// The notes say how to take that in.
+    #[serde(with = "crate::encoding")]
+    pub on_a_branch: Vec<PathBuf>,
     /// What the user should know about commits, such as a branch that could not move. Each is one
     /// sentence that is safe to print.
     pub notes: Vec<String>,

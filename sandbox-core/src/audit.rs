@@ -1,14 +1,15 @@
 //! The record of what happened.
 
-use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::{BoxError, Identity};
+use crate::text::printable;
+use crate::{Action, BoxError, Identity};
 
 /// Keeps audit records.
 #[async_trait]
@@ -20,6 +21,11 @@ pub trait AuditSink: Send + Sync {
     async fn flush(&self) -> Result<(), BoxError> {
         Ok(())
     }
+
+    /// The host files that it writes. A sandbox that could write one of them too is refused.
+    fn files(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
 }
 
 #[async_trait]
@@ -30,6 +36,10 @@ impl<S: AuditSink + ?Sized> AuditSink for Arc<S> {
 
     async fn flush(&self) -> Result<(), BoxError> {
         S::flush(self).await
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        S::files(self)
     }
 }
 
@@ -50,17 +60,7 @@ pub enum Outcome {
     Timeout,
 }
 
-impl fmt::Display for Outcome {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Started => "started",
-            Self::Success => "success",
-            Self::Failure => "failure",
-            Self::Denied => "denied",
-            Self::Timeout => "timeout",
-        })
-    }
-}
+crate::display_as_stored!(Outcome);
 
 /// One event. It serializes to the JSON object of the audit format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -127,8 +127,50 @@ impl AuditRecord {
         }
     }
 
+    /// A record of now, about an action.
+    pub fn of_action(identity: &Identity, action: &Action, outcome: Outcome) -> Self {
+        let about = |event: &str, resource: String| Self {
+            resource: Some(resource),
+            ..Self::new(identity, event, outcome)
+        };
+        match action {
+            Action::Run(invocation) => {
+                let record = Self {
+                    command: Some(invocation.to_string()),
+                    ..Self::new(identity, "command", outcome)
+                };
+                record.with(json!({ "directory": invocation.directory.as_ref().map(printable) }))
+            }
+            Action::RunAs(run) => Self {
+                command: Some(run.invocation.to_string()),
+                ..about("root", run.user.clone())
+            }
+            .with(json!({
+                "directory": run.invocation.directory.as_ref().map(printable),
+                "env": (!run.env.is_empty()).then_some(&run.env),
+            })),
+            Action::Image(image) => about("image", image.name.clone()),
+            Action::File(file) => about(&format!("file.{}", file.access), printable(&file.path)),
+            Action::Tool(tool) => {
+                about("tool", tool.name.clone()).with(json!({ "input": tool.input }))
+            }
+            Action::Credential(name) => about("credential", name.clone()),
+            Action::Apply(apply) => about("apply", printable(&apply.directory)),
+            Action::Resolve(name) => about("resolve", name.clone()),
+            Action::Connect(endpoint) => about("connect", endpoint.to_string())
+                .with(json!({ "registry": endpoint.registry.map(|it| it.to_string()) })),
+            Action::Request(request) => about("request", request.location()).with(json!({
+                "method": request.method,
+                "operation": request.operation,
+                "registry": request.endpoint.registry.map(|it| it.to_string()),
+                "package": request.package.as_ref().map(|package| package.as_str()),
+            })),
+        }
+    }
+
     /// Adds the keys of a JSON object, except those that are null.
-    pub(crate) fn with(mut self, details: Value) -> Self {
+    #[must_use]
+    pub fn with(mut self, details: Value) -> Self {
         if let Value::Object(details) = details {
             self.details.extend(details.into_iter().filter(|(_, value)| !value.is_null()));
         }

@@ -1,12 +1,12 @@
 //! What a sandbox has done to the branches and tags of a repository.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Withheld;
 use crate::text::printable;
+use crate::{Withheld, autorun};
 
 /// A commit that a sandbox has made.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,5 +66,17 @@ impl RefChange {
             paths: Vec::new(),
             withheld: None,
         }
+    }
+
+    /// The paths that only these commits touch, so that no list of changed files has them. Those that run by
+    /// themselves come first. `changes` is sorted by path.
+    pub fn paths_beyond(&self, changes: &[crate::Change]) -> Vec<&Path> {
+        let is_listed = |path: &Path| {
+            changes.binary_search_by(|change| change.path.as_path().cmp(path)).is_ok()
+        };
+        let mut paths: Vec<&Path> =
+            self.paths.iter().map(PathBuf::as_path).filter(|path| !is_listed(path)).collect();
+        paths.sort_by_cached_key(|path| !autorun::runs_by_itself(path));
+        paths
     }
 }

@@ -111,7 +111,6 @@ impl Credential {
     }
 
     /// The two parts of its source.
-    #[doc(hidden)]
     pub fn broker_and_target(&self) -> (&str, &str) {
         self.source.split_once(':').unwrap_or((&self.source, ""))
     }

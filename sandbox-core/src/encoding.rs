@@ -40,25 +40,6 @@ impl<'de> Deserialize<'de> for Encoded {
     }
 }
 
-/// Bytes that are most often text.
-pub(crate) struct Content(pub(crate) Vec<u8>);
-
-impl Serialize for Content {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        match str::from_utf8(&self.0) {
-            Ok(text) if out.is_human_readable() => out.serialize_str(text),
-            _ => out.serialize_bytes(&self.0),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Content {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        // `Bytes` takes text, bytes and arrays alike.
-        bytes::Bytes::deserialize(input).map(|bytes| Self(bytes.into()))
-    }
-}
-
 /// A value that is, or holds, paths or arguments.
 pub trait Encode {
     /// The value with each of those replaced.
@@ -92,6 +73,18 @@ impl Encode for PathBuf {
 
     fn decode(form: Encoded) -> Self {
         form.0.into()
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + Clone> Encode for (PathBuf, T) {
+    type Form = (Encoded, T);
+
+    fn encode(&self) -> Self::Form {
+        (self.0.encode(), self.1.clone())
+    }
+
+    fn decode(form: Self::Form) -> Self {
+        (PathBuf::decode(form.0), form.1)
     }
 }
 

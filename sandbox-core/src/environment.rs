@@ -28,31 +28,6 @@ impl ImageId {
     }
 }
 
-/// What a snapshot or a fork takes along, beside the workspace.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[must_use]
-pub struct SnapshotOptions {
-    includes_environment: bool,
-}
-
-impl SnapshotOptions {
-    /// Only the workspace.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Whether to take the home directory and what root has changed in the system too. A file that
-    /// holds a secret, a placeholder or the gateway's certificate is left out.
-    pub fn include_environment(self, include: bool) -> Self {
-        Self { includes_environment: include }
-    }
-
-    /// Whether the home directory and the system layer are taken.
-    pub fn includes_environment(&self) -> bool {
-        self.includes_environment
-    }
-}
-
 /// What has become of a sandbox's files when they were saved as a layer.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

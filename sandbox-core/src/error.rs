@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::printable;
-use crate::{Denial, Limit, Restriction};
+use crate::text::{first_few, printable};
+use crate::{ByteSize, Denial, Limit, Restriction, carried};
 
 /// The result of asking something of a sandbox.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -15,14 +15,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The sandbox could not do what was asked. Names in messages are safe to print on a terminal.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// A value from the caller makes no sense.
     #[error("invalid {what}: {}", printable(reason))]
     Invalid {
         /// Which value, such as "memory limit".
-        what: &'static str,
+        #[serde(deserialize_with = "carried::word")]
+        what: &'static std::primitive::str,
         /// What is wrong with it.
         reason: String,
     },
@@ -42,6 +43,19 @@ pub enum Error {
         /// What to do about it.
         fix: String,
     },
+    /// The host refuses namespaces, and nobody has agreed to what the Landlock tier would show.
+    #[error(
+        "{}, and the weaker Landlock tier would show the sandbox this machine's processes and their arguments; \
+     {fix}; or accept that with --tier landlock",
+        printable(reason)
+    )]
+    WeakerTier {
+        /// How the host has refused.
+        reason: String,
+        /// What would let it make namespaces.
+        fix: String,
+    },
+
     /// A restriction cannot be enforced as strictly as required.
     #[error("cannot enforce the \"{restriction}\" restriction: {reason}; {fix}")]
     Unenforceable {
@@ -56,6 +70,7 @@ pub enum Error {
     #[error("cannot find {} in the sandbox: {}", printable(program), printable(reason))]
     ProgramNotFound {
         /// The program as it was named.
+        #[serde(with = "crate::encoding")]
         program: PathBuf,
         /// What exactly is missing.
         reason: String,
@@ -64,6 +79,7 @@ pub enum Error {
     #[error("cannot run {}: {}", printable(program), printable(reason))]
     NotExecutable {
         /// The program as it was named.
+        #[serde(with = "crate::encoding")]
         program: PathBuf,
         /// Why not.
         reason: String,
@@ -75,10 +91,13 @@ pub enum Error {
     #[error("cannot {action} {}: {}", printable(path), printable(source.to_string()))]
     Io {
         /// What was being done, such as "read".
-        action: &'static str,
+        #[serde(deserialize_with = "carried::word")]
+        action: &'static std::primitive::str,
         /// The path that the operation failed on.
+        #[serde(with = "crate::encoding")]
         path: PathBuf,
         /// The cause.
+        #[serde(with = "carried::cause")]
         source: io::Error,
     },
     /// The policy or an approver refused.
@@ -86,19 +105,52 @@ pub enum Error {
     Denied(Box<Denial>),
     /// The host's files changed too. Nothing was applied.
     #[error(
-        "nothing was applied, because {}; the sandbox's work is saved in {}",
-        conflicts(paths),
-        printable(patch)
+        "nothing was applied, because of a conflict with changes on the host in {}",
+        first_few(paths)
     )]
     Conflict {
         /// The files that changed on both sides.
+        #[serde(with = "crate::encoding")]
         paths: Vec<PathBuf>,
-        /// Where the changes were saved as a patch.
-        patch: PathBuf,
+    },
+    /// The sandbox has changed the same files as the user. Nothing was synced.
+    #[error(
+        "nothing was synced, because of a conflict with the sandbox's changes in {}; make them agree on either side",
+        first_few(paths)
+    )]
+    SyncConflict {
+        /// The files that changed on both sides.
+        #[serde(with = "crate::encoding")]
+        paths: Vec<PathBuf>,
+    },
+    /// A merge, a rebase or the like is unfinished, so nothing was done. This says whose it is.
+    #[error("{}", printable(.0))]
+    Unfinished(String),
+    /// Freezing the directory would copy more than `Workspace::copy_limit`.
+    /// Nothing has been copied.
+    #[error(
+        "a sandbox on {} would first copy {size}, most of it in {}; show a large directory live \
+         with --read, leave it out with --hide, or allow the copy with --copy-limit",
+        printable(directory),
+        sizes(largest)
+    )]
+    TooLargeToCopy {
+        /// The user's directory.
+        #[serde(with = "crate::encoding")]
+        directory: PathBuf,
+        /// How much would be copied.
+        size: ByteSize,
+        /// The largest of its entries, the largest first.
+        #[serde(with = "crate::encoding")]
+        largest: Vec<(PathBuf, ByteSize)>,
     },
     /// The audit sink failed, so the action was refused or its end went unrecorded.
     #[error("cannot write the audit record: {0}")]
-    Audit(#[source] BoxError),
+    Audit(
+        #[source]
+        #[serde(with = "carried::message")]
+        BoxError,
+    ),
     /// The guest sent something that it must not. The sandbox has been ended.
     #[error("the sandbox broke the protocol and was ended: {}", printable(.0))]
     Protocol(String),
@@ -118,7 +170,7 @@ pub enum Error {
     },
     /// Any other failure of a backend or a broker.
     #[error(transparent)]
-    Other(BoxError),
+    Other(#[serde(with = "carried::message")] BoxError),
 }
 
 /// The kind of an [`Error::Platform`].
@@ -163,6 +215,11 @@ impl PlatformProblem {
 }
 
 impl Error {
+    /// An [`Error::Other`].
+    pub fn other(cause: impl Into<BoxError>) -> Self {
+        Self::Other(cause.into())
+    }
+
     /// An [`Error::Invalid`].
     pub fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid { what, reason: reason.into() }
@@ -198,10 +255,7 @@ impl From<Error> for io::Error {
     }
 }
 
-fn conflicts(paths: &[PathBuf]) -> String {
-    const SHOWN: usize = 10;
-    let names: Vec<_> = paths.iter().take(SHOWN).map(printable).collect();
-    let more = paths.len().saturating_sub(SHOWN);
-    let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-    format!("of a conflict with changes on the host in {}{rest}", names.join(", "))
+fn sizes(entries: &[(PathBuf, ByteSize)]) -> String {
+    let entries = entries.iter().map(|(path, size)| format!("{} ({size})", printable(path)));
+    entries.collect::<Vec<_>>().join(", ")
 }

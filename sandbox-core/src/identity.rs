@@ -13,7 +13,6 @@ pub struct SandboxId(u64);
 
 impl SandboxId {
     /// The same id as a number.
-    #[doc(hidden)]
     pub fn as_u64(self) -> u64 {
         self.0
     }
@@ -73,12 +72,12 @@ impl Identity {
     }
 
     /// The same agent and task, in a sandbox that existed before.
-    #[doc(hidden)]
     pub fn in_sandbox(self, id: u64) -> Self {
         Self { sandbox: SandboxId(id), ..self }
     }
 
-    pub(crate) fn for_task(&self, task: &str) -> Self {
+    /// The same sandbox and agent, with another task.
+    pub fn for_task(&self, task: &str) -> Self {
         Self { task: task.into(), ..self.clone() }
     }
 

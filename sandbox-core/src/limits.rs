@@ -9,19 +9,25 @@ use crate::{ByteSize, Error, Result};
 
 const THREADS_PER_PROCESS: u64 = 10;
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-/// Stands for no limit. It is short enough to add to any clock, and odd enough to be nobody's value.
-const FOREVER: Duration = Duration::new(100 * 365 * 24 * 3600, 1);
+const USUAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
+
+/// In this order, so that any time is lower than no limit.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
+enum Lifetime {
+    For(Duration),
+    Unlimited,
+}
 
 /// Limits on a whole sandbox.
 ///
-/// The defaults are 2 CPUs, 4 GiB of memory, 10 GiB of disk, 100 processes and 15 minutes.
+/// The defaults are 2 CPUs, 4 GiB of memory, 10 GiB of disk, 1,024 processes and 15 minutes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     cpus: Option<f64>,
     memory: Option<ByteSize>,
     disk: Option<ByteSize>,
     processes: Option<u32>,
-    lifetime: Option<Duration>,
+    lifetime: Option<Lifetime>,
     command_timeout: Option<Duration>,
     idle_timeout: Option<Duration>,
 }
@@ -56,16 +62,16 @@ impl Limits {
         Self { processes: Some(processes), ..self }
     }
 
-    /// How long the sandbox lives, from a millisecond to a year. Its changes end with it.
+    /// How long the sandbox lives, from a millisecond to a year.
     #[must_use]
     pub fn with_lifetime(self, lifetime: Duration) -> Self {
-        Self { lifetime: Some(lifetime), ..self }
+        Self { lifetime: Some(Lifetime::For(lifetime)), ..self }
     }
 
     /// Lets the sandbox live until it is destroyed or dropped, unless the policy limits that.
     #[must_use]
     pub fn without_lifetime(self) -> Self {
-        self.with_lifetime(FOREVER)
+        Self { lifetime: Some(Lifetime::Unlimited), ..self }
     }
 
     /// Ends the sandbox once it has been unused for this long. It is in use during any call, while a
@@ -104,7 +110,7 @@ impl Limits {
 
     /// Live processes.
     pub fn processes(&self) -> u32 {
-        self.processes.unwrap_or(100)
+        self.processes.unwrap_or(1024)
     }
 
     /// Threads of all processes together: ten for each process allowed, and at least 64.
@@ -112,9 +118,13 @@ impl Limits {
         (u64::from(self.processes()) * THREADS_PER_PROCESS).max(64)
     }
 
-    /// How long the sandbox lives. With no limit, a hundred years.
-    pub fn lifetime(&self) -> Duration {
-        self.lifetime.unwrap_or(Duration::from_secs(15 * 60))
+    /// How long the sandbox lives, unless that has no limit.
+    pub fn lifetime(&self) -> Option<Duration> {
+        match self.lifetime {
+            None => Some(USUAL_LIFETIME),
+            Some(Lifetime::For(lifetime)) => Some(lifetime),
+            Some(Lifetime::Unlimited) => None,
+        }
     }
 
     /// The time-out of a command that sets none.
@@ -125,16 +135,6 @@ impl Limits {
     /// How long the sandbox may be unused.
     pub fn idle_timeout(&self) -> Option<Duration> {
         self.idle_timeout
-    }
-
-    /// The lifetime, if it was set and is a limit.
-    pub(crate) fn stated_lifetime(&self) -> Option<Duration> {
-        self.lifetime.filter(|_| self.has_lifetime())
-    }
-
-    /// Whether the lifetime is limited.
-    pub fn has_lifetime(&self) -> bool {
-        self.lifetime != Some(FOREVER)
     }
 
     /// Takes each limit from this value if it was set, and otherwise from the other.
@@ -176,11 +176,12 @@ impl Limits {
         within("process limit", self.processes(), 1, 100_000)?;
         self.command_timeout.map_or(Ok(()), |timeout| check_duration("time-out", timeout))?;
         self.idle_timeout.map_or(Ok(()), |timeout| check_duration("idle time-out", timeout))?;
-        self.stated_lifetime().map_or(Ok(()), |lifetime| check_duration("lifetime", lifetime))
+        self.lifetime().map_or(Ok(()), |lifetime| check_duration("lifetime", lifetime))
     }
 }
 
-pub(crate) fn check_duration(what: &'static str, duration: Duration) -> Result<()> {
+/// Checks that a time is between a millisecond and a year.
+pub fn check_duration(what: &'static str, duration: Duration) -> Result<()> {
     if (Duration::from_millis(1)..=YEAR).contains(&duration) {
         return Ok(());
     }

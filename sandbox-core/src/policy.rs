@@ -47,9 +47,20 @@ pub trait Policy: Send + Sync {
         self.base().map_or(Verdict::Deny, Policy::root)
     }
 
-    /// Whether [`Action::Image`] is put to [`decide`](Self::decide). By default any image may be used.
-    fn restricts_images(&self) -> bool {
-        self.base().is_some_and(Policy::restricts_images)
+    /// Whether it must see the programs that commands start. By default it must.
+    fn judges_programs(&self) -> bool {
+        self.base().is_none_or(Policy::judges_programs)
+    }
+
+    /// The host files that it was read from. A sandbox that could write one of them is refused.
+    fn files(&self) -> Vec<PathBuf> {
+        self.base().map(Policy::files).unwrap_or_default()
+    }
+
+    /// Its decisions on applying changes, as the texts of policy files that must all agree. Saved work
+    /// carries these. Without them, that work can be applied only by overruling its policy.
+    fn apply_rules(&self) -> Option<Vec<String>> {
+        None
     }
 
     /// A hash of the rules, for the audit trail.
@@ -61,11 +72,10 @@ pub trait Policy: Send + Sync {
 /// The name of the rule behind [`Policy::root`].
 const ROOT_RULE: &str = "system.root";
 
-/// Asks a policy only about the kinds of action that it has opted in to. One that ends in `_ => allow`
-/// must not grant root by that, and one that ends in `_ => deny` must not refuse every image.
-pub(crate) fn consult(policy: &dyn Policy, action: &Action) -> Decision {
+/// Asks a policy about root only if it has opted in to that. One that ends in `_ => allow` must not
+/// grant root by it.
+pub fn consult(policy: &dyn Policy, action: &Action) -> Decision {
     match action {
-        Action::Image(_) if !policy.restricts_images() => Decision::allow("images.default"),
         Action::RunAs(_) if policy.root() == Verdict::Deny => root_is_denied(),
         Action::RunAs(_) => match policy.decide(action) {
             own if own.verdict >= policy.root() => own,
@@ -75,7 +85,7 @@ pub(crate) fn consult(policy: &dyn Policy, action: &Action) -> Decision {
     }
 }
 
-pub(crate) fn root_is_denied() -> Decision {
+fn root_is_denied() -> Decision {
     Decision::deny(ROOT_RULE)
         .because("root inside needs root = \"allow\" or \"ask\" under [system], in the policy and any ceiling")
 }
@@ -115,8 +125,16 @@ impl<P: Policy + ?Sized> Policy for Arc<P> {
         P::root(self)
     }
 
-    fn restricts_images(&self) -> bool {
-        P::restricts_images(self)
+    fn judges_programs(&self) -> bool {
+        P::judges_programs(self)
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        P::files(self)
+    }
+
+    fn apply_rules(&self) -> Option<Vec<String>> {
+        P::apply_rules(self)
     }
 
     fn fingerprint(&self) -> Option<String> {
@@ -176,8 +194,16 @@ impl<C: Policy, P: Policy> Policy for Narrowed<C, P> {
         self.ceiling.root().max(self.policy.root())
     }
 
-    fn restricts_images(&self) -> bool {
-        self.ceiling.restricts_images() || self.policy.restricts_images()
+    fn judges_programs(&self) -> bool {
+        self.ceiling.judges_programs() || self.policy.judges_programs()
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        [self.ceiling.files(), self.policy.files()].concat()
+    }
+
+    fn apply_rules(&self) -> Option<Vec<String>> {
+        Some([self.ceiling.apply_rules()?, self.policy.apply_rules()?].concat())
     }
 
     fn fingerprint(&self) -> Option<String> {
@@ -197,15 +223,7 @@ pub enum Verdict {
     Deny,
 }
 
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Allow => "allow",
-            Self::Ask => "ask",
-            Self::Deny => "deny",
-        })
-    }
-}
+crate::display_as_stored!(Verdict);
 
 /// A verdict, with the rule that gave it and the reason.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -268,6 +286,13 @@ pub struct Denial {
     pub rule: String,
     /// Why.
     pub reason: String,
+}
+
+impl Denial {
+    /// The refusal of an action, by the rule of this name.
+    pub fn new(action: Action, rule: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { action, rule: rule.into(), reason: reason.into() }
+    }
 }
 
 impl fmt::Display for Denial {

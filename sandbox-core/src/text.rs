@@ -29,14 +29,30 @@ pub fn command_line(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Strin
     words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }
 
-/// Bytes in lower-case hexadecimal.
-#[doc(hidden)]
-pub fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
+/// Refuses a name that could not stand as that of a directory, or would look like an option.
+pub fn check_name(name: &str, longest: usize) -> crate::Result<&str> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if is_plain && (1..=longest).contains(&name.len()) && !name.starts_with(['.', '-']) {
+        return Ok(name);
+    }
+    let allowed =
+        "letters, digits, dots, dashes and underscores, and not begin with a dot or a dash";
+    Err(crate::Error::invalid("name", format!("\"{name:.140}\" must be up to {longest} {allowed}")))
+}
+
+/// A number with its noun, as in "1 file" and "2 files".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first few paths on one line, and how many more there are.
+pub fn first_few(paths: &[impl AsRef<OsStr>]) -> String {
+    const SHOWN: usize = 10;
+    let shown: Vec<String> = paths.iter().take(SHOWN).map(printable).collect();
+    match paths.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
 }
 
 fn escape(text: &OsStr, also: &[char]) -> String {

@@ -3,15 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::{BoxError, Error, LeaseRequest, Result, SecretString};
-use reqwest::{Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url};
+use cofferdam_service::{Answer, Service, is_local, private_url};
+use reqwest::{Certificate, Client, Method, RequestBuilder, Url};
 use serde_json::Value;
-
-const RETRIES: usize = 2;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-const LARGEST_ANSWER: usize = 1 << 20;
 
 /// A provider's address, and a client for it.
 #[derive(Debug, Clone)]
@@ -22,26 +17,14 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(address: &str, ca: Option<&Path>) -> Result<Self> {
-        let is_local =
-            |url: &Url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
-        let url = Url::parse(address.trim()).ok();
-        let url =
-            url.filter(|url| url.scheme() == "https" || (url.scheme() == "http" && is_local(url)));
-        let url = url.ok_or_else(|| {
-            Error::invalid(
-                "address of a provider",
-                "it must start with https://, unless it is on loopback",
-            )
-        })?;
-        let builder = Client::builder()
+        let url = private_url("address of a provider", address)?;
+        let builder = cofferdam_service::client()
             .tls_certs_merge(ca.map(roots).transpose()?.unwrap_or_default())
             .timeout(Duration::from_secs(10))
-            .redirect(reqwest::redirect::Policy::none())
-            .user_agent("cofferdam")
             // A lease may have to be revoked after the runtime that issued it has gone.
             .pool_max_idle_per_host(0);
         let builder = if is_local(&url) { builder.no_proxy() } else { builder };
-        Ok(Self { url, client: builder.build().map_err(|error| Error::Other(error.into()))? })
+        Ok(Self { url, client: builder.build().map_err(Error::other)? })
     }
 
     /// The address without any login, so that it can stand in a message.
@@ -68,51 +51,22 @@ fn roots(file: &Path) -> Result<Vec<Certificate>> {
     })
 }
 
-struct SendFailure {
-    error: BoxError,
-    /// The least pause before another attempt. It is `None` if the provider may have acted already.
-    retry_after: Option<Duration>,
-}
-
-impl SendFailure {
-    fn permanent(error: impl Into<BoxError>) -> Self {
-        Self { error: error.into(), retry_after: None }
-    }
-}
-
 /// Tries again where the provider cannot have acted. Any status but success is an error.
-pub(crate) async fn send(provider: &str, request: RequestBuilder) -> Result<Vec<u8>, BoxError> {
-    (|| send_once(provider, &request))
-        .retry(ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(RETRIES))
-        .adjust(|failure, pause| {
-            let asked = failure.retry_after.filter(|asked| *asked <= LONGEST_PAUSE)?;
-            Some(asked.max(pause?))
-        })
-        .await
-        .map_err(|failure| failure.error)
+pub(crate) async fn send(name: &str, request: RequestBuilder) -> Result<Vec<u8>, BoxError> {
+    let longest_pause = Duration::from_secs(5);
+    let service = Service { name, retries: 2, longest_pause, is_busy, takes_repeats: false };
+    let Answer { status, body, .. } = service.send(request).await?;
+    if !status.is_success() {
+        return Err(format!("{name} answered {status}{}", error_message(&body)).into());
+    }
+    Ok(body)
 }
 
-async fn send_once(provider: &str, request: &RequestBuilder) -> Result<Vec<u8>, SendFailure> {
-    let request = request
-        .try_clone()
-        .ok_or_else(|| SendFailure::permanent("its secret cannot stand in a request"))?;
-    let response = request.send().await.map_err(|error| SendFailure {
-        retry_after: error.is_connect().then_some(Duration::ZERO),
-        error: format!("cannot reach {provider}: {}", root_cause(&error.without_url())).into(),
-    })?;
-    let status = response.status();
-    let retry_after = retry_after(&response);
-    let body = body(response).await.map_err(SendFailure::permanent)?;
-    if status.is_success() {
-        return Ok(body);
-    }
-    let error = format!("{provider} answered {status}{}", error_message(&body)).into();
-    // STS says that it throttles with status 400.
-    let is_busy = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE]
-        .contains(&status)
-        || xml_field(&String::from_utf8_lossy(&body), "Code")
-            .is_some_and(|code| code.starts_with("Throttl"));
-    Err(SendFailure { error, retry_after: is_busy.then_some(retry_after) })
+/// STS says that it throttles with status 400.
+fn is_busy(answer: &Answer) -> bool {
+    let body = String::from_utf8_lossy(&answer.body);
+    let is_throttled = xml_field(&body, "Code").is_some_and(|code| code.starts_with("Throttl"));
+    matches!(answer.status.as_u16(), 429 | 503) || (answer.status.is_client_error() && is_throttled)
 }
 
 pub(crate) async fn send_json(
@@ -129,27 +83,6 @@ pub(crate) async fn send_json(
         bytes => serde_json::from_slice(bytes)
             .map_err(|_| format!("{provider} did not answer in JSON").into()),
     }
-}
-
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
-fn retry_after(response: &Response) -> Duration {
-    let seconds =
-        response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
-    Duration::from_secs(seconds.unwrap_or(0))
-}
-
-async fn body(mut response: Response) -> Result<Vec<u8>, BoxError> {
-    let mut body = Vec::new();
-    while body.len() <= LARGEST_ANSWER {
-        let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? else {
-            return Ok(body);
-        };
-        body.extend(chunk);
-    }
-    Err("the provider's answer exceeds 1 MiB".into())
 }
 
 /// Takes only the fields in which providers explain themselves, because the rest could repeat our

@@ -1,7 +1,7 @@
-//! Credential brokers, and the receipts of their leases. It may use the core and leftovers crates.
+//! Credential brokers, and the receipts of their leases. It may use the core, runtime, service and leftovers crates.
 //!
 //! A policy's `source` names one of these, set up from the usual variables of its provider. To set
-//! one up in code instead, give it to [`SandboxBuilder::broker`](cofferdam_core::SandboxBuilder::broker).
+//! one up in code instead, give it to `SandboxBuilder::broker`.
 //!
 //! ```
 //! assert!(cofferdam_credentials::built_in("env").is_ok());

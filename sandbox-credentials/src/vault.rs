@@ -45,20 +45,13 @@ impl VaultBroker {
         Ok(Self { api: Api::new(self.api.url.as_str(), Some(file.as_ref()))?, ..self })
     }
 
-    /// Works within a namespace.
-    #[must_use]
-    pub fn with_namespace(self, namespace: impl Into<String>) -> Self {
-        Self { namespace: Some(namespace.into()), ..self }
-    }
-
     async fn call(&self, path: &str, body: Option<Value>) -> Result<Value, BoxError> {
         let method = if body.is_some() { Method::PUT } else { Method::GET };
         let request = self.api.request(method, &format!("/v1/{}", path.trim_matches('/')));
-        let request = request.header("x-vault-token", self.token.expose_secret());
-        let request = self
-            .namespace
-            .iter()
-            .fold(request, |request, name| request.header("x-vault-namespace", name));
+        let mut request = request.header("x-vault-token", self.token.expose_secret());
+        if let Some(namespace) = &self.namespace {
+            request = request.header("x-vault-namespace", namespace);
+        }
         send_json("Vault", request, body).await
     }
 

@@ -1,12 +1,11 @@
 //! The backend, and what can be chosen about it.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Backend, Result, Sandbox, async_trait};
 use cofferdam_image::Observer;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Backend, Result, Sandbox, async_trait};
 use tokio::sync::OnceCell;
 
 use crate::engine::Engine;
@@ -17,7 +16,7 @@ use crate::{Progress, Pull, create, garbage, image};
 ///
 /// The container has a user that is not root, no capability, a read-only root and no network
 /// interface. A policy can grant root inside. There is no way to ask for privileges, the host's namespaces or the engine's socket.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 #[must_use]
 pub struct DockerBackend {
     options: Options,
@@ -132,14 +131,5 @@ impl Backend for DockerBackend {
 
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         garbage::collect(self.engine().await?).await
-    }
-}
-
-impl fmt::Debug for DockerBackend {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("DockerBackend")
-            .field("image", &self.options.image)
-            .finish_non_exhaustive()
     }
 }

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{ImageId, Result, Sandbox};
-use cofferdam_host::contained::{check_paths, helper_plan, sandbox_plan};
+use cofferdam_host::contained::{helper_plan, sandbox_plan, settle_paths};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::{Launch, SystemLayer};
 use cofferdam_image::etc::{Etc, GIT_IGNORE, USER_VARIABLES, User};
 use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{ImageId, Result, Sandbox};
 use cofferdam_workspace::WorkspaceFiles;
 use cofferdam_workspace::placement::{Covers, Method, Placement};
 
@@ -23,26 +23,26 @@ pub(crate) async fn create(
     connecting: impl Future<Output = Result<&Engine>>,
     spec: &Spec,
 ) -> Result<Box<dyn Sandbox>> {
+    let spec = &settle_paths(spec)?;
     let (engine, files) = tokio::try_join!(connecting, WorkspaceFiles::open(spec))?;
-    check_paths(spec)?;
-    let abilities = mounts::abilities(engine, files.scanned.as_deref(), spec.allows_root());
-    let placement = Placement::plan(spec, files.scanned, &abilities)?;
+    let abilities = mounts::abilities(engine, files.live(), spec.allows_root());
+    let placement = Placement::plan(spec, files, &abilities)?;
     let mounts = mounts::plan(engine, &placement)?;
 
     // A workspace that is mounted can be written only by its owner.
     let bound = placement.with_method(Method::Bind).next();
-    let bound = bound.and_then(|placed| Some((placed, placement.scan_of(placed)?)));
+    let bound = bound.and_then(|placed| Some((placed, placement.workspace().live()?)));
     let owner =
         bound.map(|(_, scanned)| scanned.survey().owner).map(|(uid, gid)| User { uid, gid });
     let (image, base_id) = image::prepare(options, engine, spec, owner).await?;
 
     let mut container = ContainerPlan { mounts, ..image.container() };
     let mut guest = sandbox_plan(spec, &placement);
-    let mut launch = with_progress(Launch::new(placement.clone()), options)
-        .with_env(USER_VARIABLES)
-        .with_image_env(image.env.clone())
-        .with_image(Some(ImageId::new(options.image.trim(), base_id)))
-        .with_clone(files.clone);
+    let mut launch = Launch::new(spec, placement.clone());
+    launch.observer = options.observer.clone();
+    launch.set(USER_VARIABLES);
+    launch.image_env = image.env.clone();
+    launch.image = Some(ImageId::new(options.image.trim(), base_id));
     guest.has_sudo = true;
     if spec.allows_root() {
         let user = image.user_ids()?;
@@ -50,9 +50,9 @@ pub(crate) async fn create(
         guest.user_beside_root = Some((user.uid, user.gid));
         guest.shared.push(OsBytes::new("/"));
         let reserved = image.volumes.iter().map(Into::into).collect();
-        let system =
-            SystemLayer { etc: Etc { user, ..Etc::default() }, reserved, ..SystemLayer::default() };
-        launch = launch.with_enforcement(root::enforcement(engine)).with_system_layer(Some(system));
+        let etc = Etc { user, ..Etc::default() };
+        launch.system = Some(SystemLayer { etc, reserved, ..SystemLayer::default() });
+        launch.enforcement = root::enforcement(engine);
     }
 
     // What is mounted over the secrets has to exist only until the container runs.
@@ -60,10 +60,10 @@ pub(crate) async fn create(
     if let Some((placed, scanned)) = bound {
         let label = spec.identity().sandbox().to_string();
         let directory = OwnedDirectory::new(&temporary_directory(), &label)?;
-        let covers = Covers::of(scanned, true);
+        let covers = Covers::of(scanned);
         let binds = covers.to_binds(placed, directory.path())?;
         container.mounts.extend(binds.into_iter().map(Mount::Bind));
-        launch = launch.with_file(GIT_IGNORE, covers.git_ignore);
+        launch.files.push((GIT_IGNORE.into(), covers.git_ignore));
         guest.is_direct = true;
         guest.shared.push(OsBytes::new(&placed.target));
         _stand_ins = Some(directory);
@@ -85,17 +85,12 @@ pub(crate) async fn create(
 
     // Podman's kill does not wait for the end, and a loader's volumes outlive their container.
     container.defers_removal = options.defers_removal && !engine.is_podman && loader.is_none();
-    let launched =
-        container::launch(options, engine, spec, container, launch.contained(guest)).await;
+    launch.contained = Some(guest);
+    let launched = container::launch(options, engine, spec, container, launch).await;
     if let Some(loader) = loader {
         loader.sandbox.destroy().await?;
     }
     Ok(launched?.sandbox)
-}
-
-fn with_progress(launch: Launch, options: &Options) -> Launch {
-    let observer = options.observer.clone();
-    launch.on_copy_progress(move |files, size| observer.copying(files, size))
 }
 
 /// Starts a container that fills the volumes of the read-only copies, if there are any.
@@ -118,6 +113,9 @@ async fn load_read_only(
 
     let mut guest = helper_plan(spec);
     guest.scratch = filled.iter().map(OsBytes::new).collect();
-    let launch = with_progress(Launch::loader(placement.clone(), "/"), options).contained(guest);
+    let launch = Launch {
+        observer: options.observer.clone(),
+        ..cofferdam_host::contained::loader(placement, "/", guest)
+    };
     container::launch(options, engine, spec, container, launch).await.map(Some)
 }

@@ -2,10 +2,10 @@
 //! workspace, image and leftovers crates.
 //!
 //! ```no_run
-//! use cofferdam_core::{Command, SandboxBuilder};
+//! use cofferdam_runtime::{Command, SandboxBuilder};
 //! use cofferdam_docker::DockerBackend;
 //!
-//! # async fn example() -> cofferdam_core::Result<()> {
+//! # async fn example() -> cofferdam_runtime::Result<()> {
 //! let sandbox = SandboxBuilder::new(DockerBackend::new("python:3")).create().await?;
 //! assert!(sandbox.exec(Command::new("python3").arg("-V")).await?.success());
 //! # Ok(()) }

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::Result;
 use cofferdam_host::contained::empty_directories;
+use cofferdam_runtime::Result;
 use cofferdam_workspace::HostWorkspace;
 use cofferdam_workspace::placement::{
     Abilities, Ability, Bind, Method, Placed, Placement, overlaps, refuse_readable,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use cofferdam_image::{Observer, Pull};
 
-#[derive(Clone, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Options {
     pub(crate) image: String,
     pub(crate) pull: Pull,

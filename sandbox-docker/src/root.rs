@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use cofferdam_core::{Enforcement, Level, Restriction, Result, Safeguard, async_trait};
 use cofferdam_host::{SystemChange, SystemChanges};
+use cofferdam_runtime::{Enforcement, Level, Restriction, Result, Safeguard, async_trait};
 
 use crate::engine::Engine;
 

@@ -1,27 +1,25 @@
 //! Bodies, and taking secrets out of them as they stream.
 
 use std::io::Write;
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes, BytesMut};
-use cofferdam_core::BoxError;
+use bytes::{Buf, Bytes};
+use cofferdam_runtime::BoxError;
 use flate2::write::MultiGzDecoder;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::HeaderMap;
 use hyper::body::Frame;
 use hyper::header::HeaderValue;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::Scrubber;
 use crate::duplex::pump;
 use crate::refusal::Refusal;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
-
-type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 pub(crate) fn full(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(Into::into).boxed_unsync()
@@ -48,130 +46,70 @@ pub(crate) fn scrub_headers(headers: &mut HeaderMap, scrubber: &Scrubber) {
     }
 }
 
-pub(crate) struct Scrubbed {
-    body: Body,
-    scrubber: Scrubber,
-    pause: Option<Pin<Box<Sleep>>>,
-    /// The trailers that are still to be sent, once the data has ended.
-    end: Option<Option<HeaderMap>>,
+/// The same body without any secret.
+pub(crate) fn scrubbed(body: Body, scrubber: Scrubber) -> Body {
+    let batches = stream::try_unfold(Some((body, scrubber)), scrub_next);
+    let frames = batches.map_ok(|batch| stream::iter(batch).map(Ok::<_, BoxError>)).try_flatten();
+    StreamBody::new(frames).boxed_unsync()
 }
 
-impl Scrubbed {
-    pub(crate) fn wrap(body: Body, scrubber: Scrubber) -> Body {
-        Self { body, scrubber, pause: None, end: None }.boxed_unsync()
-    }
-}
+/// A body that has not ended yet, and what was held back of it.
+type Scrubbing = Option<(Body, Scrubber)>;
 
-impl hyper::body::Body for Scrubbed {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled {
-        let Self { body, scrubber, pause, end } = &mut *self;
-        while end.is_none() {
-            let data = match Pin::new(&mut *body).poll_frame(context)? {
-                Poll::Pending if !scrubber.can_release() => return Poll::Pending,
-                Poll::Pending => {
-                    ready!(
-                        pause
-                            .get_or_insert_with(|| Box::pin(sleep(Scrubber::PAUSE)))
-                            .as_mut()
-                            .poll(context)
-                    );
-                    scrubber.release()
-                }
-                Poll::Ready(frame) => match frame.map(Frame::into_data) {
-                    Some(Ok(data)) => scrubber.push(data),
-                    last => {
-                        let rest = scrubber.finish();
-                        let mut trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
-                        for trailers in trailers.iter_mut() {
-                            scrub_headers(trailers, scrubber);
-                        }
-                        *end = Some(trailers);
-                        rest
-                    }
-                },
-            };
-            *pause = None;
-            if !data.is_empty() {
-                return Poll::Ready(Some(Ok(Frame::data(data))));
-            }
-        }
-        Poll::Ready(
-            end.as_mut().and_then(Option::take).map(|trailers| Ok(Frame::trailers(trailers))),
-        )
+async fn scrub_next(state: Scrubbing) -> Result<Option<(Vec<Frame<Bytes>>, Scrubbing)>, BoxError> {
+    let Some((mut body, mut scrubber)) = state else { return Ok(None) };
+    let data_of = |data: Bytes| Vec::from_iter((!data.is_empty()).then(|| Frame::data(data)));
+    let next = if scrubber.can_release() {
+        timeout(Scrubber::PAUSE, body.frame()).await
+    } else {
+        Ok(body.frame().await)
+    };
+    let Ok(next) = next else {
+        return Ok(Some((data_of(scrubber.release()), Some((body, scrubber)))));
+    };
+    let trailers = match next.transpose()?.map(Frame::into_data) {
+        Some(Ok(data)) => return Ok(Some((data_of(scrubber.push(data)), Some((body, scrubber))))),
+        last => last.and_then(|frame| frame.err()?.into_trailers().ok()),
+    };
+    let mut rest = data_of(scrubber.finish());
+    if let Some(mut trailers) = trailers {
+        scrub_headers(&mut trailers, &scrubber);
+        rest.push(Frame::trailers(trailers));
     }
+    Ok(Some((rest, None)))
 }
 
 /// Undoes gzip a little at a time, however well it compresses.
-pub(crate) struct Unzipped {
-    body: Body,
-    input: Bytes,
-    decoder: Option<MultiGzDecoder<Vec<u8>>>,
-}
-
-impl Unzipped {
-    pub(crate) fn wrap(body: Body) -> Body {
-        Self { body, input: Bytes::new(), decoder: Some(MultiGzDecoder::new(Vec::new())) }
-            .boxed_unsync()
-    }
-}
-
-impl hyper::body::Body for Unzipped {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled {
-        let Self { body, input, decoder: slot } = &mut *self;
-        while let Some(decoder) = slot {
-            if !decoder.get_ref().is_empty() {
-                return Poll::Ready(Some(Ok(Frame::data(
-                    std::mem::take(decoder.get_mut()).into(),
-                ))));
-            } else if !input.is_empty() {
+pub(crate) fn unzipped(body: Body) -> Body {
+    let start = (body, Bytes::new(), MultiGzDecoder::new(Vec::new()));
+    let frames = stream::try_unfold(Some(start), |state| async {
+        let Some((mut body, mut input, mut decoder)) = state else { return Ok(None) };
+        while decoder.get_ref().is_empty() {
+            if !input.is_empty() {
                 // One write inflates at most the decoder's own buffer.
-                input.advance(decoder.write(input)?);
+                input.advance(decoder.write(&input)?);
                 decoder.flush()?;
-            } else if let Some(frame) = ready!(Pin::new(&mut *body).poll_frame(context)?) {
-                *input = frame.into_data().unwrap_or_default();
-            } else if let Some(rest) = slot.take().map(MultiGzDecoder::finish).transpose()? {
-                return Poll::Ready(Some(Ok(Frame::data(rest.into()))));
+            } else if let Some(frame) = body.frame().await {
+                input = frame?.into_data().unwrap_or_default();
+            } else {
+                return Ok::<_, BoxError>(Some((Frame::data(decoder.finish()?.into()), None)));
             }
         }
-        Poll::Ready(None)
-    }
+        let output = Bytes::from(std::mem::take(decoder.get_mut()));
+        Ok(Some((Frame::data(output), Some((body, input, decoder)))))
+    });
+    StreamBody::new(frames).boxed_unsync()
 }
 
 /// Copies the bytes that follow an upgrade, without any secret.
 pub(crate) async fn pump_scrubbed(
-    mut from: impl AsyncRead + Unpin,
+    from: impl AsyncRead + Send + Unpin + 'static,
     to: &mut (impl AsyncWrite + Unpin),
     scrubber: Option<Scrubber>,
 ) -> Result<(), Refusal> {
-    let Some(mut scrubber) = scrubber else {
-        return pump(from, to, Vec::with_capacity(4096)).await;
-    };
-    let mut buffer = BytesMut::new();
-    let mut has_ended = false;
-    while !has_ended {
-        buffer.reserve(32 << 10);
-        let reading = from.read_buf(&mut buffer);
-        let read = if scrubber.can_release() {
-            timeout(Scrubber::PAUSE, reading).await.ok()
-        } else {
-            Some(reading.await)
-        };
-        let count = read.transpose().map_err(Refusal::upstream)?;
-        has_ended = count == Some(0);
-        let data = match count {
-            None => scrubber.release(),
-            Some(0) => scrubber.finish(),
-            Some(_) => scrubber.push(buffer.split().freeze()),
-        };
-        to.write_all(&data).await.and(to.flush().await).map_err(Refusal::upstream)?;
-    }
-    // All data has been passed on, and the other side may have closed already.
-    to.shutdown().await.ok();
-    Ok(())
+    let buffer = Vec::with_capacity(4096);
+    let Some(scrubber) = scrubber else { return pump(from, to, buffer).await };
+    let frames = ReaderStream::with_capacity(from, 32 << 10).map_ok(Frame::data).err_into();
+    let clean = scrubbed(StreamBody::new(frames).boxed_unsync(), scrubber).into_data_stream();
+    pump(StreamReader::new(TryStreamExt::map_err(clean, std::io::Error::other)), to, buffer).await
 }

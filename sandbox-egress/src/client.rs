@@ -1,6 +1,6 @@
 //! The sandbox's end of a connection.
 
-use cofferdam_core::async_trait;
+use cofferdam_runtime::async_trait;
 
 /// What is known of the other end of a connection, beside its bytes.
 #[async_trait]

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use cofferdam_core::backend::Approved;
-use cofferdam_core::network::{Host, HttpRequest};
-use cofferdam_core::{Action, Outcome};
+use cofferdam_runtime::backend::Approved;
+use cofferdam_runtime::network::{Host, HttpRequest};
+use cofferdam_runtime::{Action, Outcome};
 use serde_json::json;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
@@ -17,10 +17,9 @@ use crate::duplex::pump;
 use crate::http::{self, Service, Upstream};
 use crate::link::Link;
 use crate::meter::{ConnectionPermit, Metered};
-use crate::preface::{Preface, Replayed, classify, sniff};
+use crate::preface::{Preface, classify, replayed, sniff};
 use crate::refusal::Refusal;
 use crate::state::GatewayState;
-use crate::sync::lock;
 use crate::{Client, Duplex};
 
 /// How long a refused client has to show that it could read an explanation.
@@ -72,7 +71,7 @@ pub(crate) async fn serve(
     }
     if let Some(permit) = permit {
         let details = json!({
-            "address": *lock(&link.address),
+            "address": *link.address.lock(),
             "sent": link.counts.sent.load(Relaxed),
             "received": link.counts.received.load(Relaxed),
             "duration_ms": began.elapsed().as_millis() as u64,
@@ -119,7 +118,7 @@ async fn forward(
     if seen.is_empty() && (is_web || is_inspected) {
         return stream.shutdown().await.map_err(Refusal::upstream);
     }
-    let mut stream = Replayed { seen: seen.into(), rest: stream };
+    let mut stream = replayed(seen, stream);
     let is_opened = is_inspected || link.state.leases.go_to(&link.endpoint);
     let service = |upstream| {
         Service::new(link.clone(), Ok(upstream), approved.clone().filter(|_| !is_inspected))
@@ -247,7 +246,7 @@ async fn relay(link: &Link, client: impl Duplex, server: Metered) -> Result<(), 
 async fn explain(link: &Arc<Link>, mut stream: Stream, refusal: Refusal) -> Result<(), Refusal> {
     let mut seen = Vec::with_capacity(2048);
     let preface = timeout(SNIFF_TIMEOUT, sniff(&mut stream, &mut seen)).await;
-    let stream = Replayed { seen: seen.into(), rest: stream };
+    let stream = replayed(seen, stream);
     let service = Service::new(link.clone(), Err(refusal.clone()), None);
     let told = async {
         match preface {

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use cofferdam_core::network::{Endpoint, Host};
-use cofferdam_core::{Action, Verdict};
+use cofferdam_runtime::network::{Endpoint, Host};
+use cofferdam_runtime::{Action, Verdict};
 use futures_util::future::select_ok;
 use hyper::header::HeaderValue;
 use hyper_util::client::proxy::matcher::Intercept;
@@ -16,7 +16,6 @@ use crate::address::{AddressGrant, Exposure, exposure, objection};
 use crate::link::Link;
 use crate::meter::Metered;
 use crate::refusal::Refusal;
-use crate::sync::lock;
 
 pub(crate) const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one address is tried alone before the next is tried as well (RFC 8305).
@@ -102,7 +101,7 @@ impl Link {
             dialled => dialled.map_err(failed)?,
         };
         let address = socket.peer_addr().map_err(failed)?.ip();
-        *lock(&self.address) = Some(address);
+        *self.address.lock() = Some(address);
         Ok((socket, if address.is_loopback() { Path::Loopback } else { Path::Network }))
     }
 
@@ -195,8 +194,14 @@ async fn through(
     while !answer.ends_with(b"\r\n\r\n") && answer.len() < LONGEST_PROXY_ANSWER {
         answer.push(socket.read_u8().await?);
     }
-    match String::from_utf8_lossy(&answer).split_whitespace().nth(1).unwrap_or_default() {
-        "200" if answer.ends_with(b"\r\n\r\n") => Ok((socket, Path::Network)),
-        status => Err(io::Error::other(format!("the host's proxy answered {status:.3}"))),
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut response = httparse::Response::new(&mut headers);
+    let is_whole = response.parse(&answer).is_ok_and(|parsed| parsed.is_complete());
+    match response.code {
+        Some(200) if is_whole => Ok((socket, Path::Network)),
+        Some(status) if is_whole => {
+            Err(io::Error::other(format!("the host's proxy answered {status}")))
+        }
+        _ => Err(io::Error::other("the host's proxy answered with no HTTP")),
     }
 }

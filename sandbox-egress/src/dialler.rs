@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
-use cofferdam_core::network::{Endpoint, Resolver};
+use cofferdam_runtime::network::{Endpoint, Resolver};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
 pub(crate) struct Dialler {

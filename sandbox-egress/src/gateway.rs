@@ -1,11 +1,11 @@
 //! One sandbox's gateway, as its backend sees it.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Result, SecretString};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::network::Network;
+use cofferdam_runtime::{Result, SecretString};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -29,10 +29,14 @@ pub struct Gateway(Arc<GatewayState>);
 impl Gateway {
     /// Prepares the gateway that the policy asks for, if any, and what the sandbox needs to use it.
     /// It reads files and may run the host's package clients, so call it where it may block.
-    pub fn prepare(spec: &Spec, brokers: Brokers) -> Result<Option<(Self, Setup)>> {
+    pub fn prepare(
+        spec: &Spec,
+        brokers: Brokers,
+        has_image: bool,
+    ) -> Result<Option<(Self, Setup)>> {
         let Some(traffic) = spec.traffic() else { return Ok(None) };
         let network = traffic.network();
-        let registries = Registries::locate(&network, spec.cache())?;
+        let registries = Registries::locate(&network, spec.cache(), has_image)?;
         let state = GatewayState {
             names: Names::default(),
             meter: Arc::new(Meter::new(&network.limits)),
@@ -54,6 +58,35 @@ impl Gateway {
         Ok(Some((Self(Arc::new(state)), setup)))
     }
 
+    /// Gets ready for a later policy's network, and returns the addresses and variables that the sandbox
+    /// then needs. Like [`prepare`](Self::prepare), it may block.
+    pub fn adapt_to(
+        &self,
+        spec: &Spec,
+        network: &Network,
+        watches_addresses: bool,
+    ) -> Result<Setup> {
+        self.0.registries.add(network, spec.cache())?;
+        let mut setup = Setup::default();
+        setup.add_addresses_of(network);
+        self.0.registries.describe(&mut setup);
+        if !setup.addresses.is_empty() && !watches_addresses {
+            return Err(setup::needs_a_start("begin to reach an address that has no name"));
+        }
+        Ok(setup)
+    }
+
+    /// Whether [`ask_image`](Self::ask_image) is due before the first command.
+    pub fn needs_to_ask_image(&self) -> bool {
+        !self.0.registries.left_to_image.is_empty()
+    }
+
+    /// Learns from an image's package clients where they download from. `run` runs a command line there, and
+    /// returns its output if it succeeds.
+    pub fn ask_image(&self, run: impl Fn(&str) -> Option<String>) -> Result<()> {
+        self.0.registries.locate_in_image(&run)
+    }
+
     /// Takes a DNS message, and replies if it is a query.
     pub fn query(&self, packet: Vec<u8>, reply: impl FnOnce(Answer) + Send + 'static) {
         let Ok(permit) = self.0.queries.clone().try_acquire_owned() else { return };
@@ -68,15 +101,15 @@ impl Gateway {
 
     /// Takes a connection to this address in the sandbox. If it is dropped unclosed, reset it.
     pub fn connect(&self, to: SocketAddr, stream: impl Duplex, client: impl Client) {
-        if let Some(connection_permit) = self.0.meter.admit_connection() {
-            self.0.tasks.spawn(connection::serve(
-                self.0.clone(),
-                to,
-                Box::new(stream),
-                Box::new(client),
-                connection_permit,
-            ));
-        }
+        let Some(permit) = self.0.meter.admit_connection() else { return };
+        let state = self.0.clone();
+        self.0.tasks.spawn(connection::serve(
+            state,
+            to,
+            Box::new(stream),
+            Box::new(client),
+            permit,
+        ));
     }
 
     /// The variables that hold exposed credentials, issued if need be, for a command about to start.
@@ -103,11 +136,4 @@ impl Gateway {
     }
 }
 
-impl fmt::Debug for Gateway {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Gateway")
-            .field("gate", self.0.traffic.gate())
-            .finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Gateway);

@@ -5,7 +5,7 @@
 //! the gate, dials, and attaches credentials. Nothing from the sandbox is trusted.
 //!
 //! ```
-//! use cofferdam_core::network::Network;
+//! use cofferdam_runtime::network::Network;
 //!
 //! assert!(!cofferdam_egress::names_addresses(&Network::default()));
 //! ```
@@ -16,6 +16,7 @@ mod aws;
 mod body;
 mod client;
 mod connection;
+mod content;
 mod dial;
 mod dialler;
 mod dns;
@@ -23,7 +24,6 @@ mod duplex;
 mod gateway;
 mod http;
 mod leases;
-mod lfs;
 mod link;
 mod lookup;
 mod meter;
@@ -34,7 +34,6 @@ mod refusal;
 mod scrub;
 mod setup;
 mod state;
-mod sync;
 mod tls;
 
 pub use client::Client;
@@ -56,7 +55,7 @@ pub mod fuzz {
     }
 
     pub fn lfs_batch(bytes: &[u8]) {
-        if crate::lfs::only_downloads(bytes) {
+        if crate::content::lfs::only_downloads(bytes) {
             let batch: serde_json::Value = serde_json::from_slice(bytes).unwrap_or_default();
             assert!(batch["operation"].is_null() || batch["operation"] == "download");
         }

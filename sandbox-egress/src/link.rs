@@ -1,18 +1,18 @@
 //! What is known about one client connection, for all that happens on it.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use cofferdam_core::backend::Approved;
-use cofferdam_core::network::Endpoint;
-use cofferdam_core::{Action, Decision, Permit, Verdict};
+use cofferdam_runtime::backend::Approved;
+use cofferdam_runtime::network::Endpoint;
+use cofferdam_runtime::{Action, Decision, Permit, Verdict};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::Client;
 use crate::meter::ByteCounts;
 use crate::refusal::Refusal;
 use crate::state::GatewayState;
-use crate::sync::lock;
 
 pub(crate) struct Link {
     pub(crate) state: Arc<GatewayState>,
@@ -61,13 +61,24 @@ impl Link {
                 .any(|route| route.is_inspected && route.to.matches(host, *port))
     }
 
+    /// Whether rules must know which requests are GraphQL queries.
+    pub(crate) fn has_graphql(&self) -> bool {
+        let Endpoint { host, port, .. } = &self.endpoint;
+        self.state
+            .traffic
+            .network()
+            .routes
+            .iter()
+            .any(|route| route.has_graphql && route.to.matches(host, *port))
+    }
+
     pub(crate) fn wait(&self) -> Wait<'_> {
         self.count_waiting(1);
         Wait(self)
     }
 
     fn count_waiting(&self, change: isize) {
-        let mut waiting = lock(&self.waiting);
+        let mut waiting = self.waiting.lock();
         let before = std::mem::take(&mut *waiting);
         *waiting = before.saturating_add_signed(change);
         if (before == 0) != (*waiting == 0) {
@@ -88,7 +99,7 @@ impl Link {
     /// Notes an admitted action that goes on for as long as the connection does.
     pub(crate) fn rest_on(&self, action: Action) {
         let decision = self.state.traffic.gate().decide(&action);
-        lock(&self.grounds).push((action, decision));
+        self.grounds.lock().push((action, decision));
     }
 
     /// Returns once a new policy would not have let the connection through as it is.
@@ -113,12 +124,12 @@ impl Link {
     fn withdrawn_ground(&self) -> Option<String> {
         let gate = self.state.traffic.gate();
         let mut dialled = self.endpoint.clone();
-        dialled.address = *lock(&self.address);
+        dialled.address = *self.address.lock();
         let by_address = gate.decide(&Action::Connect(dialled));
-        if by_address.verdict() == Verdict::Deny && !lock(&self.grounds).is_empty() {
+        if by_address.verdict() == Verdict::Deny && !self.grounds.lock().is_empty() {
             return Some(by_address.rule().into());
         }
-        lock(&self.grounds).iter().find_map(|(action, before)| {
+        self.grounds.lock().iter().find_map(|(action, before)| {
             let now = gate.decide(action);
             let is_same_question = before.verdict() == Verdict::Ask
                 && now.verdict() == Verdict::Ask

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use cofferdam_core::network::{Host, Route};
-use cofferdam_core::{Action, Verdict};
+use cofferdam_runtime::network::{Host, Route};
+use cofferdam_runtime::{Action, Verdict};
 
 use crate::dns::{Query, Reply};
 use crate::names::MOST_NAMES;
-use crate::packages::read_cargo_settings;
+use crate::packages::learn_hosts;
 use crate::state::GatewayState;
 
 /// The answer to a DNS query.
@@ -48,7 +48,7 @@ async fn permit(
     let action = Action::Resolve(name.clone());
     let verdict = traffic.gate().decide(&action).verdict();
     if verdict != Verdict::Allow && state.registries.ports_at(&host).is_empty() {
-        read_cargo_settings(state).await;
+        learn_hosts(state).await;
     }
     let mut ports: BTreeSet<_> = state.registries.ports_at(&host).into_iter().collect();
     match verdict {
@@ -61,7 +61,7 @@ async fn permit(
             .await
             .ok()?
             .0
-            .finish(cofferdam_core::Outcome::Success)
+            .finish(cofferdam_runtime::Outcome::Success)
             .await
             .ok()?,
     }

@@ -2,20 +2,19 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use cofferdam_core::ByteSize;
-use cofferdam_core::network::TrafficLimits;
+use cofferdam_runtime::ByteSize;
+use cofferdam_runtime::network::TrafficLimits;
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::sync::lock;
 
 pub(crate) const RATE_RULE: &str = "network.rate";
 /// This many connections beyond the limit are told why they are refused. Further ones are reset.
@@ -84,7 +83,7 @@ impl Meter {
         if self.sent.load(Relaxed) >= self.most_sent.as_u64() {
             return Err(self.spent());
         }
-        let (tokens, since) = &mut *lock(&self.bucket);
+        let (tokens, since) = &mut *self.bucket.lock();
         let now = Instant::now();
         let rate = f64::from(self.rate);
         *tokens = rate.min(*tokens + rate * (now - std::mem::replace(since, now)).as_secs_f64());

@@ -1,14 +1,13 @@
 //! What a client's first bytes say about its protocol.
 
 use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
 use rustls::server::Acceptor;
-use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::Duplex;
 use crate::dial::DIAL_TIMEOUT;
 
 const LONGEST_PREFACE: usize = 64 << 10;
@@ -50,16 +49,14 @@ pub(crate) fn classify(bytes: &[u8]) -> Option<Preface> {
     let end = text.iter().position(|byte| byte.is_ascii_control() && *byte != b'\t');
     let line = &text[..end.unwrap_or(text.len())];
     let method = line.split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    match () {
-        () if memchr::memmem::find(line, b" HTTP/").is_some() && end.is_some() => {
-            Some(Preface::Http { is_version_2: line.starts_with(HTTP2) })
-        }
-        () if end.is_some() && bytes.starts_with(b"SSH-2.0-") && !line.contains(&b'/') => {
-            Some(Preface::Foreign)
-        }
-        () if end.is_some() || !method.iter().all(u8::is_ascii_graphic) => Some(Preface::Unknown),
-        () => None,
+    if end.is_none() {
+        return (!method.iter().all(u8::is_ascii_graphic)).then_some(Preface::Unknown);
     }
+    if memchr::memmem::find(line, b" HTTP/").is_some() {
+        return Some(Preface::Http { is_version_2: line.starts_with(HTTP2) });
+    }
+    let is_ssh = bytes.starts_with(b"SSH-2.0-") && !line.contains(&b'/');
+    Some(if is_ssh { Preface::Foreign } else { Preface::Unknown })
 }
 
 fn client_hello(mut bytes: &[u8]) -> Option<Preface> {
@@ -105,38 +102,20 @@ pub(crate) async fn sniff(
         if !has_room
             || tokio::time::timeout_at(deadline, client.read_buf(seen)).await.unwrap_or(Ok(0))? == 0
         {
-            return Ok(match () {
-                () if is_tls => Preface::BadTls("it is incomplete, or over 64 KiB".into()),
-                () if looks_like_http => Preface::Http { is_version_2: false },
-                () => Preface::Unknown,
+            return Ok(match (is_tls, looks_like_http) {
+                (true, _) => Preface::BadTls("it is incomplete, or over 64 KiB".into()),
+                (_, true) => Preface::Http { is_version_2: false },
+                _ => Preface::Unknown,
             });
         }
     }
 }
 
 /// A stream with bytes that were already read put back in front.
-pub(crate) struct Replayed<S> {
-    pub(crate) seen: Bytes,
-    pub(crate) rest: S,
+pub(crate) fn replayed(seen: Vec<u8>, rest: impl Duplex) -> impl Duplex {
+    let (reader, writer) = tokio::io::split(rest);
+    tokio::io::join(io::Cursor::new(seen).chain(reader), writer)
 }
-
-impl<S: AsyncRead + Unpin> AsyncRead for Replayed<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if self.seen.is_empty() {
-            return Pin::new(&mut self.rest).poll_read(context, buffer);
-        }
-        let count = self.seen.len().min(buffer.remaining());
-        buffer.put_slice(&self.seen[..count]);
-        self.seen.advance(count);
-        Poll::Ready(Ok(()))
-    }
-}
-
-crate::duplex::write_through!(Replayed.rest);
 
 #[cfg(test)]
 mod tests {

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use cofferdam_core::Error;
-use cofferdam_core::text::printable;
+use cofferdam_runtime::Error;
+use cofferdam_runtime::text::printable;
 use hyper::StatusCode;
 
 use crate::meter::RATE_RULE;

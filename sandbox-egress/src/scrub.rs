@@ -1,13 +1,11 @@
 //! Takes secrets out of a stream, wherever its pieces happen to end. No I/O.
 
-use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use memchr::memmem::Finder;
-
-use crate::sync::lock;
+use parking_lot::Mutex;
 
 /// Replacing a shorter one would mangle ordinary text, and so give the secret away.
 const SHORTEST_SECRET: usize = 4;
@@ -27,7 +25,7 @@ pub(crate) struct Secrets(Arc<Mutex<Arc<Vec<Arc<Needle>>>>>);
 
 impl Secrets {
     pub(crate) fn add(&self, lease: u64, secret: &str, replacement: &str) {
-        let mut needles = lock(&self.0);
+        let mut needles = self.0.lock();
         let needles = Arc::make_mut(&mut needles);
         if secret.len() >= SHORTEST_SECRET
             && !needles
@@ -43,7 +41,7 @@ impl Secrets {
     }
 
     pub(crate) fn forget(&self, lease: u64) {
-        Arc::make_mut(&mut lock(&self.0)).retain(|needle| needle.lease != lease);
+        Arc::make_mut(&mut self.0.lock()).retain(|needle| needle.lease != lease);
     }
 
     pub(crate) fn scrubber(&self) -> Scrubber {
@@ -72,7 +70,7 @@ impl Scrubber {
 
     /// Takes the next piece, and returns what can be passed on.
     pub fn push(&mut self, piece: Bytes) -> Bytes {
-        let needles = lock(&self.secrets.0).clone();
+        let needles = self.secrets.0.lock().clone();
         let text: Bytes =
             if self.held.is_empty() { piece } else { [&self.held, &piece[..]].concat().into() };
         let mut out = Vec::new();
@@ -142,11 +140,7 @@ fn unfinished(text: &[u8], secret: &[u8]) -> usize {
     start.map_or(0, |at| tail.len() - at)
 }
 
-impl fmt::Debug for Scrubber {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Scrubber").finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Scrubber);
 
 #[cfg(test)]
 mod tests {

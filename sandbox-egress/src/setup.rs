@@ -7,7 +7,8 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use cofferdam_core::network::{Host, Network};
+use cofferdam_runtime::Error;
+use cofferdam_runtime::network::{Host, Network};
 use serde_json::json;
 use url::Url;
 
@@ -56,8 +57,23 @@ impl Setup {
         path
     }
 
+    pub(crate) fn add_addresses_of(&mut self, network: &Network) {
+        for route in &network.routes {
+            let Some(range) = route.to.addresses() else { continue };
+            let ports = route.open_ports().into_iter();
+            self.addresses.extend(ports.map(|port| (range.clone(), port)));
+        }
+    }
+
     pub(crate) fn set(&mut self, name: &str, value: impl Into<String>) {
         self.env.insert(name.into(), value.into());
+    }
+}
+
+pub(crate) fn needs_a_start(action: &str) -> Error {
+    Error::Unavailable {
+        reason: format!("a sandbox that is running cannot {action}"),
+        fix: "stop it, allow that, and start it again".into(),
     }
 }
 
@@ -67,7 +83,8 @@ pub fn names_addresses(network: &Network) -> bool {
         let url = Url::parse(index.trim_start_matches("sparse+"));
         url.is_ok_and(|url| matches!(url.host_str().map(str::parse), Some(Ok(Host::Address(_)))))
     };
-    network.routes.iter().any(|route| route.is_open && route.to.addresses().is_some())
+    network.may_gain_addresses
+        || network.routes.iter().any(|route| route.is_open && route.to.addresses().is_some())
         || network
             .registries
             .values()
@@ -108,12 +125,7 @@ pub(crate) fn describe(
         let config = setup.file(directory, "kubeconfig", kubeconfig(server));
         setup.set("KUBECONFIG", config);
     }
-    for route in &network.routes {
-        let range = route.to.addresses();
-        setup
-            .addresses
-            .extend(route.open_ports().into_iter().filter_map(|port| Some((range.clone()?, port))));
-    }
+    setup.add_addresses_of(network);
     setup
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use cofferdam_core::backend::Traffic;
-use cofferdam_core::network::{Endpoint, Host};
+use cofferdam_runtime::backend::Traffic;
+use cofferdam_runtime::network::{Endpoint, Host};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;

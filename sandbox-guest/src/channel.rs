@@ -1,5 +1,7 @@
 //! The guest's end of the byte stream.
 
+use crate::sys::{process, signals};
+use rustix::fs::Mode;
 use std::fs::File;
 use std::io::{IoSlice, Read};
 use std::os::fd::BorrowedFd;
@@ -9,11 +11,13 @@ use std::time::Duration;
 
 use cofferdam_wire::namespaces::MAX_PLAN;
 use cofferdam_wire::pod::OutputCipher;
-use cofferdam_wire::{CONTROL, Event, Failure, Fault, Lane, MAX_DATA, data_header, encode_message};
+use cofferdam_wire::{
+    CONTROL, Event, Failure, Fault, Lane, MAX_DATA, VERSION, data_header, decode, encode_message,
+};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, write, writev};
 
-use crate::error::{Context, Result, failure};
+use crate::error::{Context, Result, bad_frame, failure};
 
 /// From this size, writing a frame by itself costs less than copying it.
 const SMALLEST_UNBUFFERED_FRAME: usize = 16 << 10;
@@ -62,6 +66,15 @@ pub(crate) fn encrypt_output() -> Result<()> {
 
 fn input() -> Result<File> {
     descriptor().try_clone_to_owned().map(File::from).bare()
+}
+
+/// A supervisor's first step. It sheds what it has inherited, greets the host, and reads its plan.
+pub(crate) fn greet<T: cofferdam_wire::DeserializeOwned>() -> Result<T> {
+    process::close_inherited().cannot("close inherited descriptors (Linux 5.14 is needed)")?;
+    signals::reset_and_block();
+    rustix::process::umask(Mode::WGRP | Mode::WOTH);
+    send_now(&Event::Hello(VERSION))?;
+    decode(&read_part()?).map_err(bad_frame)
 }
 
 /// Reads what precedes the frames, after its length.

@@ -9,7 +9,7 @@ use rustix::process::{Pid, PidfdFlags, getppid, pidfd_open};
 
 use crate::channel;
 use crate::error::{Context, Result, failure};
-use crate::sys::{process, signals};
+use crate::sys::{exempt, process, signals};
 
 /// Dropping this value kills and reaps the process.
 pub(crate) struct Child(pub(crate) i32);
@@ -49,7 +49,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        signals::send(self.0, libc::SIGKILL);
+        exempt::kill(self.0, libc::SIGKILL);
         // The process may have been reaped already.
         process::reap(self.0).ok();
     }

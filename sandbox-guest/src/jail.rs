@@ -8,10 +8,10 @@ use std::process::Command;
 use cofferdam_wire::machine::{CHANNEL_DESCRIPTOR, Confinement, SCRATCH_DESCRIPTOR};
 use cofferdam_wire::{Fault, decode};
 use landlock::{
-    ABI, Access, AccessFs, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
-    path_beneath_rules,
+    ABI, Access, AccessFs, PathBeneath, RestrictionStatus, Ruleset, RulesetAttr,
+    RulesetCreatedAttr, RulesetError, path_beneath_rules,
 };
-use rustix::process::{self, Resource, Rlimit, Signal};
+use rustix::process::{self, Signal};
 use rustix::stdio::{dup2_stdin, dup2_stdout, stderr, stdin, stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
@@ -35,14 +35,7 @@ pub(crate) fn run() -> Result<()> {
         return Err(failure(Fault::Other, "the sandbox was abandoned"));
     }
     let null = File::open("/dev/null").bare()?;
-    match restrict_files(&plan) {
-        Ok(RulesetStatus::NotEnforced) => Err(failure(
-            Fault::Other,
-            "cannot confine the monitor: add landlock to the kernel's lsm= boot parameter",
-        )),
-        other => other
-            .map_err(|error| failure(Fault::Other, format!("cannot confine the monitor: {error}"))),
-    }?;
+    crate::landlock_tier::rules::check_enforced(restrict_files(&plan))?;
     sys::process::inherit_as(stdin(), CHANNEL_DESCRIPTOR)
         .and(sys::process::inherit_as(stdout(), SCRATCH_DESCRIPTOR))
         .and(dup2_stdin(null))
@@ -57,7 +50,7 @@ pub(crate) fn run() -> Result<()> {
 
 /// Root's monitor owns nothing. It keeps the right to open what Landlock shows it, such as `/dev/kvm`.
 fn drop_root(user: u32) -> Result<()> {
-    process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).bare()?;
+    crate::limits::forbid_core_dumps()?;
     thread::set_no_new_privs(true).bare()?;
     if !process::geteuid().is_root() {
         return thread::clear_ambient_capability_set().bare();
@@ -75,19 +68,15 @@ fn drop_root(user: u32) -> Result<()> {
     .cannot("drop capabilities")
 }
 
-fn restrict_files(
-    plan: &Confinement,
-) -> std::result::Result<RulesetStatus, landlock::RulesetError> {
+fn restrict_files(plan: &Confinement) -> std::result::Result<RestrictionStatus, RulesetError> {
     let abi = ABI::V5;
     let use_file = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
-    let ruleset = Ruleset::default().handle_access(AccessFs::from_all(abi))?.create()?;
-    let restricted = ruleset
-        .add_rules(path_beneath_rules(
-            plan.readable.iter().map(|path| path.as_path()),
-            AccessFs::from_read(abi),
-        ))?
+    let readable = plan.readable.iter().map(|path| path.as_path());
+    Ruleset::default()
+        .handle_access(AccessFs::from_all(abi))?
+        .create()?
+        .add_rules(path_beneath_rules(readable, AccessFs::from_read(abi)))?
         .add_rules(path_beneath_rules(plan.devices.iter().map(|path| path.as_path()), use_file))?
         .add_rule(PathBeneath::new(stdout().as_fd(), use_file))?
-        .restrict_self()?;
-    Ok(restricted.ruleset)
+        .restrict_self()
 }

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use cofferdam_wire::contained::Findings;
-use cofferdam_wire::pod::{COPY, DIRECTORY, FILE, NODE_ADDRESS, SERVE};
+use cofferdam_wire::pod::{COPY, DIRECTORY, FILE, LINK, NODE_ADDRESS, SERVE};
 use cofferdam_wire::{Fault, OsBytes};
 
 use crate::error::{Context, Result, failure};
@@ -29,6 +29,7 @@ pub(crate) fn run() -> Result<()> {
         match step.to_str() {
             Some(DIRECTORY) => make_directory(next()),
             Some(FILE) => fs::write(next(), next().as_encoded_bytes()),
+            Some(LINK) => std::os::unix::fs::symlink(next(), next()),
             Some(COPY) => fs::copy("/proc/self/exe", next()).map(drop),
             Some(SERVE) => return serve(),
             _ => return Err(failure(Fault::Other, "the guest's image is from another release")),

@@ -1,8 +1,8 @@
 //! Says how a container enforces each restriction, from what its guest found there.
 
-use cofferdam_core::Level::{Absent, Kernel, Monitored};
-use cofferdam_core::text::printable;
-use cofferdam_core::{Enforcement, Limits, Restriction, Safeguard};
+use cofferdam_runtime::Level::{Absent, Kernel, Monitored};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Enforcement, Limits, Restriction, Safeguard};
 use cofferdam_wire::contained::{Contained, Findings};
 
 const CGROUP_FIX: &str = "use a runtime that shows the container its cgroup and, for a rootless engine, cgroup v2 with delegation";

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use cofferdam_core::backend::{Control, Events};
-use cofferdam_core::{
+use cofferdam_image::etc::ROOTS_APT_SETTINGS;
+use cofferdam_runtime::backend::{Control, Events};
+use cofferdam_runtime::{
     ByteSize, Command, Error, Event, Exit, Result, Signal, TerminalSize, Usage, async_trait,
 };
-use cofferdam_image::etc::ROOTS_APT_SETTINGS;
 use cofferdam_wire::{self as wire, Lane, OsBytes, Request, Spawn, Status};
 
 use crate::channel::{self, Channel, Incoming, Outgoing, Purpose, Stream};
@@ -40,6 +40,7 @@ pub(crate) fn describe(
         timeout: command.get_timeout(),
         has_input: command.has_input(),
         terminal: command.get_terminal().map(terminal_size),
+        is_suspendable: command.is_suspendable(),
         user: command.get_user().map(Into::into),
     }
 }
@@ -61,11 +62,9 @@ pub(crate) async fn spawn(
     request: Spawn,
 ) -> Result<(Box<dyn Events>, Arc<dyn Control>)> {
     let program = PathBuf::from(command.get_argv().first().cloned().unwrap_or_default());
-    let mut stream = channel.open_watched(
-        &Request::Spawn(request),
-        Purpose("run", program.clone()),
-        command.get_lineage().cloned(),
-    )?;
+    let purpose = Purpose("run", program.clone());
+    let lineage = command.get_lineage().cloned();
+    let mut stream = Stream::open(channel, &Request::Spawn(request), purpose, lineage)?;
     let Incoming::Event(wire::Event::Started) = stream.next().await? else {
         return Err(stream.unexpected());
     };
@@ -83,6 +82,7 @@ impl Events for Stream {
         match Stream::next(self).await? {
             Incoming::Content(data) => Ok(Event::Stdout(data)),
             Incoming::Stderr(data) => Ok(Event::Stderr(data)),
+            Incoming::Event(wire::Event::Suspended) => Ok(Event::Suspended),
             Incoming::Event(wire::Event::Exited(exit)) => {
                 let ended = match exit.status {
                     Status::Code(code) => Exit::exited(code.into(), usage(exit.usage)),

@@ -1,26 +1,31 @@
 //! Turns a backend's byte stream into a ready sandbox.
 
 use std::ffi::OsStr;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::{Info, Spec};
-use cofferdam_core::{Error, Result, Sandbox, WorkspaceSource};
 use cofferdam_image::etc::HOME;
+use cofferdam_runtime::backend::{Info, Spec};
+use cofferdam_runtime::{Error, Level, Restriction, Result, Safeguard, Sandbox};
 use cofferdam_wire::{Config, Failure, Lane, OsBytes, Request, VERSION};
+use cofferdam_workspace::placement::Placement;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::channel::egress::{self, Setup};
-use crate::channel::{Channel, Closed, Phase, Purpose};
+use crate::channel::{Channel, Closed, Phase, Purpose, sudo};
+use crate::ending::Lifecycle;
 use crate::files::GuestFiles;
-use crate::isolation::WithDirectories;
 use crate::launch::Role;
+use crate::layers::Layers;
 use crate::sandbox::GuestSandbox;
 use crate::supply::{self, MirroredVolume};
 use crate::work::Work;
-use crate::{Isolation, Launch, assessment, contained, git_settings, home_settings};
+use crate::write_back::WriteBack;
+use crate::{
+    Isolation, Launch, assessment, contained, git_settings, home_settings, image_clients,
+    isolation, user_settings,
+};
 
 /// A helper gets at least this long, however short the sandbox's own lifetime is.
 const SHORTEST_HELPER_LIFETIME: Duration = Duration::from_secs(3600);
@@ -37,26 +42,6 @@ pub enum LaunchError {
     Other(Error),
 }
 
-impl fmt::Display for LaunchError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Isolation(failure) => formatter.write_str(&failure.message),
-            Self::Other(error) => error.fmt(formatter),
-        }
-    }
-}
-
-/// Ends a sandbox whose creation is abandoned.
-struct CloseOnDrop(Option<Arc<Channel>>);
-
-impl Drop for CloseOnDrop {
-    fn drop(&mut self) {
-        if let Some(channel) = &self.0 {
-            channel.close(Closed::Destroyed);
-        }
-    }
-}
-
 /// Greets the guest at the other end of the byte stream, and copies in what the backend has not mounted.
 pub async fn connect(
     spec: &Spec,
@@ -65,66 +50,86 @@ pub async fn connect(
         impl AsyncRead + Send + Unpin + 'static,
         impl AsyncWrite + Send + Unpin + 'static,
     ),
-    isolation: impl Isolation + 'static,
+    mut isolation: impl Isolation + 'static,
 ) -> Result<Box<dyn Sandbox>, LaunchError> {
-    // Saved layers still need the clone as their base after the sandbox has gone. The saved work removes it.
-    let clone_for_saved_work = launch.clone.take_if(|_| !launch.layers.is_empty());
-    let mut directories = std::mem::take(&mut launch.temporary);
-    directories.extend(launch.clone.take());
-    let mut isolation = WithDirectories { isolation, directories, held: launch.held.take() };
-
-    let prepared = if launch.role == Role::Loader { Ok(None) } else { egress::prepare(spec).await };
+    let has_image = launch.image.is_some() || launch.contained.is_some();
+    let prepared =
+        if launch.role == Role::Loader { Ok(None) } else { egress::prepare(spec, has_image).await };
     let (gateway, setup) = match prepared {
         Ok(prepared) => prepared.unzip(),
         Err(error) => {
             drop((reader, writer));
             // The first error is the one that the caller can act on.
-            isolation.tear_down().await.ok();
+            isolation::tear_down(&mut isolation, launch.held).await.ok();
             return Err(LaunchError::Other(error));
         }
     };
     let config = guest_config(spec, &launch, setup.as_ref());
     let channel = Channel::start(
-        Box::new(reader),
-        Box::new(writer),
+        (Box::new(reader), Box::new(writer)),
         Box::new(isolation),
+        &mut launch,
         gateway.clone(),
         config.lifetime,
     );
     if let Some(timeout) = launch.contained.as_ref().and_then(|plan| plan.silence_timeout) {
         tokio::spawn(channel.clone().keep_alive(timeout));
     }
-    let mut guard = CloseOnDrop(Some(channel.clone()));
-    merge_env_and_files(spec, &mut launch, setup);
+    let unfinished = scopeguard::guard(channel.clone(), |channel| channel.close(Closed::Destroyed));
+    user_settings::add(spec, &mut launch, has_image);
+    let marks = merge_env_and_files(spec, &mut launch, setup);
     let (work, mirrored) = start_with_work(spec, &channel, config, &mut launch).await?;
 
-    let hidden = launch.placement.workspace().map(|workspace| workspace.secrets().to_vec());
-    let is_clone = matches!(spec.workspace().source(), WorkspaceSource::Git(_));
-    let on_host = launch.placement.workspace().filter(|_| !is_clone);
-    let on_host = on_host.map(|workspace| workspace.root().to_owned());
-    let info = Info::new(spec, std::mem::take(&mut launch.enforcement))
-        .with_hidden(hidden.unwrap_or_default())
-        .with_host_directory(on_host)
-        .with_volumes()
-        .with_saved_work()
-        .with_root(launch.system.is_some())
-        .with_image(launch.image.clone())
-        .with_end_signal(channel.end_signal())
-        .with_gateway(gateway.is_some())
-        .with_notes(std::mem::take(&mut launch.notes));
+    let workspace = launch.placement.workspace();
+    let mut info = Info::new(spec, std::mem::take(&mut launch.enforcement));
+    info.hidden = workspace.secrets();
+    info.host_directory = workspace.root().map(PathBuf::from);
+    info.saves_work = true;
+    info.work_id = work.recorder.as_ref().and(workspace.work_id()).map(Into::into);
+    info.has_volumes = true;
+    info.has_root = launch.system.is_some();
+    info.has_gateway = gateway.is_some();
+    info.image = launch.image.take();
+    info.end = channel.end_signal();
+    info.notes.append(&mut launch.notes);
     // From here on, dropping the sandbox ends it.
-    guard.0 = None;
-    if let Some(clone) = clone_for_saved_work {
-        clone.keep();
+    scopeguard::ScopeGuard::into_inner(unfinished);
+    let is_for_the_caller = launch.is_for_the_caller();
+    let Launch { env, placement, system, .. } = launch;
+    channel.answer_sudo_with(sudo::Settings { env: env.clone(), has_root: system.is_some() });
+    let files = GuestFiles::new(channel.clone(), spec);
+    let placement = if is_for_the_caller { placement } else { Placement::default() };
+    let write_back = WriteBack::start(&files, &work, &placement, mirrored);
+    let sandbox = GuestSandbox {
+        adaptation: is_for_the_caller.then(|| egress::Adaptation::start(spec, &channel)),
+        layers: Layers::new(channel.clone(), spec, system, marks),
+        info,
+        env,
+        files,
+        gateway: if is_for_the_caller { gateway.clone() } else { None },
+        life: Arc::new(Lifecycle::new(channel.clone(), work, write_back)),
+        channel,
+    };
+    let finish = async {
+        if let Some(gateway) = &gateway {
+            image_clients::ask(spec, &sandbox.channel, gateway, &sandbox.env).await?;
+        }
+        if is_for_the_caller { sandbox.restore_environment().await } else { Ok(()) }
+    };
+    if let Err(error) = finish.await {
+        // The first error is the one to report.
+
+        sandbox.destroy().await.ok();
+        return Err(LaunchError::Other(error));
     }
-    Ok(Box::new(GuestSandbox::new(spec, info, channel, launch, gateway, work, mirrored)))
+    Ok(Box::new(sandbox))
 }
 
 fn guest_config(spec: &Spec, launch: &Launch, setup: Option<&Setup>) -> Config {
     let limits = spec.limits();
     let mut lifetime = limits.lifetime();
     if launch.role != Role::Sandbox {
-        lifetime = lifetime.max(SHORTEST_HELPER_LIFETIME);
+        lifetime = lifetime.map(|lifetime| lifetime.max(SHORTEST_HELPER_LIFETIME));
     }
     Config {
         workspace: OsBytes::new(spec.workspace().path()),
@@ -137,9 +142,10 @@ fn guest_config(spec: &Spec, launch: &Launch, setup: Option<&Setup>) -> Config {
     }
 }
 
-/// Adds the gateway's variables and files, and the caller's variables, to the backend's.
-fn merge_env_and_files(spec: &Spec, launch: &mut Launch, setup: Option<Setup>) {
-    let Launch { env, files, role, gateway_marks, .. } = launch;
+/// Adds the gateway's variables and files, and the caller's variables, to the backend's. Returns the
+/// bytes by which the gateway's certificate and placeholders are known in a file.
+fn merge_env_and_files(spec: &Spec, launch: &mut Launch, setup: Option<Setup>) -> Vec<Vec<u8>> {
+    let Launch { env, files, role, .. } = launch;
     for (name, value) in setup.iter().flat_map(|setup| &setup.env) {
         env.insert(name.into(), value.into());
     }
@@ -155,17 +161,17 @@ fn merge_env_and_files(spec: &Spec, launch: &mut Launch, setup: Option<Setup>) {
             env.insert(name.into(), merged);
         }
     }
-    let Some(setup) = setup else { return };
-    *gateway_marks = setup.marks;
+    let Some(setup) = setup else { return Vec::new() };
     let directory = |name: &str| env.get(OsStr::new(name)).map(PathBuf::from);
     let cargo_home = directory("CARGO_HOME").or_else(|| Some(directory("HOME")?.join(".cargo")));
     if let Some((home, config)) = cargo_home.zip(setup.cargo_config) {
         files.push((home.join("config.toml"), config.into()));
     }
     files.extend(setup.files.into_iter().map(|(path, content)| (path.into(), content)));
+    setup.marks
 }
 
-/// Starts the guest, and meanwhile writes down the base of its work. If either fails, both are undone.
+/// Starts the guest, and meanwhile writes the record of its work. If either fails, both are undone.
 async fn start_with_work(
     spec: &Spec,
     channel: &Arc<Channel>,
@@ -176,8 +182,9 @@ async fn start_with_work(
     let asking_git = git_settings::read(spec, launch);
     let (work, mut started, settings) =
         tokio::join!(beginning, start(spec, channel, config, launch), asking_git);
-    if let Some(file) = git_settings::apply(spec, settings, launch).filter(|_| started.is_ok()) {
-        started = write_files(channel, vec![file]).await.and(started);
+    let files = git_settings::apply(spec, settings, launch);
+    if started.is_ok() && !files.is_empty() {
+        started = write_files(channel, files).await.and(started);
     }
     let (work, error) = match (work, started) {
         (Ok(work), Ok(mirrored)) => match work.note_supplied().await {
@@ -220,6 +227,10 @@ async fn start(
     if let Some(plan) = &launch.contained {
         let found =
             channel.findings().ok_or_else(|| channel.breach("it did not say what it found"))?;
+        if launch.role == Role::Loader {
+            let unneeded = Safeguard::new(Restriction::Programs, Level::Kernel, "it runs none");
+            launch.enforcement = launch.enforcement.iter().cloned().chain([unneeded]).collect();
+        }
         launch.enforcement = assessment::combine(&found, plan, spec.limits(), &launch.enforcement);
         let reported =
             found.env.iter().map(|(name, value)| (name.as_path().into(), value.as_path().into()));
@@ -231,9 +242,6 @@ async fn start(
         }
     } else if launch.image.is_some() {
         contained::inherit_env(&mut launch.env, std::mem::take(&mut launch.image_env).into_iter());
-    }
-    if let Some(workspace) = launch.placement.workspace() {
-        workspace.wait_until_edits_show().await;
     }
     let mirrored = supply::supply(spec, channel, launch).await?;
     for (path, content) in in_home {

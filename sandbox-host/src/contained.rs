@@ -4,17 +4,18 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use cofferdam_core::backend::{Mount, Spec};
-use cofferdam_core::{Access, Error, Result};
 use cofferdam_image::etc::HOME;
+use cofferdam_runtime::backend::{Mount, Spec};
+use cofferdam_runtime::{Access, Error, Result};
 use cofferdam_wire::contained::Contained;
 use cofferdam_wire::{Fault, OsBytes};
 use cofferdam_workspace::LINKED_GIT;
 use cofferdam_workspace::placement::{Placement, Purpose, overlaps};
+use parking_lot::Mutex;
 
-use crate::{LaunchError, names_addresses};
+use crate::{Launch, LaunchError, Role, names_addresses};
 
 /// The writable directories that every sandbox has, whatever the caller asks for.
 const OWN_DIRECTORIES: [&str; 2] = ["/tmp", HOME];
@@ -24,6 +25,19 @@ const SYSTEM_DIRECTORIES: [&str; 5] = [LINKED_GIT, "/dev", "/proc", "/sys", "/et
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 const LONGEST_STDERR: usize = 500;
+
+/// Gives the workspace its path on the host if that is free, and checks all paths.
+pub fn settle_paths(spec: &Spec) -> Result<Spec> {
+    // Only root can enter `/root`, and engines and clusters take paths as text.
+    let is_free = |path: &Path| {
+        check_path("", path).is_ok()
+            && !path.starts_with("/root")
+            && path.to_str().is_some_and(|text| !text.contains(':'))
+    };
+    let spec = spec.at_host_path(is_free);
+    check_paths(&spec)?;
+    Ok(spec)
+}
 
 /// Refuses a workspace or a volume where the sandbox has something of its own.
 pub fn check_paths(spec: &Spec) -> Result<()> {
@@ -85,6 +99,12 @@ pub fn helper_plan(spec: &Spec) -> Contained {
     }
 }
 
+/// A guest that only receives the placement's read-only copies, beneath `staging`.
+pub fn loader(placement: &Placement, staging: &str, plan: Contained) -> Launch {
+    let launch = Launch { role: Role::Loader, placement: placement.clone(), ..Launch::default() };
+    Launch { staging: Some(staging.into()), contained: Some(plan), ..launch }
+}
+
 /// Adds those of the image's variables that are not set yet.
 pub(crate) fn inherit_env(
     env: &mut BTreeMap<OsString, OsString>,
@@ -105,14 +125,14 @@ pub struct StderrHead(Arc<Mutex<String>>);
 impl StderrHead {
     /// Keeps as many of the bytes as there is room for.
     pub fn add(&self, bytes: &[u8]) {
-        let mut text = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut text = self.0.lock();
         let room = LONGEST_STDERR.saturating_sub(text.len());
         text.push_str(&String::from_utf8_lossy(&bytes[..bytes.len().min(room)]));
     }
 
     /// The text so far, on one line.
     pub fn text(&self) -> String {
-        let text = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = self.0.lock();
         text.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 }

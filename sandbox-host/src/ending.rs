@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 use cofferdam_wire::{Event, Request};
 use tokio::sync::Mutex;
 
@@ -15,6 +15,8 @@ use crate::write_back::WriteBack;
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Saving may take long, but a guest that answers nothing for this long is given up.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long processes get to end in good order when the sandbox is stopped.
+pub(crate) const GRACE: Duration = Duration::from_secs(5);
 
 /// All that the end of a sandbox needs. Dropping it ends the sandbox at once.
 pub(crate) struct Lifecycle {
@@ -40,14 +42,18 @@ impl Lifecycle {
         }
     }
 
-    /// Ends the processes and the leases, and then writes back what they left.
-    pub(crate) async fn stop(&self) -> Result<()> {
+    /// Ends the leases and, after this much grace, the processes. Then writes back what they left.
+    pub(crate) async fn stop(&self, grace: Duration) -> Result<()> {
         let mut is_written_back = self.is_written_back.lock().await;
         if is_written_back.is_some() || self.channel.closed().is_some() {
             return Ok(());
         }
         self.channel.mark_stopped();
         let write_back = async {
+            if !grace.is_zero() {
+                let purpose = Purpose("end the processes in", self.work.options.path.clone());
+                self.channel.perform(&Request::Terminate(grace), purpose).await?;
+            }
             self.fetch_usage(&Request::Stop).await?;
             let saved = self.work.last_checkpoint().await;
             match &self.write_back {
@@ -72,8 +78,8 @@ impl Lifecycle {
     }
 
     pub(crate) async fn destroy(&self) -> Result<()> {
-        self.work.collector.stop_copying();
-        let stopped = if self.write_back.is_some() { self.stop().await } else { Ok(()) };
+        let stopped =
+            if self.write_back.is_some() { self.stop(Duration::ZERO).await } else { Ok(()) };
         self.channel.expect_the_end();
         // If the guest is gone or stuck, its last figures stand.
         tokio::time::timeout(SHUTDOWN_TIMEOUT, self.fetch_usage(&Request::Shutdown)).await.ok();
@@ -83,13 +89,16 @@ impl Lifecycle {
             _ => Ok(()),
         };
         let is_written_back = *self.is_written_back.lock().await == Some(true);
-        self.work.finish(is_written_back).await.and(stopped).and(gone)
+        let closed = match &self.write_back {
+            Some(write_back) => write_back.close().await,
+            None => Ok(()),
+        };
+        self.work.finish(is_written_back).await.and(stopped).and(gone).and(closed)
     }
 }
 
 impl Drop for Lifecycle {
     fn drop(&mut self) {
-        self.work.collector.stop_copying();
         self.channel.close(Closed::Destroyed);
     }
 }

@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, ForwardedPort, Result};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, ForwardedPort, Result};
 use cofferdam_wire::Request;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;

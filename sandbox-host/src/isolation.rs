@@ -1,71 +1,41 @@
 //! What the host needs of the isolation that a backend has built around a guest.
 
-use std::time::Instant;
+use std::any::Any;
 
-use cofferdam_core::{PlatformProblem, Result, async_trait};
-use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_runtime::{PlatformProblem, Result, async_trait};
 use cofferdam_workspace::blocking::run_blocking;
 
-/// What a backend has built around the guest. Dropping it must end the sandbox too.
+/// What you have built around the guest. Dropping it must end the sandbox too.
+///
+/// The guest exits when its input closes, and that ends every process in its PID namespace.
 #[async_trait]
 pub trait Isolation: Send {
-    /// Ends the sandbox, and waits until nothing of it is left. The channel is closed by then.
+    /// Ends the sandbox, and waits until nothing of it is left. The guest's input is closed by then.
     async fn tear_down(&mut self) -> Result<()>;
 
-    /// What the backend can say about a channel that has closed unasked.
-    async fn explain_loss(&mut self) -> Option<Loss> {
+    /// Says why the guest's output has closed unasked, if you know.
+    async fn explain_loss(&mut self) -> Option<String> {
         None
     }
 
-    /// When the platform ends the sandbox by itself, if that cannot be put off.
-    fn last_moment(&self) -> Option<Instant> {
+    /// Says which problem of the platform was behind the loss just explained, if any.
+    fn platform_problem(&self) -> Option<PlatformProblem> {
         None
     }
 }
 
-/// Why a sandbox is gone.
-#[derive(Debug, Clone)]
-pub struct Loss {
-    /// The platform's problem, if that is the cause.
-    pub problem: Option<PlatformProblem>,
-    /// The reason, in words for the user.
-    pub reason: String,
-}
-
-impl<T: Into<String>> From<T> for Loss {
-    fn from(reason: T) -> Self {
-        Self { problem: None, reason: reason.into() }
+/// Tears the isolation down, and then lets go of what it has used. That may remove host directories.
+pub(crate) async fn tear_down(
+    isolation: &mut dyn Isolation,
+    held: Vec<Box<dyn Any + Send + Sync>>,
+) -> Result<()> {
+    let ended = isolation.tear_down().await;
+    if held.is_empty() {
+        return ended;
     }
-}
-
-/// Removes host directories once the isolation that used them is gone.
-pub(crate) struct WithDirectories<I> {
-    pub(crate) isolation: I,
-    pub(crate) directories: Vec<OwnedDirectory>,
-    pub(crate) held: Option<Box<dyn std::any::Any + Send + Sync>>,
-}
-
-#[async_trait]
-impl<I: Isolation> Isolation for WithDirectories<I> {
-    async fn tear_down(&mut self) -> Result<()> {
-        let ended = self.isolation.tear_down().await;
-        self.held = None;
-        let directories = std::mem::take(&mut self.directories);
-        if directories.is_empty() {
-            return ended;
-        }
-        let removed = run_blocking(|| {
-            drop(directories);
-            Ok(())
-        });
-        ended.and(removed.await)
-    }
-
-    async fn explain_loss(&mut self) -> Option<Loss> {
-        self.isolation.explain_loss().await
-    }
-
-    fn last_moment(&self) -> Option<Instant> {
-        self.isolation.last_moment()
-    }
+    let release = || {
+        drop(held);
+        Ok(())
+    };
+    ended.and(run_blocking(release).await)
 }

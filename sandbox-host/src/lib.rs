@@ -1,4 +1,4 @@
-//! A [`Sandbox`](cofferdam_core::Sandbox) over a byte stream to the guest: commands, files, and the
+//! A [`Sandbox`](cofferdam_runtime::Sandbox) over a byte stream to the guest: commands, files, and the
 //! guest's side of changes. It may use the core, wire, workspace, image and leftovers crates and, with
 //! the `egress` feature, the gateway and its brokers.
 //!
@@ -7,11 +7,11 @@
 //! [`connect`], with a [`Launch`] that describes what it has built. Nothing that the guest sends is trusted.
 //!
 //! ```
-//! use cofferdam_host::Launch;
-//! use cofferdam_workspace::placement::Placement;
+//! use cofferdam_host::{Launch, Role};
 //!
-//! let launch = Launch::new(Placement::default()).with_env([("HOME", "/home/sandbox")]);
-//! assert!(launch.is_for_the_caller());
+//! let mut launch = Launch::default();
+//! launch.set([("HOME", "/home/sandbox")]);
+//! assert_eq!(launch.role, Role::Sandbox);
 //! ```
 #![forbid(unsafe_code)]
 
@@ -25,27 +25,29 @@ mod files;
 mod forward;
 mod git_settings;
 mod home_settings;
+mod image_clients;
 mod isolation;
 mod launch;
 mod layers;
 mod sandbox;
 mod supply;
+mod user_settings;
 mod work;
 mod write_back;
 
 pub use channel::egress::names_addresses;
 pub use cofferdam_wire as wire;
 pub use connect::{LaunchError, connect};
-pub use isolation::{Isolation, Loss};
-pub use launch::Launch;
+pub use isolation::Isolation;
+pub use launch::{Launch, Role};
 pub use layers::{SystemChange, SystemChanges, SystemLayer};
 
-/// Opens a file that [`Snapshot::save`](cofferdam_core::Snapshot::save) wrote. It is unpacked into a
+/// Opens a file that [`Snapshot::save`](cofferdam_runtime::Snapshot::save) wrote. It is unpacked into a
 /// private temporary directory, which goes with the last use of the snapshot. A damaged one is refused
 /// whole.
 pub async fn open_snapshot(
     file: impl AsRef<std::path::Path>,
-) -> cofferdam_core::Result<cofferdam_core::Snapshot> {
+) -> cofferdam_runtime::Result<cofferdam_runtime::Snapshot> {
     cofferdam_workspace::open_snapshot(file).await
 }
 
@@ -55,7 +57,7 @@ pub async fn open_snapshot(
 /// as for a policy. Each lease gets a description or an error; one that fails stays, for another try.
 #[cfg(feature = "egress")]
 pub async fn revoke_abandoned(
-    brokers: &[(&str, std::sync::Arc<dyn cofferdam_core::CredentialBroker>)],
-) -> Vec<cofferdam_core::Result<String>> {
+    brokers: &[(&str, std::sync::Arc<dyn cofferdam_runtime::CredentialBroker>)],
+) -> Vec<cofferdam_runtime::Result<String>> {
     cofferdam_credentials::receipts::revoke_abandoned(brokers).await
 }

@@ -1,74 +1,41 @@
 //! The sandbox that every backend of ours returns.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::{Files, Info, Spec};
-use cofferdam_core::{
-    ByteSize, Change, Changes, Child, Command, CurrentUsage, Error, ExposeSecret, ForwardedPort,
-    Report, Result, Sandbox, SavedLayer, Snapshot, SnapshotOptions, async_trait,
-};
 use cofferdam_image::etc::HOME;
+use cofferdam_runtime::backend::{FileAnswer, FileOperation, Info, Plumbing, Spec};
+use cofferdam_runtime::{
+    Access, ByteSize, Change, Changes, Child, Command, CurrentUsage, Error, ExposeSecret,
+    ForwardedPort, Report, Result, Sandbox, SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
+};
 use cofferdam_wire::{Event, Request};
-use cofferdam_workspace::placement::Method;
-use cofferdam_workspace::{Environment, Recorder, Snapshots, WriteMode};
+use cofferdam_workspace::{Environment, Recorder, WriteMode};
 
 use crate::channel::egress::{self, Gateway};
-use crate::channel::{Channel, Incoming, Phase, Purpose, sudo};
-use crate::ending::Lifecycle;
+use crate::channel::{Channel, Incoming, Phase, Purpose};
+use crate::ending::{GRACE, Lifecycle};
 use crate::files::GuestFiles;
-use crate::launch::Role;
-use crate::layers::{Layers, Part};
-use crate::supply::MirroredVolume;
-use crate::work::Work;
+use crate::layers::{Layers, Part, SecretFiles};
 use crate::write_back::WriteBack;
-use crate::{Launch, command, forward};
+use crate::{command, forward};
 
 pub(crate) struct GuestSandbox {
-    spec: Spec,
-    info: Info,
-    channel: Arc<Channel>,
-    workspace: PathBuf,
-    env: BTreeMap<OsString, OsString>,
-    files: GuestFiles,
-    snapshots: Snapshots,
-    layers: Layers,
-    gateway: Option<Gateway>,
-    life: Arc<Lifecycle>,
+    pub(crate) info: Info,
+    pub(crate) channel: Arc<Channel>,
+    pub(crate) env: BTreeMap<OsString, OsString>,
+    pub(crate) files: GuestFiles,
+    pub(crate) layers: Layers,
+    pub(crate) gateway: Option<Gateway>,
+    pub(crate) adaptation: Option<Arc<egress::Adaptation>>,
+    pub(crate) life: Arc<Lifecycle>,
 }
 
 impl GuestSandbox {
-    pub(crate) fn new(
-        spec: &Spec,
-        info: Info,
-        channel: Arc<Channel>,
-        launch: Launch,
-        gateway: Option<Gateway>,
-        work: Work,
-        mirrored: Vec<MirroredVolume>,
-    ) -> Self {
-        let Launch { env, placement, role, system, gateway_marks, .. } = launch;
-        channel.answer_sudo_with(sudo::Settings { env: env.clone(), has_root: system.is_some() });
-        let files = GuestFiles::new(channel.clone(), spec);
-        let is_mirrored = role == Role::Sandbox && placement.workspace_method() == Method::Mirror;
-        let write_back = WriteBack::start(&files, &work, is_mirrored, mirrored);
-        Self {
-            spec: spec.clone(),
-            snapshots: Snapshots::new(spec.workspace(), work.collector.clone()),
-            layers: Layers::new(channel.clone(), spec, system, gateway_marks),
-            info,
-            workspace: spec.workspace().path().into(),
-            env,
-            files,
-            gateway: gateway.filter(|_| role == Role::Sandbox),
-            life: Arc::new(Lifecycle::new(channel.clone(), work, write_back)),
-            channel,
-        }
-    }
-
     /// Returns the recorder once the sandbox is gone and only its saved work is left, and secures
     /// that work.
     async fn saved_work(&self) -> Result<Option<&Arc<Recorder>>> {
@@ -78,6 +45,32 @@ impl GuestSandbox {
         let Some(recorder) = work.recorder.as_ref().filter(|_| is_left) else { return Ok(None) };
         self.channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await;
         recorder.finish().await.map(|()| Some(recorder))
+    }
+
+    /// Lays in the home and the system layer of the snapshot that the sandbox starts from, if that has them.
+    pub(crate) async fn restore_environment(&self) -> Result<()> {
+        let Some(environment) = self.spec().workspace().snapshot().and_then(Environment::of) else {
+            return Ok(());
+        };
+        if let Some((digest, file)) = environment.system() {
+            let own = <dyn Sandbox>::image(self).map(|image| image.digest());
+            if own != Some(digest) || !self.layers.has_system() {
+                let reason = format!(
+                    "its system layer needs the image {digest}, and a policy that grants root"
+                );
+                return Err(Error::invalid("snapshot", reason));
+            }
+            self.layers.load(Part::System, &file).await?;
+        }
+        // A home that is a volume has content of its own, which is the user's.
+        if self.spec().volumes().iter().any(|volume| volume.path == Path::new(HOME)) {
+            return Ok(());
+        }
+        self.layers.load(Part::Home, &environment.home()).await
+    }
+
+    fn spec(&self) -> &Spec {
+        self.info.spec()
     }
 
     fn last_report(&self) -> Report {
@@ -92,39 +85,70 @@ impl GuestSandbox {
 }
 
 #[async_trait]
-impl Sandbox for GuestSandbox {
+impl Plumbing for GuestSandbox {
     fn info(&self) -> &Info {
         &self.info
     }
 
-    fn files(&self) -> &dyn Files {
-        self.life.write_back.as_ref().map_or(&self.files, |write_back| write_back)
+    async fn file(&self, path: &Path, operation: FileOperation) -> Result<FileAnswer> {
+        let (_, access) = operation.kind();
+        let answer = self.files.perform(path, operation, &self.env).await?;
+        match &self.life.write_back {
+            Some(write_back) if access == Access::Write => write_back.after_operation(answer).await,
+            _ => Ok(answer),
+        }
     }
 
+    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
+        if !includes_environment {
+            return self.life.work.collector.snapshot(self.spec().workspace(), None).await;
+        }
+        let image = <dyn Sandbox>::image(self).filter(|_| self.layers.has_system());
+        let environment = Environment::new(image.map(|image| image.digest().into()))?;
+        let home = environment.home();
+        let mut left_out =
+            self.layers.save(Part::Home, &home, SecretFiles::LeftOut).await?.left_out;
+        if let Some((_, file)) = environment.system() {
+            left_out.extend(
+                self.layers.save(Part::System, &file, SecretFiles::LeftOut).await?.left_out,
+            );
+        }
+        let snapshot =
+            self.life.work.collector.snapshot(self.spec().workspace(), Some(environment));
+        Ok(snapshot.await?.with_left_out(left_out))
+    }
+
+    async fn write_system_layer(&self, file: &Path, keeps_secrets: bool) -> Result<SavedLayer> {
+        let secret_files = if keeps_secrets { SecretFiles::Kept } else { SecretFiles::LeftOut };
+        self.layers.save(Part::System, file, secret_files).await
+    }
+}
+
+#[async_trait]
+impl Sandbox for GuestSandbox {
     async fn spawn(&self, mut command: Command) -> Result<Child> {
         self.channel.check_running()?;
         if let Some(gateway) = &self.gateway {
             let exposed = gateway.exposed().await?;
-            command = exposed
-                .iter()
-                .fold(command, |command, (name, value)| command.env(name, value.expose_secret()));
+            for (name, value) in &exposed {
+                command = command.env(name, value.expose_secret());
+            }
             if !exposed.is_empty() {
                 let names: Vec<_> = exposed.iter().map(|(name, _)| name.as_str()).collect();
                 command = command.env("COFFERDAM_EXPOSED", names.join(" "));
             }
         }
-        let request = command::describe(&command, &self.env, &self.workspace);
+        let mut env = Cow::Borrowed(&self.env);
+        for (name, value) in self.adaptation.iter().flat_map(|adaptation| adaptation.env()) {
+            env.to_mut().entry(name.into()).or_insert(value.into());
+        }
+        let request = command::describe(&command, &env, self.spec().workspace().path());
         let (events, control) = command::spawn(&self.channel, &command, request).await?;
         let mut events = egress::redacted(events, self.gateway.as_ref());
         if let Some(write_back) = &self.life.write_back {
             events = write_back.after_command(events);
         }
         Ok(Child::new(events, control))
-    }
-
-    async fn restart_lifetime(&self) -> Result<()> {
-        self.channel.restart_lifetime();
-        self.life.fetch_usage(&Request::RestartLifetime).await
     }
 
     async fn extend_lifetime(&self, by: Duration) -> Result<()> {
@@ -134,52 +158,7 @@ impl Sandbox for GuestSandbox {
 
     async fn forward_port(&self, port: u16, host_port: u16) -> Result<ForwardedPort> {
         self.channel.check_running()?;
-        forward::forward((self.spec.clone(), self.channel.clone()), port, host_port).await
-    }
-
-    async fn snapshot(&self) -> Result<Snapshot> {
-        self.snapshots.take(None).await
-    }
-
-    async fn snapshot_with(&self, options: SnapshotOptions) -> Result<Snapshot> {
-        if !options.includes_environment() {
-            return self.snapshot().await;
-        }
-        let image = <dyn Sandbox>::image(self).filter(|_| self.layers.has_system());
-        let environment = Environment::new(image.map(|image| image.digest().into()))?;
-        let mut left_out = self.layers.save(Part::Home, &environment.home()).await?.left_out;
-        if let Some((_, file)) = environment.system() {
-            left_out.extend(self.layers.save(Part::System, &file).await?.left_out);
-        }
-        Ok(self.snapshots.take(Some(environment)).await?.with_left_out(left_out))
-    }
-
-    async fn restore_environment(&self, snapshot: &Snapshot) -> Result<()> {
-        let Some(environment) = Environment::of(snapshot) else {
-            return Err(Error::invalid(
-                "snapshot",
-                "its environment comes from another kind of backend",
-            ));
-        };
-        if let Some((digest, file)) = environment.system() {
-            let own = <dyn Sandbox>::image(self).map(|image| image.digest());
-            if own != Some(digest) || !self.layers.has_system() {
-                let reason = format!(
-                    "its system layer needs the image {digest}, and a policy that grants root"
-                );
-                return Err(Error::invalid("snapshot", reason));
-            }
-            self.layers.load(Part::System, &file).await?;
-        }
-        // A home that is a volume has content of its own, which is the user's.
-        if self.spec.volumes().iter().any(|volume| volume.path == Path::new(HOME)) {
-            return Ok(());
-        }
-        self.layers.load(Part::Home, &environment.home()).await
-    }
-
-    async fn save_system_layer(&self, file: &Path) -> Result<SavedLayer> {
-        self.layers.save(Part::System, file).await
+        forward::forward((self.spec().clone(), self.channel.clone()), port, host_port).await
     }
 
     async fn load_system_layer(&self, file: &Path) -> Result<()> {
@@ -187,11 +166,21 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        self.snapshots.restore(snapshot).await?;
+        self.life.work.collector.restore(snapshot).await?;
         match &self.life.write_back {
             Some(write_back) => write_back.after_a_write().await,
             None => Ok(()),
         }
+    }
+
+    async fn sync(&self, options: &SyncOptions) -> Result<Synced> {
+        self.channel.check_running()?;
+        self.life.work.collector.sync(options).await
+    }
+
+    async fn needs_sync(&self) -> Result<bool> {
+        self.channel.check_running()?;
+        self.life.work.collector.needs_sync().await
     }
 
     async fn resume_work(&self, work: &Changes) -> Result<Vec<PathBuf>> {
@@ -207,11 +196,6 @@ impl Sandbox for GuestSandbox {
         self.gateway.as_ref().ok_or_else(none)?.revoke(credential).await
     }
 
-    async fn aliases(&self, command: &Command) -> Result<Vec<PathBuf>> {
-        command::aliases(&self.channel, command::describe(command, &self.env, &self.workspace))
-            .await
-    }
-
     async fn changes(&self) -> Result<Changes> {
         if let Some(recorder) = self.saved_work().await? {
             return recorder.saved_changes().await;
@@ -224,10 +208,7 @@ impl Sandbox for GuestSandbox {
         let Some(recorder) = self.saved_work().await? else {
             return self.life.work.collector.changed_files().await;
         };
-        let changes = recorder.saved_changes().await?;
-        let mut all: Vec<Change> = changes.iter().chain(changes.withheld()).cloned().collect();
-        all.sort_by(|first, second| first.path.cmp(&second.path));
-        Ok(all)
+        Ok(recorder.saved_changes().await?.all().into())
     }
 
     async fn report(&self) -> Result<Report> {
@@ -236,7 +217,7 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn current_usage(&self) -> Result<CurrentUsage> {
-        let purpose = Purpose("measure", self.workspace.clone());
+        let purpose = Purpose("measure", self.spec().workspace().path().into());
         let mut stream = self.channel.open(&Request::CurrentUsage, purpose)?;
         let Incoming::Event(Event::CurrentUsage { memory, disk, processes }) =
             stream.next().await?
@@ -251,11 +232,11 @@ impl Sandbox for GuestSandbox {
     }
 
     fn time_remaining(&self) -> Option<Duration> {
-        self.spec.limits().has_lifetime().then(|| self.channel.time_remaining())
+        self.channel.time_remaining()
     }
 
     async fn stop(&self) -> Result<Report> {
-        self.life.stop().await.map(|()| self.last_report())
+        self.life.stop(GRACE).await.map(|()| self.last_report())
     }
 
     async fn destroy(&self) -> Result<Report> {

@@ -1,22 +1,23 @@
 //! Carries out the host's part of a placement: it sends a new guest the directories that are copied.
 
+use cofferdam_image::Observer;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Mount, Spec};
-use cofferdam_core::{Access, Result, WorkProgress};
+use cofferdam_runtime::backend::{Mount, Spec};
+use cofferdam_runtime::{Access, Result, WorkProgress};
 use cofferdam_wire::{OsBytes, Request};
 use cofferdam_workspace::blocking::run_cancellable;
-use cofferdam_workspace::placement::{Method, Placed, Placement};
-use cofferdam_workspace::{Edits, HostWorkspace};
+use cofferdam_workspace::placement::{self, Method, Placed, Placement};
+use cofferdam_workspace::{Edits, WorkspaceFiles};
 
 use crate::Launch;
 use crate::channel::{Channel, Purpose};
 use crate::files::trees::block_on;
-use crate::files::upload::{Observer, upload};
+use crate::files::upload::{Upload, upload};
 
 /// A volume whose changes must be carried back, with the scan of its host directory.
-pub(crate) type MirroredVolume = (Mount, Arc<HostWorkspace>);
+pub(crate) type MirroredVolume = (Mount, Arc<WorkspaceFiles>);
 
 pub(crate) async fn supply(
     spec: &Spec,
@@ -26,6 +27,9 @@ pub(crate) async fn supply(
     let is_sandbox = launch.is_for_the_caller();
     let is_copied = |placed: &Placed| matches!(placed.method, Method::Copy | Method::Mirror);
     let has_copies = launch.placement.iter().any(is_copied) || launch.staging.is_some();
+    if is_sandbox {
+        close_paths(channel, &launch.placement).await?;
+    }
     // Most sandboxes on the process backend have nothing to send, and must not wait for a thread.
     if !has_copies && spec.volumes().is_empty() {
         return Ok(Vec::new());
@@ -37,7 +41,7 @@ pub(crate) async fn supply(
     };
     let staging = launch.staging.clone();
     let spec = spec.clone();
-    let send_all = async move {
+    let send_all = async move || {
         if let Some(staging) = &staging {
             sender.send_read_only(staging, is_sandbox).await?;
         }
@@ -47,7 +51,20 @@ pub(crate) async fn supply(
         sender.send_workspace().await?;
         sender.send_writable_volumes(&spec).await
     };
-    run_cancellable(&WorkProgress::new(), |job| block_on(job, send_all)).await
+    run_cancellable(&WorkProgress::new(), move |job| block_on(job, send_all())).await
+}
+
+/// A layer has every path open to its owner, so an overlay shows them so at first.
+async fn close_paths(channel: &Arc<Channel>, placement: &Placement) -> Result<()> {
+    for placed in placement.with_method(Method::Overlay) {
+        let closed = placed.frozen_part().map(|part| placement.workspace().closed_paths(part));
+        for (path, mode) in closed.unwrap_or_default() {
+            let path = placed.target.join(path);
+            let request = Request::SetMode(OsBytes::new(&path), mode);
+            channel.perform(&request, Purpose("prepare", path)).await?;
+        }
+    }
+    Ok(())
 }
 
 struct Sender {
@@ -59,21 +76,21 @@ struct Sender {
 impl Sender {
     /// Sends the workspace and its git directory, if they are copied. Both count towards the disk limit.
     async fn send_workspace(&self) -> Result<()> {
-        for placed in self.placement.iter().filter(|placed| placed.method.starts_empty()) {
-            let Some(scanned) = self.placement.scan_of(placed) else { continue };
-            self.copy(&placed.source, Request::Unpack, &placed.target, scanned.edits()).await?;
+        let is_copied = |placed: &&Placed| {
+            matches!(placed.method, Method::Copy | Method::Mirror)
+                && placed.purpose != placement::Purpose::Volume
+        };
+        for placed in self.placement.iter().filter(is_copied) {
+            self.copy_placed(placed, Request::Unpack, &placed.target).await?;
             self.mark_unchanged(&placed.target).await?;
         }
         Ok(())
     }
 
     async fn send_read_only(&self, staging: &Path, must_seal: bool) -> Result<()> {
-        let no_edits = Edits::new();
         let mut has_sent = false;
         for placed in self.placement.with_method(Method::ReadOnlyCopy) {
-            let edits = self.placement.scan_of(placed).map_or(&no_edits, HostWorkspace::edits);
-            self.copy(&placed.source, Request::Load, &placed.target_beneath(staging), edits)
-                .await?;
+            self.copy_placed(placed, Request::Load, &placed.target_beneath(staging)).await?;
             has_sent = true;
         }
         if must_seal && has_sent {
@@ -87,8 +104,11 @@ impl Sender {
         for volume in spec.volumes().iter().filter(|volume| volume.access == Access::Write) {
             let path = &spec.gate().real_path(&volume.path);
             if self.placement.with_method(Method::Mirror).any(|placed| placed.target == *path) {
-                let scanned = HostWorkspace::open_whole(&volume.directory)?;
-                self.copy(scanned.root(), Request::Load, path, scanned.edits()).await?;
+                let scanned = WorkspaceFiles::of_volume(&volume.directory)?;
+                let destination = (Request::Load as fn(_) -> _, &**path);
+                let no_edits = Edits::new();
+                upload(&self.channel, &volume.directory, destination, &no_edits, &self.observer)
+                    .await?;
                 self.mark_unchanged(path).await?;
                 let mut volume = volume.clone();
                 volume.path.clone_from(path);
@@ -100,15 +120,23 @@ impl Sender {
         Ok(mirrored)
     }
 
-    async fn copy(
+    async fn copy_placed(
         &self,
-        source: &Path,
+        placed: &Placed,
         request: fn(OsBytes) -> Request,
         target: &Path,
-        edits: &Edits,
     ) -> Result<()> {
-        upload(&self.channel, source, (request, target), edits, &self.observer).await?;
-        Ok(())
+        let workspace = self.placement.workspace();
+        if let Some(part) = placed.frozen_part() {
+            let upload = Upload::begin(&self.channel, (request, target), self.observer.clone())?;
+            return upload.send_all(workspace.entries(part)).await;
+        }
+        let live = workspace.live().filter(|_| placed.purpose == placement::Purpose::Workspace);
+        let no_edits = Edits::new();
+        let edits = live.map_or(&no_edits, |live| live.edits());
+        upload(&self.channel, &placed.source, (request, target), edits, &self.observer)
+            .await
+            .map(drop)
     }
 
     async fn mark_unchanged(&self, path: &Path) -> Result<()> {
@@ -116,6 +144,6 @@ impl Sender {
     }
 
     async fn request(&self, request: Request, path: &Path) -> Result<()> {
-        self.channel.open(&request, Purpose("prepare", PathBuf::from(path)))?.done().await
+        self.channel.perform(&request, Purpose("prepare", PathBuf::from(path))).await
     }
 }

@@ -3,12 +3,11 @@
 use std::future::Future;
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result, WorkspaceSource};
-use cofferdam_leftovers::temporary_directory;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result, WorkspaceSource};
 use cofferdam_workspace::blocking::run_blocking;
 use cofferdam_workspace::{
-    Collector, CollectorOptions, LayerKind, Recorder, WriteMode, work_store,
+    Collector, CollectorOptions, LayerKind, Recorder, WorkspaceFiles, WriteMode,
 };
 
 use crate::Launch;
@@ -34,32 +33,27 @@ impl Work {
             WorkspaceSource::ReadWrite(_) => WriteMode::Direct,
             _ => WriteMode::Isolated,
         };
+        let files = match launch.is_for_the_caller() {
+            true => launch.placement.workspace().clone(),
+            false => Arc::<WorkspaceFiles>::default(),
+        };
         let options = CollectorOptions {
             files: Arc::new(GuestFiles::new(channel.clone(), spec)),
-            id: spec.identity().sandbox().to_string(),
+            id: files.work_id().map_or_else(|| spec.identity().sandbox().to_string(), Into::into),
             path: spec.workspace().path().into(),
-            workspace: launch.placement.workspace().filter(|_| launch.is_for_the_caller()).cloned(),
             write_mode,
             disk_limit: spec.limits().disk().as_u64(),
-            temporary_directory: launch.spool.clone().unwrap_or_else(temporary_directory),
-            progress: spec.work_progress().clone(),
+            progress: spec.work().progress.clone(),
         };
-        let is_saved = launch.is_for_the_caller() && spec.saves_work();
+        let is_saved = files.work_id().is_some();
         let has_copied_layer = launch.layers.iter().any(|layer| layer.kind == LayerKind::Copy);
         let layers = launch.layers.clone();
         let spec = spec.clone();
         let make = move || {
-            let store = if is_saved { work_store(&spec)? } else { None };
-            let has_work = write_mode == WriteMode::Isolated || !layers.is_empty();
-            let recorder = match store.filter(|_| has_work) {
-                Some(store) => {
-                    Some(Arc::new(Recorder::begin(&spec, &store, options.clone(), layers)?))
-                }
-                None => None,
-            };
+            let recorder = Recorder::begin(&spec, &files, options.clone(), layers)?.map(Arc::new);
             let collector = match &recorder {
                 Some(recorder) => recorder.collector().clone(),
-                None => Collector::new(options.clone()),
+                None => Collector::new(options.clone(), files),
             };
             Ok(Self { options, collector, recorder, has_copied_layer })
         };
@@ -68,7 +62,6 @@ impl Work {
 
     /// Call this when the workspace has been copied in, and no command has run yet.
     pub(crate) async fn note_supplied(&self) -> Result<()> {
-        self.collector.wait_for_first_copies().await;
         match self.recorder.clone().filter(|_| self.has_copied_layer) {
             Some(recorder) => run_blocking(move || recorder.note_fresh_copies()).await,
             None => Ok(()),
@@ -106,7 +99,7 @@ impl Work {
                 recorder.discard().await
             }
             Some(recorder) => recorder.finish().await,
-            None => Ok(()),
+            None => self.collector.close().await,
         }
     }
 }

@@ -4,19 +4,20 @@
 //! host's directory before each call returns. Work that is saved gets a *checkpoint* after each call.
 //! Both also happen at intervals, for the sake of commands that run long.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::{Events, FileSink, FileSource, Files, Mount};
-use cofferdam_core::{ApplyOptions, Error, Event, Metadata, Result, Transfer, async_trait};
-use cofferdam_workspace::{Collector, CollectorOptions, HostWorkspace, Recorder, WriteMode};
+use cofferdam_runtime::backend::{Events, FileAnswer, FileSink};
+use cofferdam_runtime::{ApplyOptions, Error, Event, Result, async_trait};
+use cofferdam_workspace::placement::{Method, Placement};
+use cofferdam_workspace::{Collector, CollectorOptions, Part, Recorder, WriteMode};
 use tokio::sync::{Mutex, Notify};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::channel::Phase;
 use crate::files::GuestFiles;
+use crate::supply::MirroredVolume;
 use crate::work::Work;
 
 const INTERVAL: Duration = Duration::from_secs(30);
@@ -28,7 +29,7 @@ pub(crate) struct WriteBack {
     has_mirrors: bool,
     checkpoint_wanted: Arc<Notify>,
     /// What the user should know about the commits that were carried back.
-    notes: Arc<std::sync::Mutex<Vec<String>>>,
+    notes: Arc<parking_lot::Mutex<Vec<String>>>,
 }
 
 struct Mirrors {
@@ -42,34 +43,33 @@ impl WriteBack {
     pub(crate) fn start(
         files: &GuestFiles,
         work: &Work,
-        mirrors_workspace: bool,
-        volumes: Vec<(Mount, Arc<HostWorkspace>)>,
+        placement: &Placement,
+        volumes: Vec<MirroredVolume>,
     ) -> Option<Self> {
+        let everything = ApplyOptions::new().include_ignored(true);
         let mut trees = Vec::new();
-        let has_linked_git =
-            work.options.workspace.as_ref().is_some_and(|found| found.linked_git().is_some());
-        if mirrors_workspace || (work.options.write_mode == WriteMode::Direct && has_linked_git) {
-            let write_mode =
-                if mirrors_workspace { WriteMode::Mirrored } else { WriteMode::CommitsOnly };
-            trees.push((
-                Collector::new(CollectorOptions { write_mode, ..work.options.clone() }),
-                ApplyOptions::new(),
-            ));
+        let workspace = placement.workspace();
+        let is_mirrored = placement.workspace_method() == Method::Mirror;
+        if is_mirrored
+            || (work.options.write_mode == WriteMode::Direct && workspace.has(Part::LinkedGit))
+        {
+            let write_mode = if is_mirrored { WriteMode::Mirrored } else { WriteMode::CommitsOnly };
+            let options = CollectorOptions { write_mode, ..work.options.clone() };
+            trees.push((Collector::new(options, workspace.clone()), everything.clone()));
         }
         for (volume, directory) in volumes {
             let size = volume.size_limit.as_u64();
             let options = CollectorOptions {
                 files: Arc::new(files.clone().with_room_for(size)),
                 path: volume.path,
-                workspace: Some(directory),
                 write_mode: WriteMode::Mirrored,
                 disk_limit: work.options.disk_limit.max(size),
                 ..work.options.clone()
             };
             // A cache has repositories, and only sandboxes run git in a volume.
             trees.push((
-                Collector::new(options),
-                ApplyOptions::new().include_git_control_files(true),
+                Collector::new(options, directory),
+                everything.clone().include_git_control_files(true).merge(false),
             ));
         }
         let recorder = work.checkpoints().cloned();
@@ -127,7 +127,7 @@ impl WriteBack {
             let mut result = mirrors.unreported.take().map_or(Ok(()), Err);
             for (collector, options) in &mirrors.trees {
                 let carried = collector.carry_back(options.clone()).await;
-                let mut notes = write_back.notes.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut notes = write_back.notes.lock();
                 result = result.and(carried.map(|applied| notes.extend(applied.notes)));
             }
             result
@@ -138,7 +138,15 @@ impl WriteBack {
         if !self.has_mirrors {
             return Ok(());
         }
-        self.begin_mirroring().await.map_err(|error| Error::Other(error.into()))?
+        self.begin_mirroring().await.map_err(Error::other)?
+    }
+
+    /// Call this when the sandbox is gone.
+    pub(crate) async fn close(&self) -> Result<()> {
+        for (collector, _) in &self.mirrors.lock().await.trees {
+            collector.close().await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn after_a_write(&self) -> Result<()> {
@@ -146,8 +154,18 @@ impl WriteBack {
         self.mirror().await
     }
 
+    /// Holds back the answer to an operation that writes, until the host has what it wrote.
+    pub(crate) async fn after_operation(&self, answer: FileAnswer) -> Result<FileAnswer> {
+        match answer {
+            FileAnswer::Sink(sink) => {
+                Ok(FileAnswer::Sink(Box::new(WrittenBackFile { sink, write_back: self.clone() })))
+            }
+            answer => self.after_a_write().await.map(|()| answer),
+        }
+    }
+
     pub(crate) fn notes(&self) -> Vec<String> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.notes.lock().clone()
     }
 
     /// Holds a command's exit back until the host has its changes.
@@ -178,82 +196,7 @@ impl Events for WrittenBack {
         let mirrored = mirroring.await;
         let exit = exit.clone();
         self.ending = None;
-        mirrored.map_err(|error| Error::Other(error.into()))?.map(|()| exit)
-    }
-}
-
-#[async_trait]
-impl Files for WriteBack {
-    async fn resolve_directory(&self, path: &Path) -> Result<PathBuf> {
-        self.files.resolve_directory(path).await
-    }
-
-    async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
-        self.files.read(path, offset, length).await
-    }
-
-    async fn write(&self, path: &Path, content: &[u8]) -> Result<()> {
-        self.files.write(path, content).await?;
-        self.after_a_write().await
-    }
-
-    async fn stat(&self, path: &Path) -> Result<Metadata> {
-        self.files.stat(path).await
-    }
-
-    async fn list(&self, path: &Path) -> Result<Vec<Metadata>> {
-        self.files.list(path).await
-    }
-
-    async fn remove(&self, path: &Path) -> Result<()> {
-        self.files.remove(path).await?;
-        self.after_a_write().await
-    }
-
-    async fn copy_in(&self, host: &Path, path: &Path) -> Result<Transfer> {
-        let transfer = self.files.copy_in(host, path).await?;
-        self.after_a_write().await.map(|()| transfer)
-    }
-
-    async fn copy_out(&self, path: &Path, host: &Path) -> Result<Transfer> {
-        self.files.copy_out(path, host).await
-    }
-
-    async fn collect(&self, root: &Path, patterns: &[String], host: &Path) -> Result<Transfer> {
-        self.files.collect(root, patterns, host).await
-    }
-
-    async fn append(&self, path: &Path, content: &[u8]) -> Result<()> {
-        self.files.append(path, content).await?;
-        self.after_a_write().await
-    }
-
-    async fn create_dir(&self, path: &Path) -> Result<()> {
-        self.files.create_dir(path).await?;
-        self.after_a_write().await
-    }
-
-    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        self.files.rename(from, to).await?;
-        self.after_a_write().await
-    }
-
-    async fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
-        self.files.set_mode(path, mode).await?;
-        self.after_a_write().await
-    }
-
-    async fn real_path(&self, path: &Path) -> Result<PathBuf> {
-        self.files.real_path(path).await
-    }
-
-    async fn source(&self, path: &Path) -> Result<Box<dyn FileSource>> {
-        self.files.source(path).await
-    }
-
-    async fn sink(&self, path: &Path) -> Result<Box<dyn FileSink>> {
-        let sink = self.files.sink(path).await?;
-        Ok(Box::new(WrittenBackFile { sink, write_back: self.clone() }))
+        mirrored.map_err(Error::other)?.map(|()| exit)
     }
 }
 
@@ -264,7 +207,7 @@ struct WrittenBackFile {
 
 #[async_trait]
 impl FileSink for WrittenBackFile {
-    async fn write(&mut self, piece: cofferdam_core::Bytes) -> Result<()> {
+    async fn write(&mut self, piece: cofferdam_runtime::Bytes) -> Result<()> {
         self.sink.write(piece).await
     }
 

@@ -1,13 +1,13 @@
 //! Things that are made once, and named by a hash of what went into them.
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use cofferdam_core::text::{hex, printable};
-use cofferdam_core::{Error, Result};
-use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_leftovers::{OwnedDirectory, make_private};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Error, Result};
 use sha2::{Digest, Sha256};
 
 use crate::{GUEST, Guest};
@@ -36,14 +36,7 @@ pub fn note_use(entry: &Path) {
 
 /// The cache's directory: the chosen one, or else `cofferdam` in the user's cache directory.
 pub fn location(chosen: Option<&Path>) -> Option<PathBuf> {
-    if let Some(chosen) = chosen {
-        return Some(chosen.into());
-    }
-    let base = match std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
-        Some(base) if base.is_absolute() => base,
-        _ => std::env::home_dir()?.join(".cache"),
-    };
-    Some(base.join("cofferdam"))
+    chosen.map(Into::into).or_else(cofferdam_runtime::directories::cache)
 }
 
 /// A directory of things that were made from images.
@@ -57,7 +50,7 @@ impl Cache {
             reason: "there is no home directory for the cache".into(),
             fix: "set XDG_CACHE_HOME".into(),
         })?;
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        let made = make_private(&path);
         made.and_then(|()| path.canonicalize())
             .map(Self)
             .map_err(|error| Error::io("keep a cache in", path, error))
@@ -121,8 +114,10 @@ impl Cache {
             // Sandboxes that start together must not each make the same disk.
             let lock = File::create(entry.with_extension("lock")).map_err(failed)?;
             lock.lock().map_err(failed)?;
-            let made = if entry.exists() { Ok(()) } else { self.make(&entry, fill) };
-            lock.unlock().map_err(failed).and(made)?;
+            let _turn = cofferdam_leftovers::Lock(lock);
+            if !entry.exists() {
+                self.make(&entry, fill)?;
+            }
         }
         note_use(&entry);
         Ok(entry)
@@ -144,22 +139,11 @@ impl Cache {
 
 /// The key uses each file's change time, because no program can set that back.
 pub(crate) fn key(label: &str, sources: &[&Path]) -> String {
-    let mut hasher = Sha256::new();
-    let mut pending: Vec<_> = sources.iter().map(|path| path.to_path_buf()).collect();
-    hasher.update([CACHE_VERSION, label].join("\0"));
-    while let Some(path) = pending.pop() {
-        let Ok(metadata) = path.symlink_metadata() else { continue };
-        hasher.update(path.as_os_str().as_encoded_bytes());
-        hasher.update(format!(
-            "\0{} {} {}\0",
-            metadata.len(),
-            metadata.ctime(),
-            metadata.ctime_nsec()
-        ));
-        if metadata.is_dir() {
-            pending
-                .extend(path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
-        }
+    let mut hasher = Sha256::new_with_prefix([CACHE_VERSION, label].join("\0"));
+    for entry in sources.iter().flat_map(walkdir::WalkDir::new).flatten() {
+        let Ok(found) = entry.metadata() else { continue };
+        hasher.update(entry.path().as_os_str().as_encoded_bytes());
+        hasher.update(format!("\0{} {} {}\0", found.len(), found.ctime(), found.ctime_nsec()));
     }
-    hex(&hasher.finalize()[..16])
+    hex::encode(&hasher.finalize()[..16])
 }

@@ -24,13 +24,15 @@ pub const SETTINGS_DIRECTORY: &str = "/dev/shm/.cofferdam";
 pub const ROOTS_APT_SETTINGS: &str = "/.cofferdam-apt.conf";
 
 /// The variables that describe the sandbox's user.
-pub const USER_VARIABLES: [(&str, &str); 5] = [
+pub const USER_VARIABLES: [(&str, &str); 6] = [
     ("HOME", HOME),
     ("USER", USER),
     ("LOGNAME", USER),
     ("SHELL", "/bin/sh"),
     // A git that was built from source would look elsewhere.
     ("GIT_CONFIG_SYSTEM", "/etc/gitconfig"),
+    // Other ids do not exist here, and fakeroot would not pass over the error for that.
+    ("FAKEROOTDONTTRYCHOWN", "1"),
 ];
 
 /// The files that [`Etc::account_files`] extends, in its order.
@@ -85,7 +87,7 @@ impl Etc<'_> {
         // The sandbox's entry comes first, so that it names the id even if another user has that too.
         let users = format!("{USER}:x:{}:{USER}:{HOME}:/bin/sh\n{users}", self.user);
         // A group of the image's keeps its name.
-        let mut groups = groups.trim().to_owned();
+        let mut groups = groups.trim_ascii().to_owned();
         if !groups.is_empty() {
             groups.push('\n');
         }
@@ -100,24 +102,32 @@ impl Etc<'_> {
         self.account_files([SYSTEM_USERS, SYSTEM_GROUPS, ""])
     }
 
-    /// Takes out of one of the [`ACCOUNT_FILES`] what [`account_files`](Self::account_files) has added.
-    pub fn without_own_lines(&self, path: &str, content: &str) -> String {
+    /// The content of one of the account files, less what was added for the sandbox. All else stays byte for byte.
+    pub fn without_own_lines(&self, path: &str, content: &[u8]) -> Vec<u8> {
         let [.., (git_path, git)] = self.account_files(["", "", ""]);
-        let is_own = |line: &str| match path == git_path {
+        let is_own = |line: &[u8]| {
+            if path != git_path {
+                return line.starts_with(format!("{USER}:").as_bytes());
+            }
             // Whoever edits the file may add settings to our sections, so their headings stay.
-            true => line.starts_with('\t') && git.split_inclusive('\n').any(|own| own == line),
-            false => line.starts_with(&format!("{USER}:")),
+            line.starts_with(b"\t") && git.split_inclusive('\n').any(|own| own.as_bytes() == line)
         };
-        let content =
-            content.strip_prefix(&*git).filter(|rest| !rest.starts_with('\t')).unwrap_or(content);
-        content.split_inclusive('\n').filter(|line| !is_own(line)).collect()
+        let content = content
+            .strip_prefix(git.as_bytes())
+            .filter(|rest| !rest.starts_with(b"\t"))
+            .unwrap_or(content);
+        content
+            .split_inclusive(|&byte| byte == b'\n')
+            .filter(|line| !is_own(line))
+            .flatten()
+            .copied()
+            .collect()
     }
 
-    /// git's configuration. Inodes and owners differ from the host's, so without `checkStat` git would
-    /// read every file again.
+    /// git's configuration.
     pub fn git_config(&self) -> String {
         format!(
-            "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n\texcludesFile = {}\n\
+            "[safe]\n\tdirectory = *\n[core]\n\texcludesFile = {}\n\
              [user]\n\tname = cofferdam sandbox\n\temail = sandbox@cofferdam.invalid\n",
             self.git_ignore
         )
@@ -175,8 +185,10 @@ mod tests {
         assert_eq!(users.1, "sandbox:x:501:20:sandbox:/home/sandbox:/bin/sh\napp:x:501:20::/:\n");
         assert_eq!(groups.1, "staff:x:20:\nsandbox:x:20:\n");
         assert!(git.1.ends_with(&format!("invalid\n[include]\n\tpath = {GIT_SETTINGS}\n[own]")));
-        let restored =
-            [users, groups, git].map(|(path, content)| etc.without_own_lines(path, &content));
+        let restored = [users, groups, git].map(|(path, content)| {
+            String::from_utf8(etc.without_own_lines(path, content.as_bytes())).unwrap()
+        });
         assert_eq!(restored, ["app:x:501:20::/:\n", "staff:x:20:\n", "[own]"]);
+        assert_eq!(etc.without_own_lines("/etc/passwd", b"sandbox:x\nren\xe9:x\n"), b"ren\xe9:x\n");
     }
 }

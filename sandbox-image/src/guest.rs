@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use cofferdam_core::text::{hex, printable};
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Error, Result};
 use sha2::{Digest, Sha256};
 
 /// The guest, as a static executable for the architecture that this library was built for.
@@ -89,7 +89,7 @@ impl Guest {
 
     /// The executable's SHA-256, in hexadecimal.
     pub fn digest(&self) -> &str {
-        self.digest.get_or_init(|| hex(&Sha256::digest(self.executable)))
+        self.digest.get_or_init(|| hex::encode(Sha256::digest(self.executable)))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The names of images, and all the spellings by which a policy may know one.
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result};
 use oci_spec::distribution::Reference;
 
 const LONGEST_NAME: usize = 512;
@@ -74,17 +74,11 @@ pub fn spellings(reference: &Reference, digests: &[String]) -> Vec<String> {
 /// Puts the image of this name to the policy, for a backend whose engine finds it. A name that only
 /// the engine understands, such as an id, has no other spelling.
 pub async fn admit(spec: &Spec, name: &str) -> Result<()> {
-    if !spec.restricts_images() {
-        return Ok(());
-    }
     spec.admit_image(name, spellings_of_any(name, &[])).await
 }
 
 /// Refuses that image after all, if the policy denies one of the digests that it has turned out to have.
 pub async fn recheck(spec: &Spec, name: &str, digests: &[String]) -> Result<()> {
-    if !spec.restricts_images() {
-        return Ok(());
-    }
     spec.recheck_image(name, spellings_of_any(name, digests)).await
 }
 

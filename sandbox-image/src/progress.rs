@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{ByteSize, Bytes};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{ByteSize, Bytes};
 
 /// When to pull the image.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -104,8 +104,4 @@ impl Observer {
     }
 }
 
-impl fmt::Debug for Observer {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Observer").finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Observer);

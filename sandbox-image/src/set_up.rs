@@ -1,7 +1,7 @@
 //! Runs the caller's script in an image, for any backend.
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Command, Error, Event, Outcome, Result, Sandbox};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Command, Error, Event, Outcome, Result, Sandbox};
 use serde_json::json;
 
 use crate::{Observer, Progress};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use cofferdam_core::{Error, PlatformProblem, Result};
+use cofferdam_runtime::{Error, PlatformProblem, Result};
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, Request};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -148,45 +148,33 @@ impl Api {
 
     /// Removes a pod at once. One that is gone already is no error.
     pub(crate) async fn delete(&self, pod: &str) -> Result<()> {
-        match self
-            .call(
-                Method::DELETE,
-                &self.core(&format!("pods/{pod}?gracePeriodSeconds=0")),
-                &Value::Null,
-            )
-            .await
-        {
+        let path = self.core(&format!("pods/{pod}?gracePeriodSeconds=0"));
+        match self.call(Method::DELETE, &path, &Value::Null).await {
             Err(refusal) if refusal.code != 404 => Err(self.explain(refusal)),
             _ => Ok(()),
         }
     }
 
     pub(crate) fn explain(&self, Refusal { code, message, .. }: Refusal) -> Error {
+        let server = &self.server;
         let unavailable = |reason, fix: &str| Error::Unavailable { reason, fix: fix.into() };
-        let problem = match code {
-            0 => {
-                return unavailable(
-                    format!("cannot reach the cluster at {} ({message})", self.server),
-                    "check the kubeconfig and the network",
-                );
-            }
-            401 => {
-                return unavailable(
-                    format!("the cluster at {} does not accept our login", self.server),
-                    "log in again",
-                );
-            }
+        let platform = |problem| Error::Platform { problem, reason: message.clone() };
+        match code {
+            0 => unavailable(
+                format!("cannot reach the cluster at {server} ({message})"),
+                "check the kubeconfig and the network",
+            ),
+            401 => unavailable(
+                format!("the cluster at {server} does not accept our login"),
+                "log in again",
+            ),
             404 if message.starts_with("namespaces ") => {
-                return unavailable(
-                    message,
-                    "apply what \"cofferdam kubernetes manifests\" prints",
-                );
+                unavailable(message, "apply what \"cofferdam kubernetes manifests\" prints")
             }
-            403 if message.contains("exceeded quota") => PlatformProblem::QuotaFull,
-            429 => PlatformProblem::Throttled,
-            _ => PlatformProblem::Refused,
-        };
-        Error::Platform { problem, reason: message }
+            403 if message.contains("exceeded quota") => platform(PlatformProblem::QuotaFull),
+            429 => platform(PlatformProblem::Throttled),
+            _ => platform(PlatformProblem::Refused),
+        }
     }
 }
 
@@ -210,8 +198,4 @@ pub(crate) async fn retry<T, F: Future<Output = Result<T, Refusal>>>(
         .await?
 }
 
-impl std::fmt::Debug for Api {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Api").field("server", &self.server).finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Api, server);

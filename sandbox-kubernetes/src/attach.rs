@@ -1,9 +1,9 @@
 //! A container's attached streams, as a plain byte stream.
 
-use cofferdam_core::{Error, PlatformProblem, Result};
 use cofferdam_host::contained::StderrHead;
 use cofferdam_host::wire::MAX_DATA;
 use cofferdam_host::wire::pod::OutputCipher;
+use cofferdam_runtime::{Error, PlatformProblem, Result};
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinSet;
@@ -29,8 +29,7 @@ pub(crate) async fn attach(
     let path = api.core(&format!(
         "pods/{pod}/attach?container={container}&stdin=true&stdout=true&stderr=true"
     ));
-    let request =
-        hyper::Request::get(path).body(Vec::new()).map_err(|error| Error::Other(error.into()))?;
+    let request = hyper::Request::get(path).body(Vec::new()).map_err(Error::other)?;
     let connection = retry(|| async { Ok(api.client.connect(request.clone()).await?) }).await;
     let connection = connection.map_err(|refusal| match refusal.code {
         500.. => {

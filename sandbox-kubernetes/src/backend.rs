@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Access, Backend, ByteSize, Result, Sandbox, async_trait};
 use cofferdam_image::{ARCHITECTURE, Guest, oci};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Access, Backend, ByteSize, Result, Sandbox, async_trait};
 use tokio::sync::OnceCell;
 
 use crate::api::Api;

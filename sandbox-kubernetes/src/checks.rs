@@ -1,6 +1,6 @@
 //! What a namespace needs, and whether it has that.
 
-use cofferdam_core::Result;
+use cofferdam_runtime::Result;
 use hyper::Method;
 use serde_json::{Value, json};
 

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{
+use cofferdam_host::contained::{explain, helper_plan, loader, sandbox_plan, settle_paths};
+use cofferdam_host::wire::OsBytes;
+use cofferdam_host::wire::contained::{CPU_DIRECTORY, Contained};
+use cofferdam_host::{Isolation, Launch, connect};
+use cofferdam_image::etc::USER_VARIABLES;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{
     Enforcement, Error, Level, PlatformProblem, Restriction, Result, Safeguard, Sandbox,
     async_trait,
 };
-use cofferdam_host::contained::{check_paths, explain, helper_plan, sandbox_plan};
-use cofferdam_host::wire::OsBytes;
-use cofferdam_host::wire::contained::{CPU_DIRECTORY, Contained};
-use cofferdam_host::{Isolation, Launch, Loss, connect};
-use cofferdam_image::etc::USER_VARIABLES;
 use cofferdam_workspace::WorkspaceFiles;
 use cofferdam_workspace::blocking::run_blocking;
 use cofferdam_workspace::placement::{Abilities, Method, Placement};
@@ -30,7 +30,7 @@ const DEADLINE_MARGIN: Duration = Duration::from_secs(600);
 const LONGEST_DEADLINE: Duration = Duration::from_secs(i32::MAX as u64);
 
 pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-    check_paths(spec)?;
+    let spec = &settle_paths(spec)?;
     if spec.allows_root() {
         return Err(Error::Unavailable {
             reason: "the policy grants root inside, which Kubernetes' restricted Pod Security Standard refuses".into(),
@@ -40,7 +40,7 @@ pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<B
     cofferdam_image::name::admit(spec, &backend.image).await?;
     let (api, files) = tokio::try_join!(backend.api(), WorkspaceFiles::open(spec))?;
     // A pod can mount nothing of the application's machine.
-    let placement = Placement::plan(spec, files.scanned, &Abilities::default())?;
+    let placement = Placement::plan(spec, files, &Abilities::default())?;
 
     let measure = {
         let placement = placement.clone();
@@ -48,9 +48,12 @@ pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<B
         move || Ok(placement.space_needed(&spec))
     };
     let size = run_blocking(measure).await?;
-    let [start_timeout, headroom, lifetime] =
-        [backend.start_timeout, backend.headroom, spec.limits().lifetime()]
-            .map(|part| part.min(LONGEST_DEADLINE));
+    let [start_timeout, headroom, lifetime] = [
+        backend.start_timeout,
+        backend.headroom,
+        spec.limits().lifetime().unwrap_or(Duration::MAX),
+    ]
+    .map(|part| part.min(LONGEST_DEADLINE));
     let deadline = LONGEST_DEADLINE.min(start_timeout + DEADLINE_MARGIN + lifetime + headroom);
     let manifest = PodPlan { backend, spec, placement: &placement, size, deadline }.pod()?;
 
@@ -76,10 +79,9 @@ pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<B
         if placement.with_method(Method::ReadOnlyCopy).next().is_some() {
             pod.wait_for(LOADER, began + start_timeout).await?;
             let plan = Contained { watch_connects: false, ..helper_plan(spec) };
-            let loader = Launch::loader(placement.clone(), SEALED)
-                .contained(in_a_pod(plan))
-                .with_enforcement(enforcement.clone());
-            load(api, spec, &pod.name, loader).await?;
+            let mut launch = loader(&placement, SEALED, in_a_pod(plan));
+            launch.enforcement = enforcement.clone();
+            load(api, spec, &pod.name, launch).await?;
         }
         pod.wait_for(SANDBOX, Instant::now() + start_timeout).await?;
         attach(api, &pod.name, SANDBOX).await
@@ -90,24 +92,18 @@ pub(crate) async fn create(backend: &KubernetesBackend, spec: &Spec) -> Result<B
     };
     let mut plan = in_a_pod(sandbox_plan(spec, &placement));
     plan.scratch.push(OsBytes::new(CPU_DIRECTORY));
-    let launch = Launch::new(placement)
-        .contained(plan)
-        .with_enforcement(enforcement)
-        .with_env(USER_VARIABLES)
-        .with_clone(files.clone);
-    let running = RunningPod { pod, attachment, last_moment: began + deadline };
+    let mut launch = Launch { contained: Some(plan), enforcement, ..Launch::new(spec, placement) };
+    launch.set(USER_VARIABLES);
+    launch.last_moment = Some((began + deadline).into_std());
+    let running = RunningPod { pod, attachment, problem: None };
     connect(spec, launch, tokio::io::split(stream), running).await.map_err(explain)
 }
 
 /// A guest cannot fill what is read-only to it, so the pod's first container does.
 async fn load(api: &Api, spec: &Spec, pod: &str, launch: Launch) -> Result<()> {
     let (stream, attachment) = attach(api, pod, LOADER).await?;
-    connect(spec, launch, tokio::io::split(stream), attachment)
-        .await
-        .map_err(explain)?
-        .destroy()
-        .await
-        .map(drop)
+    let loader = connect(spec, launch, tokio::io::split(stream), attachment).await;
+    loader.map_err(explain)?.destroy().await.map(drop)
 }
 
 #[async_trait]
@@ -116,19 +112,20 @@ impl Isolation for Attachment {
         Ok(())
     }
 
-    async fn explain_loss(&mut self) -> Option<Loss> {
+    async fn explain_loss(&mut self) -> Option<String> {
         let said = Some(self.stderr.text()).filter(|said| !said.is_empty());
-        let reason = said.unwrap_or(
-            "the attachment was closed by the cluster, or by something on the way".into(),
-        );
-        Some(Loss { problem: Some(PlatformProblem::ConnectionLost), reason })
+        said.or(Some("the attachment was closed by the cluster, or by something on the way".into()))
+    }
+
+    fn platform_problem(&self) -> Option<PlatformProblem> {
+        Some(PlatformProblem::ConnectionLost)
     }
 }
 
 struct RunningPod {
     pod: Pod,
     attachment: Attachment,
-    last_moment: Instant,
+    problem: Option<PlatformProblem>,
 }
 
 #[async_trait]
@@ -137,14 +134,16 @@ impl Isolation for RunningPod {
         self.pod.delete().await
     }
 
-    async fn explain_loss(&mut self) -> Option<Loss> {
-        match self.pod.explain_loss().await {
-            None => self.attachment.explain_loss().await,
-            loss => loss,
-        }
+    async fn explain_loss(&mut self) -> Option<String> {
+        let Some((problem, reason)) = self.pod.explain_loss().await else {
+            self.problem = self.attachment.platform_problem();
+            return self.attachment.explain_loss().await;
+        };
+        self.problem = problem;
+        Some(reason)
     }
 
-    fn last_moment(&self) -> Option<std::time::Instant> {
-        Some(self.last_moment.into_std())
+    fn platform_problem(&self) -> Option<PlatformProblem> {
+        self.problem
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cofferdam_core::{Error, Result};
 use cofferdam_leftovers::{is_alive, temporary_directory};
+use cofferdam_runtime::{Error, Result};
 use cofferdam_workspace::{blocking, sweep};
 use serde_json::Value;
 
@@ -35,7 +35,7 @@ pub(crate) async fn collect(api: &Api) -> Result<Vec<String>> {
                 .as_str()
                 .ok_or_else(|| Error::Other("a pod has no name".into()))?;
             api.delete(name).await?;
-            removed.push(format!("pod {}", cofferdam_core::text::printable(name)));
+            removed.push(format!("pod {}", cofferdam_runtime::text::printable(name)));
         }
         match page["metadata"]["continue"].as_str() {
             None | Some("") => return Ok(removed),

@@ -1,10 +1,10 @@
 //! Sandboxes in Kubernetes pods. It may use the core, host, workspace, image and leftovers crates.
 //!
 //! ```no_run
-//! use cofferdam_core::{Command, SandboxBuilder};
+//! use cofferdam_runtime::{Command, SandboxBuilder};
 //! use cofferdam_kubernetes::KubernetesBackend;
 //!
-//! # async fn example() -> cofferdam_core::Result<()> {
+//! # async fn example() -> cofferdam_runtime::Result<()> {
 //! let backend = KubernetesBackend::new("python:3").guest_image("registry.example/cofferdam-guest:1");
 //! let sandbox = SandboxBuilder::new(backend).create().await?;
 //! assert!(sandbox.exec(Command::new("python3").arg("-V")).await?.success());
@@ -27,4 +27,4 @@ mod status;
 
 pub use backend::KubernetesBackend;
 pub use checks::{Check, manifests};
-pub use guest_image::{guest_image_name, write_guest_image, write_guest_image_for};
+pub use guest_image::{guest_image_name, write_guest_image};

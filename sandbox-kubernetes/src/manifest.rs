@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Access, Error, Result};
 use cofferdam_host::contained::empty_directories;
 use cofferdam_host::wire::NAME_SERVER;
-use cofferdam_host::wire::contained::CPU_DIRECTORY;
+use cofferdam_host::wire::contained::{CPU_DIRECTORY, CPU_FILES};
 use cofferdam_host::wire::namespaces::SANDBOX_ID;
-use cofferdam_host::wire::pod::{ARGUMENT, COPY, DIRECTORY, FILE, NODE_ADDRESS, SERVE};
+use cofferdam_host::wire::pod::{ARGUMENT, COPY, DIRECTORY, FILE, LINK, NODE_ADDRESS, SERVE};
 use cofferdam_image::GUEST_PATH;
 use cofferdam_image::etc::{self, Etc, HOSTNAME, User};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Access, Error, Result, WORKSPACE};
 use cofferdam_workspace::placement::{Method, Placement, overlaps};
 use serde_json::{Value, json};
 
@@ -174,10 +174,25 @@ impl PodPlan<'_> {
             mounts.push(part(&source, text(path)?, false));
             steps.extend([DIRECTORY.into(), source]);
         }
+        for (name, target) in CPU_FILES {
+            steps.extend([LINK.into(), target.into(), format!("{FILES}/{}/{name}", taken.len())]);
+        }
         let read_only: Vec<_> = self.placement.with_method(Method::ReadOnlyCopy).collect();
         for placed in &read_only {
             mounts.push(part(text(&placed.target_beneath(SEALED))?, text(&placed.target)?, true));
             taken.push(&placed.target);
+        }
+        // A pod's root takes no link, so the usual path is a second mount.
+        if self.spec.needs_workspace_link() {
+            for mut mount in mounts.clone() {
+                let path = Path::new(mount["mountPath"].as_str().unwrap_or_default());
+                let Ok(within) = path.strip_prefix(self.spec.workspace().path()) else { continue };
+                let second: std::path::PathBuf =
+                    Path::new(WORKSPACE).iter().chain(within).collect();
+                mount["mountPath"] = json!(text(&second)?);
+                mounts.push(mount);
+            }
+            taken.push(WORKSPACE.as_ref());
         }
         if !read_only.is_empty() {
             steps.push(SERVE.into());

@@ -3,8 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use cofferdam_core::{Error, PlatformProblem, Result};
-use cofferdam_host::Loss;
+use cofferdam_runtime::{Error, PlatformProblem, Result};
 use futures_util::StreamExt;
 use hyper::Method;
 use kube::core::WatchEvent;
@@ -45,7 +44,7 @@ impl Pod {
             let watcher = JoinSet::from_iter([follow(api.clone(), name.clone(), news)]);
             Ok(Self { api, name, is_deleted: false, seen, watcher })
         });
-        creating.await.map_err(|error| Error::Other(error.into()))?
+        creating.await.map_err(Error::other)?
     }
 
     pub(crate) async fn wait_for(&mut self, container: &str, deadline: Instant) -> Result<()> {
@@ -63,13 +62,13 @@ impl Pod {
         }
     }
 
-    pub(crate) async fn explain_loss(&mut self) -> Option<Loss> {
+    pub(crate) async fn explain_loss(&mut self) -> Option<status::Loss> {
         let seen = self.seen.wait_for(|(pod, _)| status::end(pod).is_some());
         let pod = tokio::time::timeout(TIME_TO_REPORT, seen).await.ok()?.ok()?.0.clone();
         // The guest fails by itself when its input ends, which is then the consequence and not the cause.
         let has_only_failed =
             pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 1;
-        status::end(&pod).filter(|loss| loss.problem.is_some() || !has_only_failed)
+        status::end(&pod).filter(|(problem, _)| problem.is_some() || !has_only_failed)
     }
 
     pub(crate) async fn delete(&mut self) -> Result<()> {

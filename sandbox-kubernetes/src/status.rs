@@ -1,7 +1,6 @@
 //! What a pod's status means. No I/O.
 
-use cofferdam_core::{Error, PlatformProblem};
-use cofferdam_host::Loss;
+use cofferdam_runtime::{Error, PlatformProblem};
 use serde_json::Value;
 
 pub(crate) fn items(list: &Value) -> &[Value] {
@@ -37,24 +36,25 @@ pub(crate) fn has_ended(pod: &Value) -> bool {
     ["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase)
 }
 
+/// The platform's problem, if that is the cause, and the reason in words for the user.
+pub(crate) type Loss = (Option<PlatformProblem>, String);
+
 /// Why the pod is over, if it is.
 pub(crate) fn end(pod: &Value) -> Option<Loss> {
     let status = &pod["status"];
     let evicted = condition(pod, "DisruptionTarget", "True")
         .or((status["reason"] == "Evicted").then_some(status));
     if let Some(cause) = evicted {
-        return Some(Loss { problem: Some(PlatformProblem::Evicted), reason: words(cause) });
+        return Some((Some(PlatformProblem::Evicted), words(cause)));
     } else if pod["metadata"]["deletionTimestamp"].is_string() {
-        return Some("its pod was deleted from outside; create a new one".into());
+        return Some((None, "its pod was deleted from outside; create a new one".into()));
     } else if status["reason"].is_string() && has_ended(pod) {
-        return Some(format!("its node has ended its pod ({})", words(status)).into());
+        return Some((None, format!("its node has ended its pod ({})", words(status))));
     }
     let mut ended = containers(pod).map(|status| &status["state"]["terminated"]);
     let failed = ended.find(|state| state["exitCode"].as_i64().is_some_and(|code| code != 0))?;
-    Some(
-        format!("its container has stopped with code {} ({})", failed["exitCode"], words(failed))
-            .into(),
-    )
+    let code = &failed["exitCode"];
+    Some((None, format!("its container has stopped with code {code} ({})", words(failed))))
 }
 
 /// The kubelet reports its own limit on pulls as a failed pull, and tries again. Before 1.32, it does
@@ -83,10 +83,8 @@ pub(crate) fn obstacle(pod: &Value) -> Option<Error> {
         })
     });
     stuck.or_else(|| {
-        end(pod).map(|Loss { problem, reason }| Error::Platform {
-            problem: problem.unwrap_or(PlatformProblem::Refused),
-            reason,
-        })
+        let (problem, reason) = end(pod)?;
+        Some(Error::Platform { problem: problem.unwrap_or(PlatformProblem::Refused), reason })
     })
 }
 
@@ -101,14 +99,9 @@ pub(crate) fn delay(pod: &Value) -> Error {
         .map(words)
         .or_else(|| Some(format!("its node is still at {}", waiting()?)));
     let is_pulling = containers(pod).any(|status| may_be_throttled(&status["state"]["waiting"]));
-    Error::Platform {
-        problem: if is_pulling {
-            PlatformProblem::ImagePull
-        } else {
-            PlatformProblem::Unschedulable
-        },
-        reason: reason.unwrap_or("no scheduler has answered".into()),
-    }
+    let problem =
+        if is_pulling { PlatformProblem::ImagePull } else { PlatformProblem::Unschedulable };
+    Error::Platform { problem, reason: reason.unwrap_or("no scheduler has answered".into()) }
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use cofferdam_core::{Error, Result};
@@ -71,6 +71,11 @@ pub fn has_label(path: &Path, label: &str) -> bool {
 /// Whether the path belongs to this user.
 pub fn is_own(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.uid() == geteuid().as_raw())
+}
+
+/// Makes a directory and those above it, which only their user can enter, unless they exist.
+pub fn make_private(directory: impl AsRef<Path>) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }
 
 /// Removes a tree, whatever its modes.

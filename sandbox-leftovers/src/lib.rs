@@ -16,10 +16,18 @@
 #![forbid(unsafe_code)]
 
 mod directory;
+mod janitor;
 mod locations;
+mod lock;
 mod owner;
 mod sys;
+mod whole;
 
-pub use directory::{LEASE, OwnedDirectory, abandoned_in, has_label, is_own, remove_tree};
+pub use directory::{
+    LEASE, OwnedDirectory, abandoned_in, has_label, is_own, make_private, remove_tree,
+};
+pub use janitor::Janitor;
 pub use locations::{runtime_directories, temporary_directory};
+pub use lock::Lock;
 pub use owner::{is_alive, name, owner};
+pub use whole::{Readers, write_whole};

@@ -3,13 +3,13 @@
 use std::sync::LazyLock;
 
 use cofferdam_core::SandboxId;
-use cofferdam_core::text::hex;
 use rustix::process::{Pid, test_kill_process};
 use sha2::{Digest, Sha256};
 
 use crate::sys;
 
-static PID_SCOPE: LazyLock<String> = LazyLock::new(|| hex(&Sha256::digest(sys::pid_scope())[..4]));
+static PID_SCOPE: LazyLock<String> =
+    LazyLock::new(|| hex::encode(&Sha256::digest(sys::pid_scope())[..4]));
 static OWN_START_TIME: LazyLock<u64> = LazyLock::new(sys::own_start_time);
 
 /// This process, as one word without a dash.

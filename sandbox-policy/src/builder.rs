@@ -1,6 +1,7 @@
 //! A policy in Rust, with all that a policy file can say.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -21,6 +22,8 @@ pub struct RulesBuilder {
     pub(crate) hidden: Vec<String>,
     pub(crate) readable: Vec<PathBuf>,
     pub(crate) reach: Reach,
+    /// The files that the rules were read from.
+    pub(crate) files: Vec<PathBuf>,
     last: Option<Written>,
     inherited_defaults: BTreeMap<Table, Verdict>,
     inherited_limits: Limits,
@@ -44,6 +47,7 @@ impl RulesBuilder {
         self.inherited_reach = Reach { limits, ..other.reach.over(self.inherited_reach) };
         self.hidden.splice(..0, other.hidden);
         self.readable.extend(other.readable);
+        self.files.extend(other.files);
         self
     }
 
@@ -194,29 +198,12 @@ impl RulesBuilder {
     }
 
     /// Checks the rules, and indexes them.
-    pub fn build(self) -> Result<Rules> {
-        let Self {
-            mut rules,
-            defaults,
-            limits,
-            hidden,
-            readable,
-            last,
-            mut inherited_defaults,
-            inherited_limits,
-            reach,
-            inherited_reach,
-        } = self;
-        rules.extend(last);
-        inherited_defaults.extend(defaults);
-        Rules::compile(Self {
-            rules,
-            defaults: inherited_defaults,
-            limits: limits.or(inherited_limits),
-            hidden,
-            readable,
-            reach: reach.over(inherited_reach),
-            ..Self::default()
-        })
+    pub fn build(mut self) -> Result<Rules> {
+        self.rules.extend(self.last.take());
+        self.inherited_defaults.append(&mut self.defaults);
+        self.defaults = take(&mut self.inherited_defaults);
+        self.limits = self.limits.or(take(&mut self.inherited_limits));
+        self.reach = self.reach.over(take(&mut self.inherited_reach));
+        Rules::compile(self)
     }
 }

@@ -22,6 +22,7 @@ mod reach;
 mod rule;
 mod rules;
 mod suggest;
+pub mod syntax;
 #[cfg(test)]
 mod tests;
 

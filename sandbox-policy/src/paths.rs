@@ -71,15 +71,14 @@ impl PathRules {
     }
 
     /// Relative rules speak of the workspace only.
-    pub(crate) fn decide(
+    pub(crate) fn decide<'a>(
         &self,
         access: Access,
-        absolute: Option<&Path>,
-        in_workspace: Option<&Path>,
+        absolute: impl IntoIterator<Item = &'a Path>,
+        in_workspace: Option<&'a Path>,
     ) -> Option<&Decision> {
-        let forms = [(absolute, true), (in_workspace, false)]
-            .into_iter()
-            .filter_map(|(path, is_absolute)| Some((path?, is_absolute)));
+        let absolute = absolute.into_iter().map(|path| (path, true));
+        let forms = absolute.chain(in_workspace.map(|path| (path, false)));
         let matching = forms.flat_map(|(path, is_absolute)| {
             self.globs
                 .matches(path)

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::network::{Ecosystem, Endpoint, Network, Package};
+use cofferdam_core::network::{Ecosystem, Endpoint, Host, Network, Package};
 use cofferdam_core::{Access, Action, Decision, Error, Limits, Policy, Result, Verdict};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::commands::{CommandRule, CommandRules};
@@ -94,6 +95,16 @@ impl Rules {
         load::preset(name)
     }
 
+    /// A preset, or else a file. A preset's name always means the preset, so that a repository cannot
+    /// plant a file in its place.
+    pub fn load(name: impl AsRef<Path>) -> Result<Self> {
+        let name = name.as_ref();
+        match Self::preset(&name.to_string_lossy()) {
+            Err(_) if name.exists() || name.extension().is_some() => Self::from_file(name),
+            preset => preset,
+        }
+    }
+
     /// The names of the presets.
     pub fn presets() -> impl Iterator<Item = &'static str> {
         load::PRESETS.iter().map(|(name, _)| *name)
@@ -102,6 +113,27 @@ impl Rules {
     /// The JSON Schema of the policy file, for editors.
     pub fn json_schema() -> String {
         include_str!("schema.json").trim_end().into()
+    }
+
+    /// For each host and package index that these rules open, one action that they let through. Putting
+    /// those to another policy shows whether it stands in the way.
+    pub fn network_examples(&self) -> Vec<Action> {
+        let of_index = |ecosystem: &Ecosystem| {
+            let mut endpoint = Endpoint::new(Host::Name(format!("{ecosystem}.invalid")), 443);
+            endpoint.registry = Some(*ecosystem);
+            Action::Connect(endpoint)
+        };
+        self.0.network.examples().chain(self.0.packages.keys().map(of_index)).collect()
+    }
+
+    /// Whether they speak of hosts and packages, and of nothing else.
+    pub fn is_only_about_hosts(&self) -> bool {
+        let RulesBuilder { rules, defaults, hidden, readable, reach, .. } = self.source();
+        let mut tables = rules.iter().map(|rule| &rule.table).chain(defaults.keys());
+        tables.all(|table| matches!(table, Table::Network | Table::Packages(_)))
+            && hidden.is_empty()
+            && readable.is_empty()
+            && reach.credentials.is_empty()
     }
 
     pub(crate) fn source(&self) -> &RulesBuilder {
@@ -163,9 +195,12 @@ impl Policy for Rules {
         } = &*self.0;
         let decision = match action {
             Action::Run(invocation) => commands.decide(invocation, other_commands),
-            Action::File(file) => files
-                .decide(file.access, Some(&file.path), file.in_workspace.as_deref())
-                .unwrap_or(other_files),
+            Action::File(file) => {
+                let absolute = file.real_path.iter().chain([&file.path]).map(PathBuf::as_path);
+                files
+                    .decide(file.access, absolute, file.in_workspace.as_deref())
+                    .unwrap_or(other_files)
+            }
             Action::Tool(tool) => tools.decide(&tool.name),
             Action::Image(image) => self.0.images.decide_on_any(&image.spellings),
             Action::RunAs(_) => {
@@ -184,7 +219,7 @@ impl Policy for Rules {
             }
             Action::Apply(changes) => {
                 let each = changes.paths.iter().map(|path| {
-                    apply.decide(Access::Write, None, Some(path)).unwrap_or(other_changes)
+                    apply.decide(Access::Write, [], Some(path)).unwrap_or(other_changes)
                 });
                 return strictest(each).cloned().unwrap_or_else(|| Decision::allow("no changes"));
             }
@@ -213,10 +248,24 @@ impl Policy for Rules {
         self.source().defaults.get(&Table::System).copied().unwrap_or(Verdict::Deny)
     }
 
-    fn restricts_images(&self) -> bool {
+    fn files(&self) -> Vec<PathBuf> {
+        self.source().files.clone()
+    }
+
+    fn apply_rules(&self) -> Option<Vec<String>> {
         let RulesBuilder { rules, defaults, .. } = self.source();
-        defaults.contains_key(&Table::Images)
-            || rules.iter().any(|rule| rule.table == Table::Images)
+        let mut table = json!({ "allow": [], "ask": [], "deny": [] });
+        table["default"] = json!(defaults.get(&Table::Apply).unwrap_or(&Verdict::Allow));
+        for Written { verdict, text, reason, .. } in
+            rules.iter().filter(|it| it.table == Table::Apply)
+        {
+            let entry = match reason {
+                Some(reason) => json!({ "rule": text, "reason": reason }),
+                None => json!(text),
+            };
+            table[verdict.to_string()].as_array_mut()?.push(entry);
+        }
+        Some(vec![toml::to_string(&json!({ "version": 1, "apply": table })).ok()?])
     }
 
     /// The hash is of what the rules say, so comments, order and spelling make no difference.
@@ -230,24 +279,11 @@ impl Policy for Rules {
             .collect();
         let defaults: Vec<_> =
             defaults.iter().map(|(table, verdict)| format!("{table} {verdict}")).collect();
-        let idle = limits.idle_timeout().map(|timeout| serde_json::json!({ "idle": timeout }));
-        let limits = (
-            limits.cpus(),
-            limits.memory().as_u64(),
-            limits.disk().as_u64(),
-            limits.processes(),
-            limits.lifetime(),
-            limits.command_timeout(),
-        );
         let readable: Vec<_> = readable.iter().map(|path| path.to_string_lossy()).collect();
-        let mut all =
-            serde_json::json!([rules, defaults, limits, hidden, readable, reach.summary()]);
-        if let Some(parts) = all.as_array_mut() {
-            parts.extend(idle.clone());
-        }
+        let mut all = json!([rules, defaults, limits, hidden, readable, reach.summary()]);
         // Any crate in the application can make serde_json keep keys in the order they were written.
         all.sort_all_objects();
         let digest = Sha256::digest(all.to_string());
-        Some(format!("sha256:{}", cofferdam_core::text::hex(&digest)))
+        Some(format!("sha256:{}", hex::encode(digest)))
     }
 }

@@ -184,7 +184,9 @@ fn a_file_as_people_save_it_equals_the_builder() {
     {
         std::fs::write(directory.path().join("p"), bytes).unwrap();
         let read = Rules::from_file(directory.path().join("p")).unwrap();
-        assert_eq!((read.source(), read.fingerprint()), (built.source(), built.fingerprint()));
+        let mut expected = built.source().clone();
+        expected.files.push(directory.path().join("p"));
+        assert_eq!((read.source(), read.fingerprint()), (&expected, built.fingerprint()));
     }
     assert_ne!(built.fingerprint(), Rules::preset("docs").unwrap().fingerprint());
 }
@@ -315,6 +317,42 @@ proptest! {
 fn the_hash_does_not_depend_on_the_applications_other_crates() {
     let text = "network.allow = ['a.test']
                 credentials.c = { source = 'x:y', hosts = ['a.test'], scope = { b = 1, a = 2 } }";
-    let hash = "sha256:43be26730048fa8a3cefa0624667e8f97e085db3d85205afa3a711bec1e45135";
+    let hash = "sha256:f1de953d3aeb4b30118ccdcb2a29b1e40322aadc112e074645c9759ad8c1f9ff";
     assert_eq!(Rules::from_toml(text).unwrap().fingerprint().as_deref(), Some(hash));
+}
+
+#[test]
+fn presets_ask_about_what_their_names_rule_out() {
+    use cofferdam_core::{Action, Invocation, Policy, Verdict};
+
+    let verdict =
+        |preset: &str, action: Action| Rules::load(preset).unwrap().decide(&action).verdict();
+    let run = |preset, line: &str| {
+        let mut words = line.split(' ');
+        verdict(preset, Action::Run(Invocation::new(words.next().unwrap(), words)))
+    };
+    for line in [
+        "docker image push a",
+        "docker buildx build --push .",
+        "poetry publish",
+        "terraform state rm a",
+        "gh repo delete a",
+        "gh api -X PUT a",
+    ] {
+        assert_eq!(run("coding", line), Verdict::Ask, "{line}");
+    }
+    for line in ["docker build .", "poetry install", "terraform plan", "gh pr view 1"] {
+        assert_eq!(run("coding", line), Verdict::Allow, "{line}");
+    }
+    assert_eq!(run("terraform-plan", "terraform init -migrate-state"), Verdict::Ask);
+    assert_eq!(run("terraform-plan", "terraform init -upgrade"), Verdict::Allow);
+    for (path, expected) in [
+        ("docs/a/b.png", Verdict::Allow),
+        ("README.md", Verdict::Allow),
+        ("docs/conf.py", Verdict::Ask),
+        ("docs/requirements.txt", Verdict::Ask),
+        ("CLAUDE.md", Verdict::Ask),
+    ] {
+        assert_eq!(verdict("docs", Action::apply("/project", [path])), expected, "{path}");
+    }
 }

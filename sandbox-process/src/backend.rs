@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Backend, Error, Result, Sandbox, async_trait};
 use cofferdam_host::wire::{self, Fault};
 use cofferdam_host::{LaunchError, connect};
-use cofferdam_leftovers::OwnedDirectory;
-use cofferdam_workspace::{clone_beneath, work_store};
-use tokio::task::{JoinError, spawn_blocking};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Backend, Result, Sandbox, async_trait};
+use cofferdam_workspace::WorkspaceFiles;
+use cofferdam_workspace::blocking::run_blocking;
 
 use crate::image::{self, ImageRoot, ImageSource};
+use crate::layout::Layout;
 use crate::plan::{CreateRequest, ResourcePlan};
 use crate::spare::SpareSlot;
 use crate::survey::HostSurvey;
@@ -46,6 +46,9 @@ pub enum Tier {
     Landlock,
     /// Namespaces or, where the host refuses those, Landlock. A note says so.
     BestAvailable,
+    /// Namespaces or, where the host refuses those, Landlock if it would show nothing, as in a container of
+    /// one's own. Elsewhere creation fails with `Error::WeakerTier`.
+    Automatic,
 }
 
 impl ProcessBackend {
@@ -74,7 +77,7 @@ impl ProcessBackend {
     }
 
     /// Whether to copy a copy-on-write workspace at the start, instead of laying an overlay over
-    /// it. That is slower, but later edits on the host stay out of the sandbox's sight.
+    /// it. That is slower, and suits a program that an overlay upsets.
     #[must_use]
     pub fn copy_workspace(self, always: bool) -> Self {
         Self { always_copy: always, ..self }
@@ -110,32 +113,31 @@ impl ProcessBackend {
         (!self.no_spare).then_some(&self.spare)
     }
 
-    /// Clones the workspace onto the scratch disk, if it is a git URL.
-    pub(crate) async fn clone_workspace(&self, spec: &Spec) -> Result<Option<OwnedDirectory>> {
-        clone_beneath(spec, || Ok(scratch::choose(self.scratch_dir.as_deref(), None)?.path)).await
-    }
-
     pub(crate) async fn create_on(
         &self,
         spec: &Spec,
         image: Option<ImageRoot>,
     ) -> Result<Box<dyn Sandbox>> {
-        let store = work_store(spec)?;
         if self.tier == Tier::Landlock {
-            return landlock_tier::create(self, spec, store, None).await;
+            return landlock_tier::create(self, spec, None).await;
         }
+        let asked = spec;
+        let spec = &asked.at_host_path(|path| match &image {
+            Some(image) => image.has_room_at(path),
+            None => Layout::is_free_on_the_host(path),
+        });
+        let files = WorkspaceFiles::open(spec).await?;
         let mut refusal = None;
         loop {
-            let clone = self.clone_workspace(spec).await?;
             let request = CreateRequest {
                 backend: self.clone(),
                 spec: spec.clone(),
-                clone: clone.as_ref().map(|clone| clone.path().into()),
                 refusal: refusal.clone(),
-                store: store.clone(),
+                files: files.clone(),
                 image: image.clone(),
+                home: spec.users_home(),
             };
-            match self.launch(request, clone).await {
+            match self.launch(request).await {
                 Ok(sandbox) => {
                     if let Some(slot) = self.spare_slot().filter(|_| image.is_none()) {
                         slot.refill(!self.no_cgroups);
@@ -150,28 +152,23 @@ impl ProcessBackend {
                 }
                 Err(LaunchError::Isolation(failure))
                     if failure.fault == Fault::Namespaces
-                        && self.tier == Tier::BestAvailable
+                        && self.tier != Tier::Namespaces
                         && image.is_none() =>
                 {
-                    return landlock_tier::create(self, spec, store, Some(failure)).await;
+                    return landlock_tier::create(self, asked, Some(failure)).await;
                 }
-                Err(LaunchError::Isolation(failure)) => return Err(kernel::explain(failure)),
-                Err(LaunchError::Other(error)) => return Err(error),
+                Err(error) => return Err(kernel::explain(error)),
             }
         }
     }
 
     /// The host is surveyed while the supervisor starts on what it can already do.
-    async fn launch(
-        &self,
-        request: CreateRequest,
-        clone: Option<OwnedDirectory>,
-    ) -> Result<Box<dyn Sandbox>, LaunchError> {
+    async fn launch(&self, request: CreateRequest) -> Result<Box<dyn Sandbox>, LaunchError> {
         let request = Arc::new(request);
         let for_survey = request.clone();
         let for_start = request.clone();
-        let surveying = spawn_blocking(move || HostSurvey::take(&for_survey));
-        let starting = spawn_blocking(move || -> Result<_> {
+        let surveying = run_blocking(move || HostSurvey::take(&for_survey));
+        let starting = run_blocking(move || {
             let mut shell = for_start.shell()?;
             let resources = ResourcePlan::plan(&for_start, &shell);
             for resources in resources.iter() {
@@ -179,16 +176,16 @@ impl ProcessBackend {
             }
             Ok((shell.supervisor, resources))
         });
-        let (supervisor, resources) = joined(starting.await).map_err(LaunchError::Other)?;
-        let planned =
-            joined(surveying.await).and_then(|survey| survey.complete(&request, resources?));
+        let (survey, started) = tokio::join!(surveying, starting);
+        let (supervisor, resources) = started.map_err(LaunchError::Other)?;
+        let planned = survey.and_then(|survey| survey.complete(&request, resources?));
         match planned {
             Ok((items, launch)) => {
                 let (channel, isolation) = supervisor
                     .send_last(wire::encode_plan(&items))
                     .await
                     .map_err(LaunchError::Other)?;
-                connect(&request.spec, launch.with_clone(clone), channel, isolation).await
+                connect(&request.spec, launch, channel, isolation).await
             }
             Err(error) => {
                 supervisor.abandon().await;
@@ -196,10 +193,6 @@ impl ProcessBackend {
             }
         }
     }
-}
-
-fn joined<T>(result: Result<Result<T>, JoinError>) -> Result<T> {
-    result.map_err(|error| Error::Other(error.into()))?
 }
 
 #[async_trait]
@@ -210,7 +203,7 @@ impl Backend for ProcessBackend {
 
     async fn collect_garbage(&self) -> Result<Vec<String>> {
         let places = self.scratch_dir.clone().into_iter().chain(scratch::candidates());
-        joined(spawn_blocking(|| scratch::sweep(&places.into_iter().collect::<Vec<_>>())).await)
+        run_blocking(|| scratch::sweep(&places.collect::<Vec<_>>())).await
     }
 
     async fn create(&self, spec: &Spec) -> Result<Box<dyn Sandbox>> {

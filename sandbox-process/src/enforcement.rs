@@ -1,8 +1,8 @@
 //! Says how the plan enforces each restriction. The guest builds all of a plan, or fails.
 
-use cofferdam_core::Level::{Absent, Kernel, Monitored};
-use cofferdam_core::{Enforcement, Limits, Restriction, Safeguard};
 use cofferdam_host::wire::root::Ids;
+use cofferdam_runtime::Level::{Absent, Kernel, Monitored};
+use cofferdam_runtime::{Enforcement, Limits, Restriction, Safeguard};
 
 use crate::cgroup::Cgroups;
 

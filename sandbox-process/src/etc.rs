@@ -3,10 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{Node, Tree};
-use cofferdam_image::etc::{Etc, name_files};
+use cofferdam_image::etc::{Etc, HOME, name_files};
+use cofferdam_runtime::backend::Spec;
 
 use crate::layout::Layout;
 use crate::packaged;
@@ -54,14 +53,22 @@ const SHARED: [&str; 27] = [
 /// Directories that carry a version in their name.
 const SHARED_PREFIXES: [&str; 3] = ["java-", "ld-musl-", "python3."];
 
-pub(crate) fn add(layout: &mut Layout, has_gateway: bool) {
+/// Debian's tools for PostgreSQL expect the directories that its package has made.
+const POSTGRESQL_LOGS: &str = "/var/log/postgresql";
+const POSTGRESQL_SOCKETS: &str = "/run/postgresql";
+
+pub(crate) fn add(layout: &mut Layout, has_gateway: bool, home: Option<&Path>) {
     let generator = Etc { git_ignore: GIT_IGNORE, ..Etc::default() };
     for (path, content) in generator.own_account_files().into_iter().chain(name_files(has_gateway))
     {
-        layout.file(path, content);
+        // Java and ssh take the home from the list of users.
+        layout.file(path, content.replace(HOME, home.and_then(Path::to_str).unwrap_or(HOME)));
     }
     layout.link("/etc/mtab", "/proc/self/mounts");
-
+    if Path::new(POSTGRESQL_LOGS).is_dir() {
+        layout.add(POSTGRESQL_LOGS, Node::Directory);
+        layout.link(POSTGRESQL_SOCKETS, "/tmp");
+    }
     let etc = Path::new("/etc");
     for entry in fs::read_dir(etc).into_iter().flatten().flatten() {
         let name = entry.file_name();
@@ -98,11 +105,7 @@ pub(crate) fn add_packaged(layout: &mut Layout, spec: &Spec) {
         Err(error) => return tracing::warn!(%error, "cannot copy the packaged files of /etc"),
     };
     // One mount and some links cost far less than a mount for each name.
-    let source = OsBytes::new(&copy);
-    layout.add(
-        PACKAGED,
-        Node::Tree(Tree { source, owner: None, writable: false, workspace: false, layer: None }),
-    );
+    layout.add(PACKAGED, Node::Tree(Tree::read_only(&copy)));
     link_packaged(layout, &copy, Path::new(""));
 }
 

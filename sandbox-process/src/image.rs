@@ -3,9 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Access, Error, Result, Sandbox, WorkspaceSource};
-use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{Item, Node, Tree};
 use cofferdam_host::wire::root::Ids;
 use cofferdam_host::{Launch, SystemLayer};
@@ -14,6 +11,8 @@ use cofferdam_image::etc::{self, ACCOUNT_FILES, Etc};
 pub(crate) use cofferdam_image::store::ImageSource;
 use cofferdam_image::store::UnpackedImage;
 use cofferdam_image::{GUEST_PATH, Observer, Progress, Pull, SUDO_PATH, ids};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Access, Error, Result, Sandbox, WorkspaceSource};
 use cofferdam_workspace::blocking::run_blocking;
 use rustix::process::{getegid, geteuid};
 
@@ -116,6 +115,14 @@ impl ImageRoot {
         self.ids.clone()
     }
 
+    /// Whether the workspace can be at this path, and hide nothing that the image needs.
+    pub(crate) fn has_room_at(&self, path: &Path) -> bool {
+        let layout = Layout::on_image(self.image.root(), false);
+        let in_image = self.image.root().join(path.strip_prefix("/").unwrap_or(path));
+        let is_empty = in_image.read_dir().map_or(true, |mut entries| entries.next().is_none());
+        is_empty && layout.check_fits_the_image("workspace path", path).is_ok()
+    }
+
     /// The image, and what every sandbox has on top of it.
     pub(crate) fn layout(&self, spec: &Spec, maps_owners: bool) -> Result<Layout> {
         let mut layout = Layout::on_image(self.image.root(), maps_owners);
@@ -127,22 +134,20 @@ impl ImageRoot {
             });
         }
         let image = Tree {
-            source: OsBytes::new(&self.files),
             owner: (maps_owners && !has_own_owners)
                 .then(|| (geteuid().as_raw(), getegid().as_raw())),
             writable: self.ids.is_some(),
-            workspace: false,
-            layer: Some(Vec::new()),
+            overlay: Some(Vec::new()),
+            ..Tree::read_only(&self.files)
         };
         layout.add("/", Node::Tree(image));
-        let guest = Tree {
-            source: OsBytes::new(&self.guest),
-            owner: None,
-            writable: false,
-            workspace: false,
-            layer: None,
-        };
-        layout.add(GUEST_PATH, Node::Tree(guest));
+        // Many images have tools in root's home, which with real owners nobody else could enter.
+        if has_own_owners
+            && self.files.join("root").symlink_metadata().is_ok_and(|found| found.is_dir())
+        {
+            layout.add("/root", Node::Directory);
+        }
+        layout.add(GUEST_PATH, Node::Tree(Tree::read_only(&self.guest)));
         layout.link(layout.through_links(SUDO_PATH.as_ref()), GUEST_PATH);
 
         let has_gateway = spec.traffic().is_some();
@@ -162,7 +167,7 @@ impl ImageRoot {
     }
 
     /// Tells the host of the image and the system layer. `items` are those of the finished layout.
-    pub(crate) fn describe(&self, launch: Launch, spec: &Spec, items: &[Item]) -> Launch {
+    pub(crate) fn describe(&self, launch: &mut Launch, items: &[Item]) {
         let is_ours = |item: &&Item| {
             let path = item.path.as_path();
             let is_roots =
@@ -173,22 +178,14 @@ impl ImageRoot {
         let owners_in_image = move || {
             Ok(image.owners()?.into_iter().map(|it| (it.path.as_path().into(), it.owner)).collect())
         };
-        let system = self.ids.as_ref().map(|ids| SystemLayer {
+        launch.system = self.ids.as_ref().map(|ids| SystemLayer {
             etc: ETC,
             reserved: items.iter().filter(is_ours).map(|item| item.path.as_path().into()).collect(),
             owners_in_image: (*ids == Ids::Single).then(|| Arc::new(owners_in_image) as _),
             changes: None,
         });
-        let env = self.image.env();
-        let launch = if spec.is_set_up() {
-            launch.with_env(env)
-        } else {
-            launch.with_image_env(env.clone())
-        };
-        launch
-            .with_image(Some(self.image.id()))
-            .with_system_layer(system)
-            .holding(self.image.clone())
+        launch.set_image(self.image.id(), self.image.env());
+        launch.held.push(Box::new(self.image.clone()));
     }
 }
 

@@ -1,10 +1,11 @@
 //! What this kernel offers, and what to do when it refuses.
 
+use cofferdam_host::LaunchError;
 use std::fs;
 
-use cofferdam_core::{Error, Result};
-use cofferdam_host::wire::{Failure, Fault};
+use cofferdam_host::wire::Fault;
 use cofferdam_image::ids::is_mapped_here;
+use cofferdam_runtime::{Error, Result};
 
 /// From this version on, `RLIMIT_NPROC` counts within a user namespace.
 const OLDEST: (u32, u32) = (5, 14);
@@ -57,7 +58,11 @@ pub(crate) fn way_to_namespaces() -> &'static str {
     })
 }
 
-pub(crate) fn explain(failure: Failure) -> Error {
+pub(crate) fn explain(error: LaunchError) -> Error {
+    let failure = match error {
+        LaunchError::Isolation(failure) => failure,
+        LaunchError::Other(error) => return error,
+    };
     let fix = match failure.fault {
         Fault::Namespaces => way_to_namespaces(),
         _ => "\"cofferdam doctor\" shows what this host can do",

@@ -6,13 +6,17 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{Item, Node, Tree};
 use cofferdam_image::etc::{HOME, USER_VARIABLES};
+use cofferdam_runtime::{Error, Result};
+use cofferdam_workspace::placement::overlaps;
 
 const SYSTEM: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
+
+/// Holds the directories of the user's home whose own paths the sandbox must be able to write.
+const USERS_HOME: &str = "/run/users-home";
 
 #[derive(Default)]
 pub(crate) struct Layout {
@@ -20,6 +24,10 @@ pub(crate) struct Layout {
     nodes: BTreeMap<PathBuf, Vec<Node>>,
     /// The host paths that appear under their own names.
     shown: Vec<PathBuf>,
+    /// The user's home, if the sandbox's has that path.
+    home: Option<PathBuf>,
+    /// The host paths that appear beneath `USERS_HOME`.
+    moved: Vec<PathBuf>,
     pub(crate) env: BTreeMap<OsString, OsString>,
     /// Whether root's rights can make other users' files the sandbox's.
     pub(crate) maps_owners: bool,
@@ -48,6 +56,11 @@ impl Layout {
             layout.add("/run", Node::Directory);
         }
         layout
+    }
+
+    /// Whether a sandbox on the host's system directories can have its workspace at this path.
+    pub(crate) fn is_free_on_the_host(path: &Path) -> bool {
+        !SYSTEM.iter().any(|system| overlaps(system.as_ref(), path))
     }
 
     fn with_own_directories(maps_owners: bool) -> Self {
@@ -131,17 +144,42 @@ impl Layout {
     /// Shows a path that only the caller may be able to reach, read-only. It must hold no link.
     pub(crate) fn show(&mut self, path: &Path, metadata: &Metadata) {
         if !self.shows(path) {
-            let is_public = metadata.mode() & 0o004 != 0;
-            let owner = (self.maps_owners && !is_public).then(|| (metadata.uid(), metadata.gid()));
-            let tree = Tree {
-                source: OsBytes::new(path),
-                owner,
-                writable: false,
-                workspace: false,
-                layer: None,
-            };
-            self.show_as(path, Node::Tree(tree));
+            self.show_as(path, Node::Tree(self.readable_tree(path, metadata)));
         }
+    }
+
+    /// Gives the home the path that the user's has, unless something is in the way. Returns whether it has.
+    pub(crate) fn show_home_at(&mut self, path: &Path) -> bool {
+        let is_free = self.obstacle(path).is_none() && !path.starts_with(HOME);
+        if is_free {
+            self.add(path, Node::Home(OsBytes::new(HOME)));
+            self.set("HOME", path);
+            self.home = Some(path.into());
+        }
+        is_free
+    }
+
+    /// Where a host path is shown if it must not cover a part of the sandbox's home.
+    pub(crate) fn out_of_home(&self, path: &Path) -> PathBuf {
+        let within = self.home.as_ref().and_then(|home| path.strip_prefix(home).ok());
+        within.map_or_else(|| path.into(), |within| Path::new(USERS_HOME).join(within))
+    }
+
+    /// Shows a directory at the path that `out_of_home` gives.
+    pub(crate) fn show_out_of_home(&mut self, path: &Path, metadata: &Metadata) {
+        let target = self.out_of_home(path);
+        if target == path {
+            self.show(path, metadata);
+        } else if !self.moved.iter().any(|moved| path.starts_with(moved)) {
+            self.moved.push(path.into());
+            self.add(target, Node::Tree(self.readable_tree(path, metadata)));
+        }
+    }
+
+    pub(crate) fn readable_tree(&self, path: &Path, metadata: &Metadata) -> Tree {
+        let is_public = metadata.mode() & 0o004 != 0;
+        let owner = (self.maps_owners && !is_public).then(|| (metadata.uid(), metadata.gid()));
+        Tree { owner, ..Tree::read_only(path) }
     }
 
     fn show_as(&mut self, path: &Path, node: Node) {
@@ -157,6 +195,9 @@ impl Layout {
     pub(crate) fn mask(&mut self, path: &Path) {
         if self.shows(path) {
             self.add(path, Node::Mask);
+        }
+        if self.moved.iter().any(|moved| path.starts_with(moved)) {
+            self.add(self.out_of_home(path), Node::Mask);
         }
     }
 
@@ -204,7 +245,7 @@ impl Layout {
     pub(crate) fn obstacle(&self, path: &Path) -> Option<&Path> {
         let reserved = ["/dev", "/proc", "/sys", "/etc", "/run/git"].into_iter().map(Path::new);
         let is_open = |nodes: &[Node]| {
-            nodes.iter().all(|node| matches!(node, Node::Scratch | Node::Directory))
+            nodes.iter().all(|node| matches!(node, Node::Scratch | Node::Directory | Node::Home(_)))
         };
         let planned = self
             .nodes

@@ -4,7 +4,7 @@
 //! This crate looks at the host and draws up a plan; the guest builds it, in a process of its own.
 //!
 //! ```
-//! use cofferdam_core::{Command, SandboxBuilder};
+//! use cofferdam_runtime::{Command, SandboxBuilder};
 //! use cofferdam_process::ProcessBackend;
 //!
 //! # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {

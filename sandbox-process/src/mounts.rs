@@ -1,18 +1,16 @@
 //! Carries out a placement with mounts, and says what the kernel lets this backend do.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use cofferdam_core::{Error, Restriction, Result};
 use cofferdam_host::wire::OsBytes;
-use cofferdam_host::wire::namespaces::{Edit, Node, Tree};
+use cofferdam_host::wire::namespaces::{Node, Tree};
 use cofferdam_image::etc::HOME;
-use cofferdam_workspace::HostWorkspace;
+use cofferdam_runtime::{Error, Restriction, Result};
 use cofferdam_workspace::placement::{
-    Abilities, Ability, Cover, Covers, Method, Placed, Placement, Purpose, overlaps,
-    refuse_readable,
+    Abilities, Ability, Covers, Method, Placed, Placement, Purpose, overlaps, refuse_readable,
 };
-use rustix::process::{getegid, geteuid};
+use rustix::process::geteuid;
 
 use crate::etc::GIT_IGNORE;
 use crate::layout::Layout;
@@ -47,6 +45,11 @@ pub(crate) fn cannot_bind(reason: &str) -> Error {
 pub(crate) fn add_readable(layout: &mut Layout, placement: &Placement) -> Result<()> {
     for placed in placement.iter().filter(|placed| placed.purpose == Purpose::Readable) {
         let Placed { source, target, .. } = placed;
+        let metadata = source.metadata().map_err(|error| Error::io("show", target, error))?;
+        if placement.is_within_workspace(placed) {
+            layout.add(target, Node::Tree(layout.readable_tree(source, &metadata)));
+            continue;
+        }
         layout.check_fits_the_image("readable path", source)?;
         let others = placement.iter().filter(|other| other.purpose != Purpose::Readable);
         let mut overlap =
@@ -61,7 +64,6 @@ pub(crate) fn add_readable(layout: &mut Layout, placement: &Placement) -> Result
             let cause = format!("would overlap the sandbox's own {}", other.display());
             return Err(refuse_readable(target, &cause));
         }
-        let metadata = source.metadata().map_err(|error| Error::io("show", target, error))?;
         layout.show(source, &metadata);
         layout.alias(target, source);
     }
@@ -88,75 +90,32 @@ pub(crate) fn add_directories(layout: &mut Layout, placement: &Placement) -> Res
             layout.add(target, Node::Scratch);
             continue;
         }
-        let scanned = placement.scan_of(placed);
-        let tree = describe_tree(layout, placed, scanned)?;
-        let covers = scanned.filter(|_| tree.layer.is_none());
-        let covers = covers.map(|scanned| Covers::of(scanned, tree.writable));
-        layout.add(target, Node::Tree(tree));
-        if let Some(covers) = covers {
-            add_covers(layout, placed, covers);
+        layout.add(target, Node::Tree(describe_tree(layout, placement, placed)?));
+        if placed.purpose == Purpose::Workspace
+            && let Some(live) = placement.workspace().live()
+        {
+            let covers = Covers::of(live);
+            for (path, node) in covers.mounts {
+                layout.add(target.join(path), node);
+            }
+            layout.file(GIT_IGNORE, covers.git_ignore);
         }
     }
     Ok(())
 }
 
-fn describe_tree(
-    layout: &Layout,
-    placed: &Placed,
-    scanned: Option<&HostWorkspace>,
-) -> Result<Tree> {
-    let source = &placed.source;
-    let owner = match scanned {
-        Some(scanned) => scanned.survey().owner,
-        None => {
-            let metadata = source.metadata().map_err(|error| Error::io("show", source, error))?;
-            (metadata.uid(), metadata.gid())
-        }
-    };
+fn describe_tree(layout: &Layout, placement: &Placement, placed: &Placed) -> Result<Tree> {
     let is_overlay = matches!(placed.method, Method::Overlay | Method::ReadOnlyOverlay);
-    let edits = scanned.into_iter().flat_map(HostWorkspace::edits);
-    let edits =
-        edits.map(|(path, content)| Edit { path: OsBytes::new(path), content: content.clone() });
+    let layered = placed.frozen_part().filter(|_| is_overlay);
+    let layers =
+        layered.map(|part| placement.workspace().lower_directories(part)).unwrap_or_default();
+    let source = layers.first().unwrap_or(&placed.source);
+    let metadata = source.metadata().map_err(|error| Error::io("show", source, error))?;
     Ok(Tree {
         source: OsBytes::new(source),
-        owner: layout.maps_owners.then_some(owner),
+        owner: layout.maps_owners.then_some((metadata.uid(), metadata.gid())),
         writable: matches!(placed.method, Method::Overlay | Method::Bind),
         workspace: placed.purpose == Purpose::Workspace,
-        layer: is_overlay.then(|| edits.collect()),
+        overlay: is_overlay.then(|| layers.iter().skip(1).map(OsBytes::new).collect()),
     })
-}
-
-fn add_covers(layout: &mut Layout, placed: &Placed, covers: Covers) {
-    for (path, cover) in covers.mounts {
-        let node = match cover {
-            Cover::Mask => Node::Mask,
-            Cover::Lookalike { size, modified, is_executable } => {
-                Node::Lookalike { size, modified, is_executable }
-            }
-            Cover::Content(content) => Node::Cover(content),
-            Cover::Pin { read_only } => Node::Pin { read_only },
-        };
-        layout.add(placed.target.join(path), node);
-    }
-    if placed.purpose == Purpose::Workspace {
-        layout.file(GIT_IGNORE, covers.git_ignore);
-    }
-}
-
-/// Why an overlay would keep the sandbox from files that the caller can use.
-pub(crate) fn overlay_obstacle(workspace: &HostWorkspace) -> Option<String> {
-    let survey = workspace.survey();
-    let own = (geteuid().as_raw(), getegid().as_raw());
-    let name = |path: &PathBuf| format!("./{}", cofferdam_core::text::printable(path));
-    if let Some(mount_point) = &survey.mount_point {
-        return Some(format!("{} is on another file system", name(mount_point)));
-    }
-    // A sandbox has one user and one group, and an overlay cannot copy up a file of any other.
-    if own.0 != 0 && survey.owner != own {
-        return Some("it belongs to another user or group".into());
-    }
-    let stranger = survey.other_owners.iter().find(|((user, _), _)| own.0 == 0 || *user == own.0);
-    let own_obstacle =
-        stranger.map(|(_, path)| format!("{} belongs to another user or group", name(path)));
-    own_obstacle.or_else(|| workspace.linked_git().and_then(overlay_obstacle))
 }

@@ -1,10 +1,10 @@
 //! Stands in for images in a build without them.
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Result, Sandbox};
 use cofferdam_host::Launch;
 use cofferdam_host::wire::namespaces::Item;
 use cofferdam_host::wire::root::Ids;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Result, Sandbox};
 
 use crate::ProcessBackend;
 use crate::layout::Layout;
@@ -20,11 +20,15 @@ impl ImageRoot {
         match *self {}
     }
 
+    pub(crate) fn has_room_at(&self, _: &std::path::Path) -> bool {
+        match *self {}
+    }
+
     pub(crate) fn layout(&self, _: &Spec, _: bool) -> Result<Layout> {
         match *self {}
     }
 
-    pub(crate) fn describe(&self, _: Launch, _: &Spec, _: &[Item]) -> Launch {
+    pub(crate) fn describe(&self, _: &mut Launch, _: &[Item]) {
         match *self {}
     }
 }

@@ -1,17 +1,20 @@
 //! Copies the files in the host's `/etc` that are just as their packages installed them. Those say
 //! nothing about the host, and many programs cannot start without theirs.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_core::text::hex;
+use cofferdam_leftovers::make_private;
+use cofferdam_runtime::secrets::holds_credential;
 use md5::{Digest, Md5};
 
 /// dpkg records the MD5 of each configuration file here.
 const DPKG_STATUS: &str = "/var/lib/dpkg/status";
+/// ucf records here those that a package writes as it is installed.
+const UCF_DIGESTS: &str = "/var/lib/ucf/hashfile";
 const COPY_PREFIX: &str = "etc-";
 const LARGEST_FILE: u64 = 4 << 20;
 /// A copy for an earlier set of packages may be mounted in a sandbox that has run for long.
@@ -41,16 +44,18 @@ const NEVER_SHOWN: [&str; 17] = [
 /// The copy in the cache, which is made anew whenever packages change. A host without dpkg has none.
 pub(crate) fn verified_copy(cache: &Path) -> io::Result<Option<PathBuf>> {
     let Ok(status) = fs::metadata(DPKG_STATUS) else { return Ok(None) };
-    let name = format!("{COPY_PREFIX}{}-{}-{}", status.len(), status.mtime(), status.mtime_nsec());
+    let name =
+        format!("{COPY_PREFIX}2-{}-{}-{}", status.len(), status.mtime(), status.mtime_nsec());
     let copy = std::path::absolute(cache)?.join(name);
     if copy.is_dir() {
         return Ok(Some(copy));
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(cache)?;
+    make_private(cache)?;
     remove_old_copies(cache);
     let draft = tempfile::Builder::new().prefix(COPY_PREFIX).tempdir_in(cache)?;
     let listing = String::from_utf8_lossy(&fs::read(DPKG_STATUS)?).into_owned();
-    copy_unchanged(&listing, "/etc".as_ref(), draft.path())?;
+    let generated = fs::read_to_string(UCF_DIGESTS).unwrap_or_default();
+    copy_unchanged((&listing, &generated), "/etc".as_ref(), draft.path())?;
     match fs::rename(draft.path(), &copy) {
         // Another process has made the same copy meanwhile.
         Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
@@ -70,23 +75,30 @@ fn remove_old_copies(cache: &Path) {
     }
 }
 
-/// Each path beneath `/etc` that the listing names, with its digest.
-fn configuration_files(listing: &str) -> impl Iterator<Item = (&Path, &str)> {
-    listing.lines().filter_map(|line| {
+/// Each path beneath `/etc` that dpkg or ucf names, with its digest and whether it was generated here.
+fn configuration_files<'a>(
+    (of_dpkg, of_ucf): (&'a str, &'a str),
+) -> impl Iterator<Item = (&'a Path, &'a str, bool)> {
+    let shipped = of_dpkg.lines().filter_map(|line| {
         let mut words = line.strip_prefix(" /etc/")?.split(' ');
-        let path = Path::new(words.next()?);
+        Some((Path::new(words.next()?), words.next()?, false))
+    });
+    let generated = of_ucf.lines().filter_map(|line| {
+        let (digest, path) = line.split_once(' ')?;
+        Some((Path::new(path.trim_start().strip_prefix("/etc/")?), digest, true))
+    });
+    shipped.chain(generated).filter(|(path, ..)| {
         let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
-        let is_allowed = !NEVER_SHOWN.iter().any(|never| path.starts_with(never));
-        Some((path, words.next()?)).filter(|_| is_plain && is_allowed)
+        is_plain && !NEVER_SHOWN.iter().any(|never| path.starts_with(never))
     })
 }
 
-fn copy_unchanged(listing: &str, etc: &Path, copy: &Path) -> io::Result<()> {
+fn copy_unchanged(listings: (&str, &str), etc: &Path, copy: &Path) -> io::Result<()> {
     // The sandbox may have another user id than we have, whatever our umask.
     let make_public =
         |directory: &Path| fs::set_permissions(directory, Permissions::from_mode(0o755));
     make_public(copy)?;
-    for (path, digest) in configuration_files(listing) {
+    for (path, digest, is_generated) in configuration_files(listings) {
         let is_public =
             |path: &Path| etc.join(path).metadata().is_ok_and(|it| it.mode() & 0o004 != 0);
         let Ok(metadata) = etc.join(path).symlink_metadata() else { continue };
@@ -95,7 +107,9 @@ fn copy_unchanged(listing: &str, etc: &Path, copy: &Path) -> io::Result<()> {
             continue;
         }
         let Ok(content) = fs::read(etc.join(path)) else { continue };
-        if hex(&Md5::digest(&content)) != digest {
+        if hex::encode(Md5::digest(&content)) != digest
+            || (is_generated && holds_credential(&content))
+        {
             continue;
         }
         let target = copy.join(path);
@@ -127,11 +141,17 @@ mod tests {
         ] {
             fs::write(etc.path().join(name), content).unwrap();
             fs::set_permissions(etc.path().join(name), Permissions::from_mode(mode)).unwrap();
-            listing += &format!(" /etc/{name} {}\n", hex(&Md5::digest("packaged")));
+            listing += &format!(" /etc/{name} {}\n", hex::encode(Md5::digest("packaged")));
         }
-        copy_unchanged(&listing, etc.path(), copy.path()).unwrap();
-        let copied: Vec<_> =
+        let mut generated = String::new();
+        for (name, content) in [("made", "colour = red"), ("login", "password = madeup-123")] {
+            fs::write(etc.path().join(name), content).unwrap();
+            generated += &format!("{}  /etc/{name}\n", hex::encode(Md5::digest(content)));
+        }
+        copy_unchanged((&listing, &generated), etc.path(), copy.path()).unwrap();
+        let mut copied: Vec<_> =
             fs::read_dir(copy.path()).unwrap().map(|it| it.unwrap().file_name()).collect();
-        assert_eq!(copied, ["same"]);
+        copied.sort();
+        assert_eq!(copied, ["made", "same"]);
     }
 }

@@ -1,12 +1,13 @@
 //! Plans all of the isolation but its file system. It reads the host, so it runs where it may block.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Enforcement, Result};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::NamespacePlan;
-use cofferdam_workspace::host_directory;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Enforcement, Result};
+use cofferdam_workspace::WorkspaceFiles;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::enforcement::Mechanisms;
@@ -19,24 +20,18 @@ use crate::{ProcessBackend, kernel};
 pub(crate) struct CreateRequest {
     pub(crate) backend: ProcessBackend,
     pub(crate) spec: Spec,
-    /// The fresh clone of a git workspace.
-    pub(crate) clone: Option<PathBuf>,
+    pub(crate) files: Arc<WorkspaceFiles>,
     /// Why the kernel refused an overlay or an id mapping on the first attempt.
     pub(crate) refusal: Option<String>,
-    /// The store of saved work, which the sandbox must not see.
-    pub(crate) store: Option<PathBuf>,
     pub(crate) image: Option<ImageRoot>,
+    /// The path that the home should have, if not its usual one.
+    pub(crate) home: Option<PathBuf>,
 }
 
 impl CreateRequest {
     /// The store, if this sandbox's work is saved in it.
     pub(crate) fn saves_in(&self) -> Option<&Path> {
-        self.store.as_deref().filter(|_| self.spec.saves_work())
-    }
-
-    /// The host directory behind the workspace.
-    pub(crate) fn directory(&self) -> Result<Option<&Path>> {
-        host_directory(&self.spec, self.clone.as_deref())
+        self.files.store().filter(|_| self.spec.work().store.is_some())
     }
 
     /// The name of the sandbox's scratch directory and cgroups.
@@ -69,8 +64,7 @@ impl ResourcePlan {
     pub(crate) fn plan(request: &CreateRequest, shell: &Shell) -> Result<Self> {
         let CreateRequest { backend, spec, .. } = request;
         let limits = request.spec.limits();
-        let root = request.directory()?.and_then(|directory| directory.canonicalize().ok());
-        let mut scratch = scratch::choose(backend.scratch_dir.as_deref(), root.as_deref())?;
+        let mut scratch = scratch::choose(backend.scratch_dir.as_deref(), request.files.root())?;
         if let Some(store) = request.saves_in().filter(|_| backend.scratch_dir.is_none()) {
             scratch = scratch::prefer_beside_store(scratch, store);
         }
@@ -90,13 +84,6 @@ impl ResourcePlan {
         let ended = scratch.path.join(request.name() + "-ended");
         let plan = NamespacePlan {
             scratch: OsBytes::new(scratch.path.join(request.name())),
-            // The supervisor removes the clone if the application dies, unless saved work needs it.
-            temporary: request
-                .clone
-                .iter()
-                .filter(|_| request.saves_in().is_none())
-                .map(OsBytes::new)
-                .collect(),
             watch_cpus: !cgroups.limits("cpu"),
             cgroups: cgroups.groups,
             cpus,

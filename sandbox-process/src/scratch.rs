@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ConstantBuilder};
-use cofferdam_core::text::printable;
-use cofferdam_core::{Error, Result};
-use cofferdam_leftovers::{abandoned_in, remove_tree};
+use cofferdam_leftovers::{abandoned_in, make_private, remove_tree};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Error, Result};
 use cofferdam_workspace::{WorkStore, holds_kept_work};
 use rustix::fs::{Access, StatVfsMountFlags, access, statfs};
 
@@ -64,7 +64,7 @@ pub(crate) fn prefer_beside_store(usual: ScratchDisk, store: &Path) -> ScratchDi
         return usual;
     }
     let beside = WorkStore::scratch_in(store);
-    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&beside);
+    let made = make_private(&beside);
     match made.and_then(|()| assess(&beside, None)) {
         Ok(place) if place.medium == Medium::Disk => place,
         _ => usual,
@@ -134,17 +134,9 @@ pub(crate) fn sweep(places: &[PathBuf]) -> Result<Vec<String>> {
 }
 
 fn sweep_cgroups() -> Vec<String> {
-    let mut pending = vec![PathBuf::from("/sys/fs/cgroup")];
-    let mut removed = Vec::new();
-    while let Some(parent) = pending.pop() {
-        let gone = abandoned_in(&parent).into_iter().filter(|group| fs::remove_dir(group).is_ok());
-        removed.extend(gone.map(|group| format!("cgroup {}", printable(group))));
-        let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-        pending.extend(
-            entries
-                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                .map(|entry| entry.path()),
-        );
-    }
-    removed
+    let parents = walkdir::WalkDir::new("/sys/fs/cgroup").into_iter().flatten();
+    let parents = parents.filter(|entry| entry.file_type().is_dir());
+    let abandoned: Vec<_> = parents.flat_map(|parent| abandoned_in(parent.path())).collect();
+    let removed = abandoned.into_iter().filter(|group| fs::remove_dir(group).is_ok());
+    removed.map(|group| format!("cgroup {}", printable(group))).collect()
 }

@@ -1,10 +1,10 @@
 //! Starts the namespaces that a sandbox is then built in.
 
-use cofferdam_core::{Limits, Result};
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{SANDBOX_ID, ShellPlan, SparePlan};
 use cofferdam_host::wire::root::Ids;
 use cofferdam_image::etc::HOSTNAME;
+use cofferdam_runtime::{Limits, Result};
 
 use crate::supervisor::Supervisor;
 use crate::{cgroup, kernel};

@@ -8,15 +8,16 @@ use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::namespaces::{Item, Node, SparePlan};
+use cofferdam_runtime::{Error, Result};
 use cofferdam_workspace::blocking::run_blocking;
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::runtime::{self, Handle};
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::etc;
 use crate::layout::Layout;
@@ -51,19 +52,13 @@ struct State {
     /// How long to wait before starting the next spare.
     delay: Duration,
     /// The task that makes the spare, and drops it when its time is up.
-    keeper: Option<AbortHandle>,
-}
-
-impl Drop for State {
-    fn drop(&mut self) {
-        self.keeper.iter().for_each(AbortHandle::abort);
-    }
+    keeper: Option<AbortOnDropHandle<()>>,
 }
 
 impl SpareSlot {
     /// The spare, if there is one and a new shell would be just like it.
     pub(crate) fn take(&self, uses_cgroups: bool) -> Option<Shell> {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let spare = state.spare.take()?;
         let delay = if spare.started.elapsed() > LONG_WAIT { DELAY } else { Duration::ZERO };
         *state = State { spare: None, delay, keeper: None };
@@ -76,23 +71,15 @@ impl SpareSlot {
         if !self.has_been_used.swap(true, Ordering::Relaxed) {
             return;
         }
-        let mut state = self.state();
-        if state.keeper.as_ref().is_none_or(AbortHandle::is_finished) {
+        let mut state = self.state.lock();
+        if state.keeper.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
             let keeper = tokio::spawn(keep(Arc::downgrade(self), uses_cgroups, state.delay));
-            state.keeper = Some(keeper.abort_handle());
+            state.keeper = Some(AbortOnDropHandle::new(keeper));
         }
     }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-impl std::fmt::Debug for SpareSlot {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("SpareSlot").finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(SpareSlot);
 
 async fn keep(slot: Weak<SpareSlot>, uses_cgroups: bool, delay: Duration) {
     let for_thread = slot.clone();
@@ -101,7 +88,7 @@ async fn keep(slot: Weak<SpareSlot>, uses_cgroups: bool, delay: Duration) {
         std::thread::sleep(delay);
         let spare = Spare::start(uses_cgroups)?;
         if let Some(slot) = for_thread.upgrade() {
-            slot.state().spare = Some(spare);
+            slot.state.lock().spare = Some(spare);
         }
         Ok(())
     });
@@ -110,7 +97,7 @@ async fn keep(slot: Weak<SpareSlot>, uses_cgroups: bool, delay: Duration) {
     }
     tokio::time::sleep(LIFETIME).await;
     if let Some(slot) = slot.upgrade() {
-        slot.state().spare = None;
+        slot.state.lock().spare = None;
     }
 }
 
@@ -161,7 +148,7 @@ impl Spare {
 /// The read-only mounts that every sandbox without an image has.
 fn system_items() -> Vec<Item> {
     let mut layout = Layout::new(false);
-    etc::add(&mut layout, false);
+    etc::add(&mut layout, false, None);
     let mut items = layout.items();
     items.retain(|item| matches!(item.node, Node::SystemDirectory(_) | Node::SystemFile(_)));
     items

@@ -1,5 +1,6 @@
 //! Starts the guest from memory, and waits for it to have cleared everything away.
 
+use cofferdam_workspace::blocking::run_blocking;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -7,10 +8,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use cofferdam_core::{Error, Result, async_trait};
 use cofferdam_host::wire::namespaces::{NamespacePlan, ShellPlan};
 use cofferdam_host::{Isolation, wire};
 use cofferdam_image::guest_command;
+use cofferdam_runtime::{Error, Result, async_trait};
 use rustix::net::SendFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -24,6 +25,7 @@ pub(crate) struct Supervisor {
     isolation: SupervisorProcess,
 }
 
+#[derive(Default)]
 pub(crate) struct SupervisorProcess {
     process: Option<Child>,
     /// The supervisor removes these directories and cgroups. If it was killed, we do.
@@ -46,14 +48,8 @@ impl Supervisor {
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null())
                 .spawn()?;
-            Ok(Self {
-                channel,
-                isolation: SupervisorProcess {
-                    process: Some(process),
-                    directories: Vec::new(),
-                    cgroups: Vec::new(),
-                },
-            })
+            let isolation = SupervisorProcess { process: Some(process), ..Default::default() };
+            Ok(Self { channel, isolation })
         };
         start().map_err(|error| Error::Unavailable {
             reason: format!("cannot start the guest: {error}"),
@@ -78,9 +74,7 @@ impl Supervisor {
     }
 
     pub(crate) fn send_plan(&mut self, plan: &NamespacePlan) {
-        let directories =
-            plan.temporary.iter().chain([&plan.scratch]).map(|path| path.as_path().into());
-        self.isolation.directories = directories.collect();
+        self.isolation.directories = vec![plan.scratch.as_path().into()];
         self.isolation.cgroups.extend(plan.cgroups.iter().map(|group| group.path.as_path().into()));
         self.send(&wire::encode_plan(plan));
     }
@@ -100,8 +94,7 @@ impl Supervisor {
         self,
         encoded_plan: Vec<u8>,
     ) -> Result<((Reader, Writer), SupervisorProcess)> {
-        let (reader, mut writer) =
-            socket::split(self.channel).map_err(|error| Error::Other(error.into()))?;
+        let (reader, mut writer) = socket::split(self.channel).map_err(Error::other)?;
         // If this fails, the supervisor has, and its reason is waiting on the channel.
         writer.write_all(&encoded_plan).await.ok();
         Ok(((reader, writer), self.isolation))
@@ -129,9 +122,6 @@ impl Isolation for SupervisorProcess {
         process.wait().await.ok();
         let directories = std::mem::take(&mut self.directories);
         let cgroups = std::mem::take(&mut self.cgroups);
-        let clearing = tokio::task::spawn_blocking(move || {
-            crate::scratch::clear_leftovers(&directories, &cgroups)
-        });
-        clearing.await.map_err(|error| Error::Other(error.into()))?
+        run_blocking(move || crate::scratch::clear_leftovers(&directories, &cgroups)).await
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cofferdam_core::{Approval, ApprovalRequest, Approver, BoxError, Error, Result, async_trait};
+use cofferdam_runtime::{
+    Approval, ApprovalRequest, Approver, BoxError, Error, Result, async_trait,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
 
@@ -65,15 +67,6 @@ impl ApprovalQueue {
     }
 }
 
-/// Takes a request off the queue when nobody waits for its answer any more.
-struct Withdrawal<'a>(&'a ApprovalQueue, u64);
-
-impl Drop for Withdrawal<'_> {
-    fn drop(&mut self) {
-        self.0.take(self.1);
-    }
-}
-
 #[async_trait]
 impl Approver for ApprovalQueue {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
@@ -84,7 +77,8 @@ impl Approver for ApprovalQueue {
             id = queue.last_id;
             queue.waiting.insert(id, (request.clone(), reply));
         });
-        let _withdrawal = Withdrawal(self, id);
+        // The request leaves the queue when nobody waits for its answer any more.
+        scopeguard::defer!(drop(self.take(id)));
         Ok(answer.await?)
     }
 }

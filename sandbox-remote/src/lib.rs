@@ -5,7 +5,7 @@
 //! Clients come and go. The sandbox and its background processes stay for as long as the server does.
 //!
 //! ```
-//! use cofferdam_core::{Command, Result, Sandbox};
+//! use cofferdam_runtime::{Command, Result, Sandbox};
 //! use cofferdam_remote::{Registry, Server};
 //!
 //! async fn in_one_process(sandbox: Box<dyn Sandbox>, registry: &Registry) -> Result<()> {
@@ -21,14 +21,15 @@
 #![cfg(any(target_os = "linux", target_os = "macos"))]
 #![forbid(unsafe_code)]
 
+mod amendment;
 mod approvals;
 mod client;
-mod failure;
 mod protocol;
 mod registry;
 mod server;
 mod transport;
 
+pub use amendment::{Amender, Amendment};
 pub use approvals::{ApprovalQueue, WaitingApproval};
 pub use client::RemoteSandbox;
 pub use protocol::BackgroundProcess;

@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use cofferdam_core::encoding::{self, Encoded};
-use cofferdam_core::{
-    Action, ApplyOptions, Approval, Change, Command, Ending, Exit, LineCounts, Outcome, RefChange,
-    SnapshotOptions, TerminalSize,
+use cofferdam_runtime::backend::FileOperation;
+use cofferdam_runtime::encoding::{self, Encoded};
+use cofferdam_runtime::{
+    Action, ApplyOptions, Approval, Command, Ending, Exit, LineCounts, Outcome, SyncOptions,
+    TerminalSize,
 };
 use serde::{Deserialize, Serialize};
-
-use crate::failure::Failure;
 
 /// Names something that the server holds for as long as the call that returned it stays open.
 pub(crate) type Handle = u64;
@@ -27,7 +26,7 @@ pub(crate) struct Call {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Reply<T> {
-    pub(crate) result: Result<T, Failure>,
+    pub(crate) result: cofferdam_runtime::Result<T>,
     pub(crate) ending: Option<Ending>,
     pub(crate) time_remaining: Option<Duration>,
 }
@@ -41,20 +40,25 @@ pub(crate) enum Request {
     CurrentUsage,
     ExtendLifetime(Duration),
     Revoke(String),
+    Amend(crate::Amendment),
     Stop,
     Destroy,
     ForwardPort {
         port: u16,
         host_port: u16,
     },
-    Fork(SnapshotOptions),
+    Fork {
+        includes_environment: bool,
+    },
     Process(ProcessRequest),
-    File(#[serde(with = "encoding")] PathBuf, FileRequest),
+    /// The reply is the answer. To `OpenReader` the first reply is empty, and each further one has a piece
+    /// of the file, until one has none. To `OpenWriter` it is a handle for [`Request::Piece`].
+    File(#[serde(with = "encoding")] PathBuf, FileOperation),
     Work(WorkRequest),
     Gate(GateRequest),
     /// The first reply is empty. Each further one has an event in JSON, until one has none.
     Events,
-    /// Adds a piece to the file that [`FileRequest::Sink`] has opened or, with none, finishes it.
+    /// Adds a piece to the file that `OpenWriter` has opened or, with none, finishes it.
     Piece(Handle, Option<Bytes>),
 }
 
@@ -83,45 +87,27 @@ pub(crate) enum ControlRequest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum FileRequest {
-    Read {
-        offset: u64,
-        length: u64,
-    },
-    Write(Bytes),
-    Stat,
-    List,
-    Remove,
-    CopyIn(#[serde(with = "encoding")] PathBuf),
-    CopyOut(#[serde(with = "encoding")] PathBuf),
-    Collect(Vec<String>, #[serde(with = "encoding")] PathBuf),
-    Append(Bytes),
-    CreateDirectory,
-    Rename(#[serde(with = "encoding")] PathBuf),
-    SetMode(u32),
-    RealPath,
-    /// The first reply is empty. Each further one has a piece of the file, until one has none.
-    Source,
-    /// The reply is a handle for [`Request::Piece`].
-    Sink,
-}
-
-#[derive(Serialize, Deserialize)]
 pub(crate) enum WorkRequest {
+    /// The reply has the handle, the changes, the refs and the notes.
     Changes,
     ChangedFiles,
     /// Each reply is a piece of the patch, and an empty one ends it.
     Patch(Handle, ApplyOptions),
+    Commits(Handle),
+    Digests(Handle),
     LineCounts(Handle, ApplyOptions),
     Apply(Handle, #[serde(with = "encoding")] PathBuf, ApplyOptions),
     /// The reply has the handle, and the files that were left out.
-    Snapshot(SnapshotOptions),
+    Snapshot {
+        includes_environment: bool,
+    },
     SaveSystemLayer(#[serde(with = "encoding")] PathBuf),
     LoadSystemLayer(#[serde(with = "encoding")] PathBuf),
-    CheckSnapshot(Handle),
     /// The replies are pieces, as for a patch.
     DownloadSnapshot(Handle),
     Restore(Handle),
+    Sync(SyncOptions),
+    NeedsSync,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -134,14 +120,6 @@ pub(crate) enum GateRequest {
     /// Each reply lists all that waits for approval, and another follows whenever that changes.
     WatchApprovals,
     Answer(u64, Approval),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct HeldChanges {
-    pub(crate) handle: Handle,
-    pub(crate) changes: Vec<Change>,
-    pub(crate) refs: Vec<RefChange>,
-    pub(crate) notes: Vec<String>,
 }
 
 pub(crate) type LineCountsByPath = Vec<(Encoded, LineCounts)>;

@@ -1,13 +1,14 @@
 //! Finds a served sandbox by its name, on a Unix socket that only its user can reach.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::make_private;
+use cofferdam_runtime::{Error, Result};
 use rustix::process::geteuid;
 use tokio::net::{UnixListener, UnixStream};
 
@@ -43,7 +44,7 @@ impl Registry {
     pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
         let directory = directory.as_ref();
         let failed = |error| Error::io("keep named sandboxes in", directory, error);
-        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(failed)?;
+        make_private(directory).map_err(failed)?;
         let metadata = directory.metadata().map_err(failed)?;
         if metadata.uid() != geteuid().as_raw() || metadata.mode() & 0o077 != 0 {
             return Err(failed(io::Error::other("it must be yours alone; run chmod 700 on it")));
@@ -53,15 +54,7 @@ impl Registry {
 
     /// The subdirectory of a name, which need not exist. The server may keep files of its own there.
     pub fn directory_of(&self, name: &str) -> Result<PathBuf> {
-        let is_plain =
-            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if is_plain && (1..=LONGEST_NAME).contains(&name.len()) && !name.starts_with(['.', '-']) {
-            return Ok(self.root.join(name));
-        }
-        let reason = format!(
-            "\"{name:.80}\" must be up to 64 letters, digits, dots, dashes and underscores, and not begin with a dot or a dash"
-        );
-        Err(Error::invalid("name", reason))
+        Ok(self.root.join(cofferdam_runtime::text::check_name(name, LONGEST_NAME)?))
     }
 
     /// Every name that has a subdirectory, served or not, in order.
@@ -87,7 +80,7 @@ impl Registry {
     pub async fn listen(&self, name: &str) -> Result<Listener> {
         let directory = self.directory_of(name)?;
         let failed = |error| Error::io("serve a sandbox as", name, error);
-        DirBuilder::new().recursive(true).mode(0o700).create(&directory).map_err(failed)?;
+        make_private(&directory).map_err(failed)?;
         let lock = lock(&directory.join(LOCK)).await.map_err(failed)?;
         let path = directory.join(SOCKET);
         // A server that was killed has left its socket. If it cannot be removed, binding says so.

@@ -7,14 +7,14 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 use h2::{RecvStream, SendStream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Postcard goes by position, so this rises with any change to a message or to a type in one.
-const VERSION: u32 = 4;
+const VERSION: u32 = 8;
 const GREETING: &str = "cofferdam remote ";
 const LONGEST_GREETING: usize = 64;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -67,8 +67,9 @@ pub(crate) struct Sender(pub(crate) SendStream<Bytes>);
 
 impl Sender {
     /// Waits while the other side is slow to read. If the future is dropped, the call must be too.
-    pub(crate) async fn send(&mut self, message: &impl Serialize) -> Result<()> {
-        let mut rest = encode(message)?;
+    pub(crate) async fn send(&mut self, message: impl Serialize) -> Result<()> {
+        let mut rest = encode(&message)?;
+        drop(message);
         while !rest.is_empty() {
             self.0.reserve_capacity(rest.len());
             let room = match self.0.capacity() {

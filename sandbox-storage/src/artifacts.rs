@@ -1,12 +1,12 @@
 //! Files that tasks have produced, with a manifest of their hashes.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::text::hex;
-use cofferdam_core::{AuditRecord, Error, Outcome, Result, Sandbox};
+use cofferdam_runtime::{AuditRecord, Error, Outcome, Result, Sandbox};
+use cofferdam_workspace::blocking::{Job, run_blocking};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -75,7 +75,7 @@ impl ArtifactStore {
         let name = name.to_owned();
         let AuditRecord { agent, task_id: task, sandbox, timestamp: created, .. } =
             AuditRecord::new(sandbox.identity(), "artifacts", Outcome::Success);
-        off_the_runtime(move || {
+        run_blocking(move || {
             let files = paths
                 .into_iter()
                 .map(|path| measure(&draft.path().join(CONTENT), path))
@@ -102,7 +102,7 @@ impl ArtifactStore {
     /// A set's manifest, unchecked.
     pub fn manifest(&self, name: &str) -> Result<Manifest> {
         let (manifest, bytes) = self.0.read(name)?;
-        Ok(Manifest { sha256: hex(&Sha256::digest(bytes)), ..manifest })
+        Ok(Manifest { sha256: hex::encode(Sha256::digest(bytes)), ..manifest })
     }
 
     /// The directory that has a set's files.
@@ -114,7 +114,7 @@ impl ArtifactStore {
     pub async fn verify(&self, name: &str) -> Result<Manifest> {
         let store = self.clone();
         let name = name.to_owned();
-        off_the_runtime(move || {
+        run_blocking(move || {
             let manifest = store.manifest(&name)?;
             let root = store.directory(&name)?;
             let mut present = files_in(&root).map_err(|error| Error::io("list", &root, error))?;
@@ -142,39 +142,23 @@ impl ArtifactStore {
     }
 }
 
-async fn off_the_runtime(
-    work: impl FnOnce() -> Result<Manifest> + Send + 'static,
-) -> Result<Manifest> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Other(error.into()))?
-}
-
 /// Lists all but the directories, and says of each whether it is a regular file.
 fn files_in(root: &Path) -> io::Result<BTreeMap<PathBuf, bool>> {
-    let mut pending = vec![PathBuf::new()];
     let mut files = BTreeMap::new();
-    while let Some(directory) = pending.pop() {
-        for entry in fs::read_dir(root.join(&directory))? {
-            let entry = entry?;
-            match (directory.join(entry.file_name()), entry.file_type()?) {
-                (path, kind) if kind.is_dir() => pending.push(path),
-                (path, kind) => _ = files.insert(path, kind.is_file()),
-            }
+    for entry in walkdir::WalkDir::new(root).min_depth(1) {
+        let entry = entry?;
+        let path = entry.path().strip_prefix(root).map_err(io::Error::other)?;
+        if !entry.file_type().is_dir() {
+            files.insert(path.into(), entry.file_type().is_file());
         }
     }
     Ok(files)
 }
 
 fn measure(root: &Path, path: PathBuf) -> Result<Artifact> {
-    let mut hasher = Sha256::new();
-    let mut size = 0;
-    let mut buffer = vec![0; 128 << 10];
-    let hashed = File::open(root.join(&path)).and_then(|mut file| {
-        while let count @ 1.. = file.read(&mut buffer)? {
-            hasher.update(&buffer[..count]);
-            size += count as u64;
-        }
-        Ok(())
-    });
-    hashed.map_err(|error| Error::io("read", root.join(&path), error))?;
-    Ok(Artifact { path, size, sha256: hex(&hasher.finalize()) })
+    let failed = |error| Error::io("read", root.join(&path), error);
+    let file = File::open(root.join(&path)).map_err(failed)?;
+    let size = file.metadata().map_err(failed)?.len();
+    let digest = Job::default().hash(Sha256::new(), file).map_err(failed)?;
+    Ok(Artifact { path, size, sha256: hex::encode(digest) })
 }

@@ -1,11 +1,12 @@
 //! A private directory of named things, each a directory with a versioned JSON file.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::{Readers, make_private, write_whole};
+use cofferdam_runtime::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -22,7 +23,7 @@ pub(crate) struct NamedStore {
 
 impl NamedStore {
     pub(crate) fn open(root: &Path, file: &'static str) -> Result<Self> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(root);
+        let made = make_private(root);
         let root = made
             .and_then(|()| root.canonicalize())
             .map_err(|error| Error::io("open the store", root, error))?;
@@ -30,15 +31,7 @@ impl NamedStore {
     }
 
     pub(crate) fn place(&self, name: &str) -> Result<PathBuf> {
-        let is_plain =
-            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if is_plain && (1..=128).contains(&name.len()) && !name.starts_with(['.', '-']) {
-            return Ok(self.root.join(name));
-        }
-        let reason = format!(
-            "\"{name:.140}\" must be up to 128 letters, digits, dots, dashes and underscores, and not begin with a dot or a dash"
-        );
-        Err(Error::invalid("name", reason))
+        Ok(self.root.join(cofferdam_runtime::text::check_name(name, 128)?))
     }
 
     pub(crate) fn names(&self) -> Result<Vec<String>> {
@@ -80,13 +73,12 @@ impl NamedStore {
     }
 
     pub(crate) fn write(&self, place: &Path, description: &impl Serialize) -> Result<()> {
-        let write = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(place)?;
-            file.write_all(&[serde_json::to_vec_pretty(description)?, b"\n".into()].concat())?;
-            file.as_file().sync_all()?;
-            Ok(file.persist(place.join(self.file)).map(drop)?)
+        let path = place.join(self.file);
+        let fill = |mut file: &File| {
+            file.write_all(&serde_json::to_vec_pretty(description)?)?;
+            writeln!(file)
         };
-        write().map_err(|error| Error::io("write", place.join(self.file), error))
+        write_whole(&path, Readers::Owner, fill).map_err(|error| Error::io("write", path, error))
     }
 
     /// This also returns the file's bytes.
@@ -114,15 +106,7 @@ impl NamedStore {
         let remove = || {
             place.join(self.file).metadata()?;
             fs::rename(&place, bin.path())?;
-            // A sandbox may have left directories that cannot be written.
-            let mut pending = vec![bin.path().to_owned()];
-            while let Some(directory) = pending.pop() {
-                fs::set_permissions(&directory, PermissionsExt::from_mode(0o700))?;
-                for entry in directory.read_dir()?.flatten() {
-                    pending.extend(entry.file_type()?.is_dir().then(|| entry.path()));
-                }
-            }
-            bin.close()
+            cofferdam_leftovers::remove_tree(&bin.keep())
         };
         remove().map_err(|error| Error::io("remove", place, error))
     }

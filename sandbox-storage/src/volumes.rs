@@ -4,24 +4,25 @@ use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::backend::{Claim, VolumeSource};
-use cofferdam_core::{Access, ByteSize, Error, Identity, Limits, Result};
+use cofferdam_leftovers::Lock;
+use cofferdam_runtime::backend::{Claim, VolumeSource};
+use cofferdam_runtime::{Access, ByteSize, Error, Identity, Limits, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::named_store::{NamedStore, VERSION};
 
 const CONTENT: &str = "data";
-/// A volume with a file of this name can have several writers. A release that does not know it allows one.
+/// A volume with a file of this name can have several writers.
 const SHARED_MARK: &str = "shared";
 
 /// A host directory that holds named volumes. Many processes can share it. Its methods block briefly.
 #[derive(Debug, Clone)]
 pub struct VolumeStore(NamedStore);
 
-/// A directory that outlives sandboxes. Give it to [`SandboxBuilder::volume`](cofferdam_core::SandboxBuilder::volume).
+/// A directory that outlives sandboxes. Give it to [`SandboxBuilder::volume`](cofferdam_runtime::SandboxBuilder::volume).
 ///
 /// Its owner may read and write it, and other agents as far as they are granted. One sandbox at a time
-/// can write it, unless it is [shared](VolumeStore::create_shared), and any number can read.
+/// can write it, unless it is [shared](Self::share), and any number can read.
 #[derive(Debug, Clone)]
 pub struct Volume {
     store: NamedStore,
@@ -57,13 +58,7 @@ impl VolumeStore {
         self.create_with(name, owner, size_limit, false)
     }
 
-    /// Works like [`create`](Self::create), for a volume that several sandboxes can write at once.
-    /// Use it for caches, whose programs expect other writers. Nothing keeps two from changing one file.
-    pub fn create_shared(&self, name: &str, owner: &str, size_limit: ByteSize) -> Result<Volume> {
-        self.create_with(name, owner, size_limit, true)
-    }
-
-    fn create_with(
+    pub(crate) fn create_with(
         &self,
         name: &str,
         owner: &str,
@@ -115,6 +110,14 @@ impl Volume {
     /// and run nothing from it.
     pub fn directory(&self) -> PathBuf {
         self.place.join(CONTENT)
+    }
+
+    /// Lets several sandboxes write it at once from now on. Use it for caches, whose programs expect other
+    /// writers. Nothing keeps two from changing one file.
+    pub fn share(self) -> Result<Self> {
+        let mark = self.place.join(SHARED_MARK);
+        File::create(&mark).map_err(|error| Error::io("write", mark, error))?;
+        Ok(self)
     }
 
     /// Whether several sandboxes can write it at once.
@@ -181,16 +184,6 @@ impl Volume {
                 ))
             }
         }
-    }
-}
-
-struct Lock(File);
-
-/// Closing is not enough: a child that is just being started has the file open too.
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing the file releases the lock in any case.
-        self.0.unlock().ok();
     }
 }
 

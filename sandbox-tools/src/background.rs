@@ -1,10 +1,11 @@
 //! Processes that run on between calls.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::{ChildHandle, Command, Exit, Signal};
+use cofferdam_runtime::{ChildHandle, Command, Exit, Signal};
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -50,12 +51,8 @@ impl Default for Processes {
 }
 
 impl Processes {
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn find(&self, id: u32) -> Result<Arc<Process>, Failure> {
-        let table = self.table();
+        let table = self.table.lock();
         let missing = || format!("There is no process {id}. There are: {:?}", table.by_id.keys());
         table.by_id.get(&id).cloned().ok_or_else(|| Failure(missing()))
     }
@@ -69,7 +66,7 @@ impl Processes {
             ending = unread.ending.clone();
         });
         let Some(ending) = ending else { return Ok(with_status(&output, "still running")) };
-        self.table().by_id.remove(&id);
+        self.table.lock().by_id.remove(&id);
         ending.map(|exit| with_exit(&output, &exit)).or_else(|why| fail(with_status(&output, &why)))
     }
 }
@@ -109,7 +106,7 @@ impl Tool for StartProcess {
 
     async fn run(self, Context { sandbox, session, processes, budget, .. }: Context<'_>) -> Answer {
         let Ok(place) = processes.places.clone().try_acquire_owned() else {
-            let ids = format!("{:?}", processes.table().by_id.keys());
+            let ids = format!("{:?}", processes.table.lock().by_id.keys());
             return fail(format!("{MOST_PROCESSES} processes is the limit. Stop one of {ids}."));
         };
         let turn = session.spawn(sandbox, &self.command, Command::stdin_piped).await?;
@@ -117,7 +114,7 @@ impl Tool for StartProcess {
         let process =
             Process { handle: turn.child.handle(), unread: unread.clone(), _place: place };
         tokio::spawn(collect_output(turn, unread));
-        let mut table = processes.table();
+        let mut table = processes.table.lock();
         let id = table.last_id.wrapping_add(1);
         table.last_id = id;
         table.by_id.insert(id, Arc::new(process));

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{ApplyOptions, Change, Changes, Error, Result};
+use cofferdam_runtime::text::{count, first_few};
+use cofferdam_runtime::{ApplyOptions, Change, Changes, Error, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -15,7 +15,6 @@ use crate::reply::{Answer, fail};
 use crate::tool::Tool;
 use crate::toolbox::Context;
 
-const MOST_IGNORED_NAMED: usize = 5;
 const LONGEST_LINE: u64 = 256 << 10;
 
 #[derive(Deserialize, JsonSchema)]
@@ -66,26 +65,16 @@ impl Tool for ShowChanges {
 
 fn summary_of_ignored(ignored: &[Change]) -> String {
     let tops: BTreeSet<_> = ignored.iter().filter_map(|change| change.path.iter().next()).collect();
-    let mut names: Vec<String> = tops.iter().take(MOST_IGNORED_NAMED).map(printable).collect();
-    if tops.len() > MOST_IGNORED_NAMED {
-        names.push("...".into());
-    }
-    format!(
-        "[{} that git ignores, in {}; give a path to see them]\n",
-        count_of(ignored.len()),
-        names.join(", ")
-    )
-}
-
-fn count_of(files: usize) -> String {
-    if files == 1 { "1 file".into() } else { format!("{files} files") }
+    let tops = first_few(&Vec::from_iter(tops));
+    let files = count(ignored.len(), "file");
+    format!("[{files} that git ignores, in {tops}; give a path to see them]\n")
 }
 
 /// The patch goes through a file, because the sandbox decides how large it is.
 async fn read_patch(changes: &Changes, options: &ApplyOptions, shown: &mut Excerpt) -> Result<()> {
     let failed = |error| Error::io("keep the patch in", std::env::temp_dir(), error);
     let place = tempfile::NamedTempFile::with_prefix("patch-").map_err(failed)?;
-    changes.save_patch_with(place.path(), options).await?;
+    changes.select(options).save_patch(place.path()).await?;
     let mut file = BufReader::new(tokio::fs::File::open(place.path()).await.map_err(failed)?);
     let mut line = Vec::new();
     let mut is_in_binary = false;

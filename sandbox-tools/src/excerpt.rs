@@ -1,18 +1,25 @@
 //! Cuts output of any length down to its head and tail.
 
+use encoding_rs::{Decoder, UTF_8};
+
 /// Keeps at most `budget` bytes of text, and cuts only between characters.
 pub(crate) struct Excerpt {
     budget: usize,
     head: String,
     tail: String,
     omitted: u64,
-    /// The start of a character whose end has not arrived.
-    unfinished: Vec<u8>,
+    decoder: Decoder,
 }
 
 impl Excerpt {
     pub(crate) fn new(budget: usize) -> Self {
-        Self { budget, head: String::new(), tail: String::new(), omitted: 0, unfinished: vec![] }
+        Self {
+            budget,
+            head: String::new(),
+            tail: String::new(),
+            omitted: 0,
+            decoder: UTF_8.new_decoder_without_bom_handling(),
+        }
     }
 
     pub(crate) fn of(text: &str, budget: usize) -> String {
@@ -26,21 +33,22 @@ impl Excerpt {
     }
 
     pub(crate) fn push(&mut self, data: &[u8]) {
-        let mut bytes = std::mem::take(&mut self.unfinished);
-        bytes.extend_from_slice(data);
-        let is_unfinished = |&start: &usize| {
-            str::from_utf8(&bytes[start..])
-                .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
-        };
-        let end = (bytes.len().saturating_sub(3)..bytes.len()).find(is_unfinished);
-        self.unfinished = bytes.split_off(end.unwrap_or(bytes.len()));
-        self.push_text(&String::from_utf8_lossy(&bytes));
+        self.decode(data, false);
     }
 
     /// Says that no more will come.
     pub(crate) fn close(&mut self) {
-        let rest = std::mem::take(&mut self.unfinished);
-        self.push_text(&String::from_utf8_lossy(&rest));
+        self.decode(&[], true);
+        self.decoder = UTF_8.new_decoder_without_bom_handling();
+    }
+
+    fn decode(&mut self, data: &[u8], is_last: bool) {
+        let mut text = String::with_capacity(
+            self.decoder.max_utf8_buffer_length(data.len()).unwrap_or_default(),
+        );
+        // The text has room for all of it, so the result says nothing new.
+        let _ = self.decoder.decode_to_string(data, &mut text, is_last);
+        self.push_text(&text);
     }
 
     /// Returns what has come since the last time.

@@ -1,7 +1,7 @@
 //! Tells a model what kind of place it works in.
 
-use cofferdam_core::Sandbox;
-use cofferdam_core::text::printable;
+use cofferdam_runtime::Sandbox;
+use cofferdam_runtime::text::printable;
 
 const MOST_NAMED: usize = 30;
 

@@ -1,7 +1,7 @@
 //! A sandbox as tools for an agent. It may use the core crate.
 //!
 //! ```
-//! # use {cofferdam_core::Sandbox, cofferdam_tools::Toolbox, serde_json::json};
+//! # use {cofferdam_runtime::Sandbox, cofferdam_tools::Toolbox, serde_json::json};
 //! # async fn example(sandbox: Box<dyn Sandbox>) {
 //! let toolbox = Toolbox::new(sandbox);
 //! for tool in toolbox.definitions() {

@@ -1,6 +1,6 @@
 //! What a model is told.
 
-use cofferdam_core::{Denial, Error, Exit, Limit};
+use cofferdam_runtime::{Denial, Error, Exit, Limit};
 
 use crate::Image;
 

@@ -5,10 +5,11 @@
 //! secret in it would be redacted. Exposed credentials are no part of it: each command gets them anew.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 
-use cofferdam_core::{Child, Command, Error, Event, Exit, Result, Sandbox};
+use cofferdam_runtime::{Child, Command, Error, Event, Exit, Result, Sandbox};
+use parking_lot::Mutex;
 
 /// What a shell writes to its original standard error once its state is saved.
 const SAVED: &[u8] = b"\0";
@@ -83,7 +84,7 @@ impl Session {
         script: &str,
         adjust: impl Fn(Command) -> Command,
     ) -> Result<ShellRun> {
-        let read = self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let read = self.latest.lock().clone();
         let written = self.free_file();
         let spawn = |shell: &Shell| {
             let command = Command::new(shell.program)
@@ -107,11 +108,11 @@ impl Session {
 
     /// Makes this the state that later scripts start from.
     pub(crate) fn adopt(&self, state: StateFile) {
-        *self.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(state);
+        *self.latest.lock() = Some(state);
     }
 
     fn free_file(&self) -> StateFile {
-        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut files = self.files.lock();
         files.iter().find(|file| Arc::strong_count(file) == 1).cloned().unwrap_or_else(|| {
             let file = Arc::new(format!("{}-{}", self.prefix, files.len()));
             files.push(file.clone());

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use cofferdam_core::Action;
+use cofferdam_runtime::Action;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
@@ -63,7 +63,7 @@ impl Definition {
             prepare: |arguments, schema, context| {
                 let tool = parse::<T>(arguments, schema)?;
                 let action = match tool.input() {
-                    Some(input) => Action::tool_with_input(T::NAME, input),
+                    Some(input) => Action::tool(T::NAME).with_input(input),
                     None => Action::tool(T::NAME),
                 };
                 Ok(PreparedCall { action, work: Box::pin(tool.run(context)) })

@@ -1,10 +1,11 @@
 //! The set of tools, and the way of a call through the gate.
 
-use std::fmt;
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{Action, ByteSize, Decision, Gate, Outcome, Permit, Result, Sandbox, Verdict};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{
+    Action, ByteSize, Decision, Gate, Outcome, Permit, Result, Sandbox, Verdict,
+};
 use serde_json::Value;
 
 use crate::background::{PollProcess, Processes, StartProcess, StopProcess, WriteProcess};
@@ -159,7 +160,7 @@ pub(crate) async fn admit(gate: &Gate, action: Action) -> Result<Permit> {
     {
         let for_python = gate.consult(&action).await?;
         let as_command =
-            Action::tool_with_input(RunCommand::NAME, tool.input.clone().unwrap_or_default());
+            Action::tool(RunCommand::NAME).with_input(tool.input.clone().unwrap_or_default());
         if gate.consult(&as_command).await?.verdict() > for_python.verdict()
             && !names_python(&for_python, &gate.consult(&Action::tool(UNNAMED)).await?)
         {
@@ -169,8 +170,4 @@ pub(crate) async fn admit(gate: &Gate, action: Action) -> Result<Permit> {
     gate.admit(action).await
 }
 
-impl fmt::Debug for Toolbox {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Toolbox").field("sandbox", &self.sandbox()).finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Toolbox, sandbox());

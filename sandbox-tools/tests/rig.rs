@@ -1,8 +1,8 @@
 //! Rig's own agent loop, with a scripted model.
 #![allow(clippy::unwrap_used, reason = "these are tests")]
 
-use cofferdam_core::{Action, Decision, SandboxBuilder};
 use cofferdam_process::ProcessBackend;
+use cofferdam_runtime::{Action, Decision, SandboxBuilder};
 use cofferdam_tools::{Toolbox, rig_0_44};
 use rig_agent::AgentBuilder;
 use rig_core::test_utils::{MockCompletionModel, MockTurn};

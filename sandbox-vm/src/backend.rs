@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Backend, Result, Sandbox, async_trait};
 use cofferdam_image::store::ImageSource;
 use cofferdam_image::{Observer, Progress, Pull, cache};
 use cofferdam_leftovers::temporary_directory;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Backend, Result, Sandbox, async_trait};
 use cofferdam_workspace::{blocking, sweep};
 use tokio::sync::OnceCell;
 

@@ -3,9 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Enforcement, Error, Level, Restriction, Result, Safeguard, Sandbox};
-use cofferdam_host::contained::{check_paths, empty_directories, sandbox_plan};
+use cofferdam_host::contained::{empty_directories, sandbox_plan, settle_paths};
 use cofferdam_host::wire::machine::{ARGUMENT, Confinement, Machine, STAGING};
 use cofferdam_host::wire::namespaces::SANDBOX_ID;
 use cofferdam_host::wire::{self, OsBytes};
@@ -13,6 +11,8 @@ use cofferdam_host::{Launch, LaunchError, SystemLayer, connect};
 use cofferdam_image::cache::Cache;
 use cofferdam_image::etc::{self, Etc, USER_VARIABLES};
 use cofferdam_image::{GUEST_PATH, SUDO_PATH};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Enforcement, Error, Level, Restriction, Result, Safeguard, Sandbox};
 use cofferdam_workspace::WorkspaceFiles;
 use cofferdam_workspace::blocking::run_blocking;
 use cofferdam_workspace::placement::{Abilities, Method, Placement};
@@ -21,8 +21,7 @@ use tokio::io::AsyncWriteExt;
 use crate::ext4::{Ext4, blank_disk};
 use crate::kernel::Kernel;
 use crate::machine::RunningMachine;
-use crate::monitor::{Hardware, Monitor};
-use crate::qemu::Qemu;
+use crate::qemu::{Hardware, Qemu};
 use crate::root::Root;
 use crate::{Accelerator, VmBackend};
 
@@ -45,7 +44,7 @@ const KERNEL_FIX: &str = "use a kernel of 5.14 or later with virtio, ext4, overl
 /// What all machines of a backend share.
 #[derive(Debug)]
 pub(crate) struct MachineParts {
-    monitor: Box<dyn Monitor>,
+    monitor: Qemu,
     pub(crate) ext4: Ext4,
     pub(crate) cache: Cache,
     kernel: Kernel,
@@ -54,7 +53,7 @@ pub(crate) struct MachineParts {
 impl MachineParts {
     /// This blocks.
     pub(crate) fn gather(backend: &VmBackend) -> Result<Self> {
-        let monitor = Box::new(Qemu::find(backend.qemu.as_deref())?);
+        let monitor = Qemu::find(backend.qemu.as_deref())?;
         let ext4 = Ext4::find()?;
         let cache = Cache::open(backend.image.cache.as_deref())?;
         let kernel = Kernel::prepare(backend, &cache)?;
@@ -63,7 +62,7 @@ impl MachineParts {
 }
 
 pub(crate) async fn create(backend: &VmBackend, spec: &Spec) -> Result<Box<dyn Sandbox>> {
-    check_paths(spec)?;
+    let spec = &settle_paths(spec)?;
     check_host(backend.accelerator)?;
     let parts = backend.parts().await?;
     if Root::is_plain_directory(backend, spec) {
@@ -83,7 +82,7 @@ async fn boot(
 ) -> Result<Box<dyn Sandbox>> {
     let files = WorkspaceFiles::open(spec).await?;
     // A machine can mount nothing of the host's.
-    let placement = Placement::plan(spec, files.scanned, &Abilities::default())?;
+    let placement = Placement::plan(spec, files, &Abilities::default())?;
 
     let make_scratch_disk = {
         let placement = placement.clone();
@@ -106,18 +105,15 @@ async fn boot(
     let mut plan = sandbox_plan(spec, &placement);
     plan.has_sudo = true;
     plan.user_beside_root = spec.allows_root().then_some((SANDBOX_ID, SANDBOX_ID));
-    let env = root.image.as_ref().map(|image| image.env().clone()).unwrap_or_default();
-    let launch = Launch::for_spec(spec, placement)
-        .contained(plan)
-        .with_staging(STAGING)
-        .with_enforcement(enforcement(&*parts.monitor, backend.accelerator, spec.allows_root()))
-        .with_env(env.iter().filter(|_| spec.is_set_up()))
-        .with_env(USER_VARIABLES)
-        .with_image_env(env)
-        .with_image(root.image.as_ref().map(|image| image.id()))
-        .with_system_layer(spec.allows_root().then(SystemLayer::default))
-        .holding(root.image)
-        .with_clone(files.clone);
+    let mut launch = Launch { contained: Some(plan), ..Launch::new(spec, placement) };
+    launch.staging = Some(STAGING.into());
+    launch.enforcement = enforcement(backend.accelerator, spec.allows_root());
+    launch.system = spec.allows_root().then(SystemLayer::default);
+    if let Some(image) = root.image {
+        launch.set_image(image.id(), image.env());
+        launch.held.push(Box::new(image));
+    }
+    launch.set(USER_VARIABLES);
     connect(spec, launch, channel.into_split(), running).await.map_err(|error| match error {
         LaunchError::Other(error) => error,
         LaunchError::Isolation(failure) => {
@@ -158,8 +154,7 @@ fn confinement(
     };
     let memory = limits.memory().as_u64() >> 20;
     let hardware = Hardware {
-        kernel: &kernel.image,
-        initial_files: &kernel.initial_files,
+        kernel,
         kernel_arguments: &format!("{KERNEL_ARGUMENTS} {} -- {ARGUMENT}", clock(accelerator)),
         root: &root.disk,
         cpus: (limits.cpus().ceil() as u32).min(processors).min(MOST_CPUS),
@@ -216,22 +211,23 @@ fn machine(spec: &Spec, placement: &Placement) -> Machine {
         scratch: empty_directories(placement).into_iter().map(OsBytes::new).collect(),
         sealed: placement
             .with_method(Method::ReadOnlyCopy)
-            .map(|placed| (OsBytes::new(&placed.target), placed.source.is_dir()))
+            .map(|placed| (OsBytes::new(&placed.target), !placed.source.is_file()))
             .collect(),
         files,
         limits: cgroup.map(|(file, value)| (file.into(), value)).into(),
         shared_memory: limits.memory().as_u64() / 2,
         has_root: spec.allows_root(),
+        link: spec.needs_workspace_link().then(|| {
+            [OsBytes::new(cofferdam_runtime::WORKSPACE), OsBytes::new(spec.workspace().path())]
+        }),
         sudo: [GUEST_PATH, SUDO_PATH].map(OsBytes::new),
     }
 }
 
-fn enforcement(monitor: &dyn Monitor, accelerator: Accelerator, has_root: bool) -> Enforcement {
+fn enforcement(accelerator: Accelerator, has_root: bool) -> Enforcement {
     let means = if accelerator == Accelerator::Kvm { "KVM" } else { "emulation" };
-    let isolation = format!(
-        "a kernel of its own under {means}; {} is confined by Landlock and seccomp",
-        monitor.name()
-    );
+    let isolation =
+        format!("a kernel of its own under {means}; QEMU is confined by Landlock and seccomp");
     let isolation = Safeguard::new(Restriction::Isolation, Level::Kernel, isolation);
     let files = match has_root {
         true => "a machine with a system layer for root inside, and no host directory",

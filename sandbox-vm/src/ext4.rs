@@ -9,9 +9,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::root::Ownership;
 use cofferdam_leftovers::temporary_directory;
+use cofferdam_runtime::{Error, Result};
 use cofferdam_workspace::placement::size_of_tree;
 
 use crate::programs;
@@ -95,27 +95,23 @@ fn make_room(file: &File, bytes: u64) -> Result<()> {
 
 fn write_script(script: &mut impl Write, tree: &Path, owners: &[Ownership]) -> io::Result<()> {
     let owners: BTreeMap<_, _> = owners.iter().map(|it| (it.path.as_path(), it)).collect();
-    let mut pending = vec![PathBuf::new()];
-    while let Some(directory) = pending.pop() {
-        for entry in tree.join(&directory).read_dir()? {
-            let entry = entry?;
-            let path = directory.join(entry.file_name());
-            let metadata = entry.metadata()?;
-            let ownership = owners.get(&*path);
-            let (uid, gid) = ownership.map_or((0, 0), |it| it.owner);
-            let kind = metadata.mode() & !0o7777;
-            let mode = ownership.and_then(|it| it.mode).map_or(metadata.mode(), |mode| kind | mode);
-            let fields = [
-                ("uid", uid, metadata.uid()),
-                ("gid", gid, metadata.gid()),
-                ("mode", mode, metadata.mode()),
-            ];
-            for (field, wanted, _) in fields.into_iter().filter(|(_, wanted, now)| wanted != now) {
-                script.write_all(b"sif \"/")?;
-                script.write_all(&quoted(&path)?)?;
-                writeln!(script, "\" {field} {wanted}")?;
-            }
-            pending.extend(metadata.is_dir().then_some(path));
+    for entry in walkdir::WalkDir::new(tree).min_depth(1) {
+        let entry = entry?;
+        let path = entry.path().strip_prefix(tree).map_err(io::Error::other)?;
+        let metadata = entry.metadata()?;
+        let ownership = owners.get(path);
+        let (uid, gid) = ownership.map_or((0, 0), |it| it.owner);
+        let kind = metadata.mode() & !0o7777;
+        let mode = ownership.and_then(|it| it.mode).map_or(metadata.mode(), |mode| kind | mode);
+        let fields = [
+            ("uid", uid, metadata.uid()),
+            ("gid", gid, metadata.gid()),
+            ("mode", mode, metadata.mode()),
+        ];
+        for (field, wanted, _) in fields.into_iter().filter(|(_, wanted, now)| wanted != now) {
+            script.write_all(b"sif \"/")?;
+            script.write_all(&quoted(path)?)?;
+            writeln!(script, "\" {field} {wanted}")?;
         }
     }
     script.flush()

@@ -4,10 +4,10 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::machine::MODULES;
 use cofferdam_image::cache::Cache;
 use cofferdam_image::{GUEST, Guest};
+use cofferdam_runtime::{Error, Result};
 
 use crate::VmBackend;
 

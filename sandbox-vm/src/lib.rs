@@ -2,10 +2,10 @@
 //! image and leftovers crates.
 //!
 //! ```no_run
-//! use cofferdam_core::{Command, SandboxBuilder};
+//! use cofferdam_runtime::{Command, SandboxBuilder};
 //! use cofferdam_vm::VmBackend;
 //!
-//! # async fn example() -> cofferdam_core::Result<()> {
+//! # async fn example() -> cofferdam_runtime::Result<()> {
 //! let sandbox = SandboxBuilder::new(VmBackend::new("python.tar")).create().await?;
 //! assert!(sandbox.exec(Command::new("python3").arg("-V")).await?.success());
 //! # Ok(()) }
@@ -18,7 +18,6 @@ mod create;
 mod ext4;
 mod kernel;
 mod machine;
-mod monitor;
 mod programs;
 mod qemu;
 mod root;

@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::time::Duration;
 
-use cofferdam_core::{Error, Result, async_trait};
 use cofferdam_host::contained::StderrHead;
 use cofferdam_host::wire::machine::{Confinement, MONITOR_ARGUMENT};
-use cofferdam_host::{Isolation, Loss, wire};
+use cofferdam_host::{Isolation, wire};
 use cofferdam_image::guest_command;
+use cofferdam_runtime::{Error, Result, async_trait};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
@@ -88,7 +88,7 @@ impl Isolation for RunningMachine {
         Ok(())
     }
 
-    async fn explain_loss(&mut self) -> Option<Loss> {
-        Some(format!("its machine has stopped ({})", self.console_output().await).into())
+    async fn explain_loss(&mut self) -> Option<String> {
+        Some(format!("its machine has stopped ({})", self.console_output().await))
     }
 }

@@ -1,27 +1,27 @@
 //! QEMU, with its microvm machine.
 
+use crate::kernel::Kernel;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::Result;
 use cofferdam_host::wire::machine::{CHANNEL_DESCRIPTOR, SCRATCH_DESCRIPTOR};
+use cofferdam_runtime::Result;
 
-use crate::monitor::{Hardware, Monitor};
 use crate::{Accelerator, programs};
 
 #[derive(Debug)]
 pub(crate) struct Qemu(PathBuf);
 
-impl Qemu {
-    pub(crate) fn find(named: Option<&Path>) -> Result<Self> {
-        let name = named.unwrap_or("qemu-system-x86_64".as_ref());
-        programs::find(
-            name,
-            "install QEMU (qemu-system-x86 on Debian and Ubuntu), or name the program",
-        )
-        .map(Self)
-    }
+/// A machine with two virtio disks, the root and then the scratch disk, one virtio port for the
+/// channel, and a console on QEMU's standard output. It has no other device.
+pub(crate) struct Hardware<'a> {
+    pub(crate) kernel: &'a Kernel,
+    pub(crate) kernel_arguments: &'a str,
+    pub(crate) root: &'a Path,
+    pub(crate) cpus: u32,
+    pub(crate) mebibytes: u64,
+    pub(crate) accelerator: Accelerator,
 }
 
 /// In a list of options, a comma stands for itself only if it is doubled.
@@ -30,12 +30,14 @@ fn option(start: &str, path: &Path) -> OsString {
     OsString::from_vec([start.as_bytes(), &pieces.join(&b",,"[..])].concat())
 }
 
-impl Monitor for Qemu {
-    fn name(&self) -> &'static str {
-        "QEMU"
+impl Qemu {
+    pub(crate) fn find(named: Option<&Path>) -> Result<Self> {
+        let fix = "install QEMU (qemu-system-x86 on Debian and Ubuntu), or name the program";
+        programs::find(named.unwrap_or("qemu-system-x86_64".as_ref()), fix).map(Self)
     }
 
-    fn command(&self, hardware: &Hardware<'_>) -> Vec<OsString> {
+    /// The program's absolute path, then its arguments.
+    pub(crate) fn command(&self, hardware: &Hardware<'_>) -> Vec<OsString> {
         let Hardware { cpus, mebibytes, .. } = hardware;
         let processor = match hardware.accelerator {
             Accelerator::Kvm => "-accel kvm -cpu host,-vmx,-svm",
@@ -53,16 +55,11 @@ impl Monitor for Qemu {
         );
         let mut command = vec![self.0.clone().into_os_string()];
         command.extend(fixed.split_whitespace().map(Into::into));
+        let root = "id=root,if=none,format=raw,readonly=on,file.locking=off,file.filename=";
         for (name, value) in [
-            (
-                "-drive",
-                option(
-                    "id=root,if=none,format=raw,readonly=on,file.locking=off,file.filename=",
-                    hardware.root,
-                ),
-            ),
-            ("-kernel", hardware.kernel.into()),
-            ("-initrd", hardware.initial_files.into()),
+            ("-drive", option(root, hardware.root)),
+            ("-kernel", hardware.kernel.image.clone().into()),
+            ("-initrd", hardware.kernel.initial_files.clone().into()),
             ("-append", hardware.kernel_arguments.into()),
         ] {
             command.extend([name.into(), value]);
@@ -71,7 +68,7 @@ impl Monitor for Qemu {
     }
 
     /// QEMU may be installed beneath the user's home, so it may not read all of its prefix.
-    fn own_files(&self) -> Vec<PathBuf> {
+    pub(crate) fn own_files(&self) -> Vec<PathBuf> {
         let program = self.0.canonicalize().unwrap_or(self.0.clone());
         let prefix =
             program.parent().filter(|parent| parent.ends_with("bin")).and_then(Path::parent);

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
 use cofferdam_image::store::UnpackedImage;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result};
 use cofferdam_workspace::blocking::run_blocking;
 use cofferdam_workspace::homes;
 

@@ -16,6 +16,14 @@ pub const ARGUMENT: &str = "contained";
 /// Where the guest says how many processors there are, if that is writable.
 pub const CPU_DIRECTORY: &str = "/sys/devices/system/cpu";
 
+/// Each file that the guest writes there, with a place that a link can lead it to. The engines' AppArmor
+/// profiles forbid a write beneath `/sys`.
+pub const CPU_FILES: [(&str, &str); 3] = [
+    ("online", "/dev/shm/.cofferdam-online"),
+    ("present", "/dev/shm/.cofferdam-present"),
+    ("possible", "/dev/shm/.cofferdam-possible"),
+];
+
 /// What the guest adds to the isolation.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contained {

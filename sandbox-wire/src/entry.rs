@@ -52,6 +52,8 @@ pub enum EntryKind {
         /// Together with the change time and the size, the inode tells whether the host has fetched
         /// the file already.
         inode: u64,
+        /// The change time, in seconds and nanoseconds since 1970.
+        changed: (i64, u32),
         /// The bytes that it takes on disk, which are fewer than its size if it is sparse.
         allocated: u64,
     },
@@ -59,6 +61,12 @@ pub enum EntryKind {
     TooDeep,
     /// Layers only: another name for the earlier file with this path.
     HardLink(OsBytes),
+    /// Unpacking only: the next entry fails with `ESTALE` unless it replaces a regular file of this
+    /// size and time.
+    ExpectFile,
+    /// Unpacking only: the next entry fails with `ESTALE` if it would replace a regular file, or a
+    /// directory that holds anything.
+    ExpectNoFile,
 }
 
 impl Entry {

@@ -70,6 +70,8 @@ pub enum Event {
     /// A process asks to run a program as another user; answered by `Elevate`, or by a `Verdict` that
     /// refuses. It can be `Withdrawn`.
     Sudo(Sudo),
+    /// The command has stopped itself as a job.
+    Suspended,
 }
 
 /// A program that is about to run.
@@ -80,11 +82,7 @@ pub struct Exec {
     /// The command that it descends from, which may have ended.
     pub stream: u32,
     /// The process.
-    pub pid: u32,
-    /// The process's parent.
-    pub parent: u32,
-    /// When the process started, in clock ticks. It tells apart two that have had the same id.
-    pub started: u64,
+    pub origin: Origin,
     /// Whether it is the command's first process.
     pub is_first: bool,
     /// The path as given, then the target of each link on the way to the file.
@@ -93,6 +91,17 @@ pub struct Exec {
     pub args: Vec<OsBytes>,
     /// The working directory.
     pub directory: OsBytes,
+}
+
+/// A process that asks for something.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Its id.
+    pub pid: u32,
+    /// Its parent's id.
+    pub parent: u32,
+    /// When it started, in clock ticks. That tells apart two that have had the same id.
+    pub started: u64,
 }
 
 /// How a command ended.

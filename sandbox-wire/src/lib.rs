@@ -38,17 +38,18 @@ pub mod sudo;
 mod window;
 
 pub use entry::{Entry, EntryKind, MAX_DEPTH, MAX_PATH, PARTIAL_PREFIX};
-pub use event::{Event, Exec, Exit, Failure, Fault, Limit, Status, Usage};
+pub use event::{Event, Exec, Exit, Failure, Fault, Limit, Origin, Status, Usage};
 pub use frame::{
     Decoder, Frame, Lane, MAX_DATA, MAX_MESSAGE, Payload, WireError, data_header, decode, encode,
     encode_data, encode_message, encode_plan,
 };
 pub use os_bytes::OsBytes;
 pub use request::{Config, Request, Spawn, TerminalSize, Walk};
+pub use serde::de::DeserializeOwned;
 pub use window::{WINDOW, Window};
 
 /// The protocol version, exchanged in the first message of each direction.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 10;
 
 /// The stream that carries messages about the sandbox as a whole.
 pub const CONTROL: u32 = 0;

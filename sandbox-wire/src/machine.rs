@@ -47,6 +47,8 @@ pub struct Machine {
     pub has_root: bool,
     /// Where to put a copy of the guest, and the link to it that is named `sudo`.
     pub sudo: [OsBytes; 2],
+    /// A link to make in the root, and where it leads.
+    pub link: Option<[OsBytes; 2]>,
 }
 
 /// A monitor, and all that it may touch.

@@ -50,8 +50,6 @@ pub struct SparePlan {
 pub struct NamespacePlan {
     /// A directory to create for all that the sandbox writes, and to remove at the end.
     pub scratch: OsBytes,
-    /// Other host directories to remove at the end.
-    pub temporary: Vec<OsBytes>,
     /// Control groups to create, join and remove.
     pub cgroups: Vec<Cgroup>,
     /// The processors to run on; all of them if empty.
@@ -112,6 +110,8 @@ pub enum Node {
     SystemFile(OsBytes),
     /// An empty, writable directory on the scratch disk.
     Scratch,
+    /// A second path for the home, which is at this one. Items beneath it are mounted over the home.
+    Home(OsBytes),
     /// A host directory that is reached with the caller's rights. At `/` it is an image, which shows
     /// beneath all other items.
     Tree(Tree),
@@ -119,6 +119,8 @@ pub enum Node {
     Mask,
     /// Covers a file, which an earlier item showed, with a read-only one of this content.
     Cover(Vec<u8>),
+    /// The same, for a file that must take writes. Those end with the sandbox.
+    WritableCover(Vec<u8>),
     /// Keeps a path, which an earlier item showed, from being renamed or removed.
     Pin {
         /// Whether it also becomes read-only.
@@ -153,25 +155,29 @@ pub struct Keep {
 pub const KEEP_SUFFIX: &str = ".keep";
 
 /// A host directory shown inside.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tree {
     /// The directory on the host.
     pub source: OsBytes,
     /// The user and group whose files become the sandbox's. Only root can ask for this.
     pub owner: Option<(u32, u32)>,
-    /// Whether it can be written. With a layer, writes go to the scratch disk.
+    /// Whether it can be written. With an overlay, writes go to the scratch disk.
     pub writable: bool,
     /// Whether this is the workspace.
     pub workspace: bool,
-    /// Edits to lay over it. If present, even if empty, the host directory is never written.
-    pub layer: Option<Vec<Edit>>,
+    /// This is present if an overlay shows it, so that no host directory is ever written. It lists the
+    /// layers beneath `source`, the topmost first.
+    pub overlay: Option<Vec<OsBytes>>,
 }
 
-/// One difference between a host directory and what the sandbox sees of it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Edit {
-    /// The path, relative to the tree.
-    pub path: OsBytes,
-    /// What the file holds instead. If absent, the path does not exist.
-    pub content: Option<Vec<u8>>,
+impl Tree {
+    /// A directory or a file that is shown as it is, read-only.
+    pub fn read_only(source: impl AsRef<std::ffi::OsStr>) -> Self {
+        Self { source: OsBytes::new(source), ..Self::default() }
+    }
+
+    /// Each of its host directories, the topmost first.
+    pub fn directories(&self) -> impl Iterator<Item = &OsBytes> {
+        std::iter::once(&self.source).chain(self.overlay.iter().flatten())
+    }
 }

@@ -1,7 +1,8 @@
 //! For a guest in a Kubernetes pod, whose output the node copies to its logs.
 //!
 //! The arguments are [`ARGUMENT`], then any number of steps: [`DIRECTORY`] and a path, [`FILE`] with a
-//! path and its content, [`COPY`] and the path for a copy of the guest, and last, perhaps, [`SERVE`].
+//! path and its content, [`LINK`] with a target and a path, [`COPY`] and the path for a copy of the guest,
+//! and last, perhaps, [`SERVE`].
 
 use chacha20::ChaCha20Legacy;
 use chacha20::cipher::{KeyIvInit, StreamCipher};
@@ -12,6 +13,8 @@ pub const ARGUMENT: &str = "pod";
 pub const DIRECTORY: &str = "directory";
 /// Writes a file.
 pub const FILE: &str = "file";
+/// Makes a link.
+pub const LINK: &str = "link";
 /// Copies the guest.
 pub const COPY: &str = "copy";
 /// Goes on as a [contained](crate::contained) guest, after reading a [`OutputCipher`]'s key.

@@ -55,7 +55,7 @@ pub enum Request {
     Unpack(OsBytes),
     /// From here on, what is written to this tree, the workspace or a volume, is a change.
     MarkUnchanged(OsBytes),
-    /// Sends the entries of this tree that may have changed, with their change times and no content.
+    /// Sends the entries of this tree that may have changed, with no content.
     Changes(OsBytes),
     /// Answered by `Usage`.
     Usage,
@@ -87,8 +87,6 @@ pub enum Request {
     Waiting(bool),
     /// Closes a connection once our data has been delivered; answered by `Done`.
     Close,
-    /// Starts the lifetime anew; answered by `Usage`.
-    RestartLifetime,
     /// Moves the end of the lifetime later; answered by `Usage`.
     ExtendLifetime(Duration),
     /// Connects to this port on loopback. Bytes then flow as after `Accept`.
@@ -124,6 +122,10 @@ pub enum Request {
     SetMode(OsBytes, u32),
     /// Works like `Resolve`, with no more rights than a command has.
     RealPath(OsBytes),
+    /// Asks every process to end; answered by `Done` once all have, or after this long.
+    Terminate(Duration),
+    /// Replaces the addresses and ports that rules name; answered by `Done`.
+    Addresses(Vec<(RangeInclusive<IpAddr>, u16)>),
 }
 
 impl Request {
@@ -142,7 +144,6 @@ impl Request {
                 | Self::UnpackLayer(_)
                 | Self::Remove(_)
                 | Self::Dial(_)
-                | Self::RestartLifetime
                 | Self::ExtendLifetime(_)
         )
     }
@@ -160,7 +161,7 @@ pub struct Config {
     /// Live processes.
     pub processes: u32,
     /// How long the sandbox lives.
-    pub lifetime: Duration,
+    pub lifetime: Option<Duration>,
     /// The addresses and ports that rules name, if the sandbox has a gateway.
     pub gateway: Option<Vec<(RangeInclusive<IpAddr>, u16)>>,
     /// The plan for a guest that did not build its own isolation.
@@ -182,6 +183,8 @@ pub struct Spawn {
     pub has_input: bool,
     /// Runs it on a terminal of this size.
     pub terminal: Option<TerminalSize>,
+    /// Whether it may stop itself as a job.
+    pub is_suspendable: bool,
     /// The user to run as, by name or id, unless that is the sandbox's own.
     pub user: Option<String>,
 }

@@ -45,11 +45,7 @@ pub struct Sudo {
     /// The command that the asking process descends from.
     pub stream: u32,
     /// The asking process.
-    pub pid: u32,
-    /// That process's parent.
-    pub parent: u32,
-    /// When that process started, as in an [`Exec`](crate::Exec).
-    pub started: u64,
+    pub origin: crate::Origin,
     /// What it asks for.
     pub request: SudoRequest,
 }

@@ -1,7 +1,7 @@
 //! Ways in to the private parsers, for `scripts/fuzz`.
 
 use crate::git::index;
-use crate::scan::stored::StoredWorkspace;
+use crate::state::Origin;
 
 /// Marking entries must keep an index readable.
 pub fn git_index(bytes: &[u8]) {
@@ -13,7 +13,7 @@ pub fn git_index(bytes: &[u8]) {
     }
 }
 
-/// Reads the body of the file in which saved work lists its base.
-pub fn base(bytes: &[u8]) {
-    postcard::from_bytes::<StoredWorkspace>(bytes).ok();
+/// Reads the body of the state of saved work, which begins with its origin.
+pub fn origin(bytes: &[u8]) {
+    postcard::from_bytes::<Origin>(bytes).ok();
 }

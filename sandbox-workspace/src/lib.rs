@@ -1,56 +1,56 @@
-//! The user's directory behind a sandbox: its scan, secrets and repositories, the changes to it,
-//! applying them, saved work and snapshots. It may use the core and leftovers crates.
+//! The user's directory behind a sandbox: freezing it without its secrets, the changes to it, applying
+//! and syncing them, saved work and snapshots. It may use the runtime, layers, leftovers, policy and audit crates.
 //!
 //! It reaches a sandbox only through [`SandboxFiles`], and trusts nothing that comes from there.
 //! Applications use [`WorkStore`] and [`SavedWork`] through the `cofferdam` crate. The rest serves
 //! cofferdam's own backends, and changes with them.
 //!
 //! ```
-//! use cofferdam_core::Workspace;
-//! use cofferdam_workspace::HostWorkspace;
+//! use cofferdam_workspace::is_likely_secret;
 //!
-//! let project = tempfile::tempdir()?;
-//! std::fs::write(project.path().join(".env"), "TOKEN=1")?;
-//! let scanned = HostWorkspace::open(project.path(), &Workspace::copy_on_write(project.path()))?;
-//! assert_eq!(scanned.secrets(), [std::path::Path::new(".env")]);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! assert!(is_likely_secret("project/.env".as_ref()));
+//! assert!(!is_likely_secret("project/README.md".as_ref()));
 //! ```
 #![forbid(unsafe_code)]
 
 mod apply;
-mod base;
 pub mod blocking;
 mod changes;
 mod entry;
-mod format;
+mod freeze;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod git;
-mod host_dir;
+mod ledger;
+mod legacy;
+mod live;
 mod patch;
 pub mod placement;
-mod resume;
+mod private;
 mod sandbox_files;
 mod saved;
 mod scan;
 mod snapshot;
 mod source;
+mod state;
 mod sweep;
-mod sys;
+mod sync;
 #[cfg(test)]
 mod tests;
 
-pub use changes::{Collector, CollectorOptions, WriteMode};
-pub use entry::{Entry, EntryKind, Timestamp};
-pub use git::clone::clone_beneath;
+pub use cofferdam_layers::{HostDir, Stamp, Timestamp};
+pub use entry::{Entry, EntryKind, tar_header};
 pub use git::config::without_logins;
 pub use git::control::is_control_file;
 pub use git::link::LINKED_GIT;
 pub use git::settings::GitSettings;
-pub use host_dir::{HostDir, Status};
+pub use live::{Collector, CollectorOptions, WriteMode};
 pub use sandbox_files::{EntrySink, Outgoing, SandboxFiles};
-pub use saved::{LayerKind, LayerPlan, Recorder, SavedWork, WorkState, WorkStore};
+pub use saved::{
+    AUDIT_LABELS, LayerKind, LayerPlan, Recorder, SavedWork, WorkState, WorkStore, open_log,
+};
 pub use scan::{Edits, HostWorkspace, Survey, homes, is_likely_secret};
-pub use snapshot::{Environment, Snapshots, open_snapshot};
-pub use source::{WorkspaceFiles, host_directory, work_store};
+pub use snapshot::{Environment, open_snapshot};
+pub use source::{WorkspaceFiles, users_store};
+pub use state::Part;
 pub use sweep::{holds_kept_work, sweep};

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 
 use crate::Entry;
 use crate::blocking::Job;
@@ -13,7 +13,8 @@ pub type Outgoing<'a> = (Entry, Box<dyn Read + 'a>);
 
 /// The trees of a sandbox, each named by its path inside. The calls block.
 pub trait SandboxFiles: Send + Sync {
-    /// Lists what may have changed since the start, in any order. Each entry's parent is listed too.
+    /// Lists what may have changed since the start. The root comes first, and each directory is
+    /// followed by all that is listed beneath it.
     fn list(&self, root: &Path, job: &Job) -> Result<Vec<Entry>>;
 
     /// Sends those of these paths that still exist, each file followed by its content.

@@ -22,7 +22,7 @@ pub fn holds_kept_work(scratch: &Path) -> bool {
 
 /// Removes what is [abandoned](abandoned_in) in these directories, and settles the applies that were
 /// cut off. Describes each. This call blocks.
-pub fn sweep(parents: impl IntoIterator<Item = PathBuf>) -> cofferdam_core::Result<Vec<String>> {
+pub fn sweep(parents: impl IntoIterator<Item = PathBuf>) -> cofferdam_runtime::Result<Vec<String>> {
     let mut parents: Vec<PathBuf> = parents.into_iter().collect();
     parents.sort();
     parents.dedup();
@@ -45,10 +45,10 @@ pub fn sweep(parents: impl IntoIterator<Item = PathBuf>) -> cofferdam_core::Resu
             }
             match remove_tree(&path) {
                 Ok(()) => {
-                    removed.push(format!("directory {}", cofferdam_core::text::printable(&path)))
+                    removed.push(format!("directory {}", cofferdam_runtime::text::printable(&path)))
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Err(cofferdam_core::Error::io("remove", path, error)),
+                Err(error) => return Err(cofferdam_runtime::Error::io("remove", path, error)),
             }
         }
     }

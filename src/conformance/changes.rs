@@ -77,7 +77,7 @@ pub(super) async fn a_directory_that_was_there_before_can_be_renamed(harness: &H
     );
 }
 
-pub(super) async fn a_conflict_is_named_changes_nothing_and_saves_a_patch(harness: &Harness) {
+pub(super) async fn a_conflict_is_named_and_changes_nothing(harness: &Harness) {
     for (name, users_edit) in [
         ("edited", "echo user > both"),
         ("removed", "rm both"),
@@ -95,12 +95,14 @@ pub(super) async fn a_conflict_is_named_changes_nothing_and_saves_a_patch(harnes
             on_host(&work, if is_before_collecting { "" } else { users_edit });
 
             let before = on_host(&work, FINGERPRINT);
-            let Err(Error::Conflict { paths, patch }) = changes.apply_to(&work).await else {
-                panic!("no conflict: {name}")
-            };
-            assert_eq!((paths, on_host(&work, FINGERPRINT)), (vec![PathBuf::from("both")], before));
-            assert_eq!(std::fs::read_to_string(&patch).unwrap().matches("+sandbox\n").count(), 3);
-            std::fs::remove_file(patch).unwrap();
+            let paths = conflicts(changes.apply_to(&work).await);
+            assert_eq!(
+                (paths, on_host(&work, FINGERPRINT)),
+                (vec![PathBuf::from("both")], before),
+                "{name}"
+            );
+            let patch = String::from_utf8(changes.patch().await.unwrap()).unwrap();
+            assert_eq!(patch.matches("+sandbox\n").count(), 3);
         }
     }
 }
@@ -159,7 +161,7 @@ pub(super) async fn gits_hooks_and_configuration_are_applied_only_on_request(har
     let look = "git log -1 --format=%s; git config core.pager || :; cat .git/hooks/pre-push 2>/dev/null || :";
     changes.apply_to(&work).await.unwrap();
     assert_eq!(on_host(&work, look), "second\n");
-    changes.apply_with(&work, &ApplyOptions::new().include_git_control_files(true)).await.unwrap();
+    changes.apply(&work, &ApplyOptions::new().include_git_control_files(true)).await.unwrap();
     assert_eq!(on_host(&work, look), "second\nevil\n:\n");
 }
 
@@ -172,10 +174,9 @@ pub(super) async fn all_of_an_empty_workspace_is_a_change(harness: &Harness) {
     assert_eq!(on_host(&out, FINGERPRINT), run(&*sandbox, FINGERPRINT).await);
 }
 
-/// The paths in conflict. The patch that the conflict saved is removed.
+/// The paths in conflict.
 fn conflicts<T: std::fmt::Debug>(result: crate::Result<T>) -> Vec<PathBuf> {
-    let Err(Error::Conflict { paths, patch }) = result else { panic!("no conflict: {result:?}") };
-    std::fs::remove_file(patch).unwrap();
+    let Err(Error::Conflict { paths }) = result else { panic!("no conflict: {result:?}") };
     paths
 }
 
@@ -184,7 +185,7 @@ pub(super) async fn edits_of_one_file_are_merged_and_the_patch_holds_only_the_sa
 ) {
     let dirty = harness.repository("dirty", "touch text");
     on_host(&dirty, "seq 30 > text");
-    let merging = ApplyOptions::new().merge(true);
+    let merging = ApplyOptions::new();
     for work in [
         harness.directory("plain", "seq 30 > text"),
         harness.repository("clean", "seq 30 > text"),
@@ -197,7 +198,8 @@ pub(super) async fn edits_of_one_file_are_merged_and_the_patch_holds_only_the_sa
         let patch = String::from_utf8(changes.patch().await.unwrap()).unwrap();
         assert!(patch.ends_with("@@ -1,5 +1,5 @@\n 1\n-2\n+sandbox\n 3\n 4\n 5\n"), "{patch}");
 
-        assert_eq!(conflicts(changes.apply_to(&work).await), [PathBuf::from("text")]);
+        let whole_files = ApplyOptions::new().merge(false);
+        assert_eq!(conflicts(changes.apply(&work, &whole_files).await), [PathBuf::from("text")]);
         assert_eq!(changes.apply(&work, &merging).await.unwrap().merged, [PathBuf::from("text")]);
         assert_eq!(
             on_host(&work, "grep -n '[a-z]' text; wc -l < text"),
@@ -233,9 +235,9 @@ pub(super) async fn an_ignored_file_never_conflicts(harness: &Harness) {
     run(&*sandbox, "mkdir cache; echo sandbox | tee calc.py cache/calc.pyc cache/own.pyc").await;
     on_host(&work, "mkdir cache; echo user > cache/calc.pyc");
     let changes = sandbox.changes().await.unwrap();
-    changes.apply(&work, &ApplyOptions::new().include_ignored(false)).await.unwrap();
+    changes.apply(&work, &ApplyOptions::new()).await.unwrap();
     assert_eq!(on_host(&work, "cat calc.py cache/*"), "sandbox\nuser\n");
-    let applied = changes.apply(&work, &ApplyOptions::new()).await.unwrap();
+    let applied = changes.apply(&work, &ApplyOptions::new().include_ignored(true)).await.unwrap();
     assert_eq!(applied.kept, [PathBuf::from("cache/calc.pyc")]);
     assert_eq!(on_host(&work, "cat cache/*"), "user\nsandbox\n");
 }

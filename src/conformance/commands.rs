@@ -76,10 +76,12 @@ pub(super) async fn endless_output_keeps_its_head_and_tail(harness: &Harness) {
         sandbox.exec(Command::shell(script).capture_limit(ByteSize::kib(1))).await.unwrap();
     let kept = output.stdout().bytes();
     assert!(output.truncated() && kept.starts_with(b"first\ny\n") && kept.ends_with(b"y\nlast\n"));
-    assert_eq!((kept.len(), output.stdout().omitted()), (1024, 20_000_011 - 1024));
+    let mark = "\n[19998987 bytes omitted]\n";
+    assert!(String::from_utf8_lossy(kept).contains(mark));
+    assert_eq!((kept.len() - mark.len(), output.stdout().omitted()), (1024, 20_000_011 - 1024));
 
     let endless = sandbox.exec(Command::new("yes").timeout(SECOND)).await.unwrap();
-    assert!(endless.timed_out() && endless.stdout().bytes().len() <= 8 << 20);
+    assert!(endless.timed_out() && endless.stdout().bytes().len() <= (8 << 20) + 2 * mark.len());
 }
 
 pub(super) async fn a_slow_reader_slows_its_own_command_and_no_other(harness: &Harness) {

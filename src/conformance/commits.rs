@@ -47,8 +47,8 @@ pub(super) async fn commits_come_home_from_a_repository_a_worktree_and_a_submodu
 pub(super) async fn the_users_own_use_of_git_costs_neither_side_a_commit(harness: &Harness) {
     for (name, users_part, expected) in [
         ("add", "echo user > b; git add b", "M  b\nsandbox\nfirst\n"),
-        ("commit", "echo user > b; git commit -qam user", " M a\nuser\nfirst\n"),
-        ("checkout", "git checkout -qb own", " M a\nfirst\n"),
+        ("commit", "echo user > b; git commit -qam user", "user\nfirst\n"),
+        ("checkout", "git checkout -qb own", "first\n"),
         ("gc", "git gc -q --prune=now", "sandbox\nfirst\n"),
     ] {
         let work = harness.repository(name, "echo start | tee a b");
@@ -65,6 +65,28 @@ pub(super) async fn the_users_own_use_of_git_costs_neither_side_a_commit(harness
             "{name}"
         );
         assert_eq!(applied.notes.concat().contains(&side), name == "commit", "{applied:?}");
+        let is_diverted = ["commit", "checkout"].contains(&name);
+        assert_eq!(applied.on_a_branch == [Path::new("a")], is_diverted, "{name}");
+        if is_diverted {
+            let step = applied.notes.last().unwrap().split('"').nth(1).unwrap();
+            assert_eq!(
+                on_host(&work, &format!("{step} > /dev/null; git status --short; cat a")),
+                "sandbox\n"
+            );
+        }
+    }
+}
+
+pub(super) async fn both_halves_of_a_move_go_to_the_side_branch(harness: &Harness) {
+    for (name, script) in [("from", "mv a moved"), ("onto", "mv b a")] {
+        let work = harness.repository(name, "for name in a b c; do echo $name > $name; done");
+        let sandbox = harness.copy_of(&work).await;
+        run(&*sandbox, &format!("echo sandbox >> a; git commit -qam sandbox; {script}")).await;
+        on_host(&work, "echo user > c; git commit -qam user");
+        apply(&*sandbox, &work).await;
+        assert_eq!(on_host(&work, "git status --short"), "", "{name}");
+        let on_side_branch = format!("git ls-tree --name-only cofferdam/{}/main", sandbox.id());
+        assert_eq!(on_host(&work, &on_side_branch), run(&*sandbox, "ls").await, "{name}");
     }
 }
 
@@ -107,14 +129,20 @@ pub(super) async fn the_checked_out_branch_moves_only_with_all_of_its_files(harn
 pub(super) async fn a_rewritten_or_removed_history_destroys_no_commit_of_the_users(
     harness: &Harness,
 ) {
-    for (name, script, now) in [
-        ("amend", "git commit -q --amend -m amended; git branch -qD old", "amended\n"),
-        ("remove", "rm -rf .git", "first\n"),
-        ("damage", "echo junk > .git/refs/heads/old", "first\n"),
+    for (name, script, now, said) in [
+        (
+            "amend",
+            "git commit -q --amend -m amended; git branch -qD old",
+            "amended\n",
+            "main was rewritten",
+        ),
+        ("remove", "rm -rf .git", "first\n", "no commits are taken from .git"),
+        ("damage", "echo junk > .git/refs/heads/old", "first\n", "no commits are taken from .git"),
         (
             "replace",
             "rm -rf .git; git init -q -b main; git add -A; git commit -qm fresh",
             "fresh\n",
+            "main was rewritten",
         ),
     ] {
         let work = harness.repository(name, "echo a > a");
@@ -123,7 +151,8 @@ pub(super) async fn a_rewritten_or_removed_history_destroys_no_commit_of_the_use
         run(&*sandbox, script).await;
         let changes = sandbox.changes().await.unwrap();
         let applied = changes.apply(&work, &ApplyOptions::new()).await.unwrap();
-        assert!(!applied.notes.is_empty() || !changes.notes().is_empty(), "{name}");
+        let notes = [changes.notes(), &applied.notes].concat().join("\n");
+        assert!(notes.contains(said), "{name}: {notes}");
         assert_eq!(on_host(&work, LOOK), now, "{name}");
         assert_eq!(
             on_host(&work, "git log --all --format=%s | grep -c 'first\\|aside'"),
@@ -170,10 +199,98 @@ pub(super) async fn the_hosts_git_runs_nothing_that_the_sandbox_wrote(harness: &
         git config core.fsmonitor '{mark}'; git config filter.x.clean '{mark}'; echo '* filter=x' > .gitattributes"
     );
     run(&*sandbox, &script).await;
-    apply(&*sandbox, &work).await;
+    let with_hooks =
+        ApplyOptions::new().only(["a", "hooks", ".gitattributes"]).include_git_control_files(true);
+    sandbox.changes().await.unwrap().apply(&work, &with_hooks).await.unwrap();
     assert_eq!(on_host(&marks, "ls"), "");
     assert_eq!(
         on_host(&work, &format!("git log -1 --format=%s; git branch probe; ls {marks:?}")),
         "second\nran\n"
     );
+}
+
+pub(super) async fn an_unfinished_merge_or_rebase_is_respected_on_either_side(harness: &Harness) {
+    const DIVERGED: &str = "git checkout -qb other; echo other > a; git commit -qam other
+        git checkout -q main; echo main > a; git commit -qam main";
+    for operation in ["merge", "rebase"] {
+        let work = harness.repository(operation, "echo start | tee a b");
+        on_host(&work, DIVERGED);
+        let look = "cat a b .git/HEAD; git status --short; git rev-parse main";
+        let before = on_host(&work, look);
+        let sandbox = harness.copy_of(&work).await;
+        run(&*sandbox, &format!("! git {operation} other")).await;
+        let refusal = sandbox.changes().await.unwrap().apply_to(&work).await.unwrap_err();
+        assert!(matches!(&refusal, Error::Unfinished(why) if why.contains(operation)), "{refusal}");
+        assert_eq!(on_host(&work, look), before);
+
+        run(
+            &*sandbox,
+            &format!("git {operation} --abort; echo sandbox > b; git commit -qam sandbox"),
+        )
+        .await;
+        let before =
+            on_host(&work, &format!("git {operation} other > /dev/null 2>&1 || :; {look}"));
+        apply(&*sandbox, &work).await;
+        assert_eq!(on_host(&work, look), before, "{operation}");
+        assert_eq!(
+            on_host(&work, &format!("git show cofferdam/{}/main:b", sandbox.id())),
+            "sandbox\n"
+        );
+    }
+}
+
+pub(super) async fn every_stash_the_notes_and_the_flags_of_the_index_come_home(harness: &Harness) {
+    let work = harness.repository("work", "echo start | tee a skipped assumed");
+    let sandbox = harness.copy_of(&work).await;
+    let script =
+        "for word in one two; do echo $word > a; git stash -q; done; git notes add -m noted
+        git update-index --skip-worktree skipped; git update-index --assume-unchanged assumed
+        echo new > intended; git add -N intended";
+    let look = "git ls-files -v; git status --short; git notes show";
+    let inside = run(&*sandbox, &format!("{script}; {look}")).await;
+    apply(&*sandbox, &work).await;
+    assert_eq!(on_host(&work, look), inside);
+    let stashed =
+        "for name in $(git branch --list 'cofferdam/*'); do git show $name:a; done | sort";
+    assert_eq!(on_host(&work, stashed), "one\ntwo\n");
+}
+
+pub(super) async fn several_sandboxes_each_get_a_branch_and_touch_no_checkout(harness: &Harness) {
+    let work = harness.repository("work", "echo start | tee a gone; echo built > .gitignore");
+    let sandboxes =
+        [("first", harness.copy_of(&work).await), ("second", harness.copy_of(&work).await)];
+    let look = format!("{LOOK}; cat a; git branch --show-current");
+    let before =
+        on_host(&work, &format!("echo user > a; git commit -qam user; echo dirty > a; {look}"));
+    for (name, sandbox) in &sandboxes {
+        let to = async |branch: &str| {
+            let options = ApplyOptions::new().include_ignored(false).branch(branch);
+            sandbox.changes().await.unwrap().apply(&work, &options).await
+        };
+        run(
+            &**sandbox,
+            &format!("echo {name} > a; git commit -qam {name}; rm gone; echo x | tee loose built"),
+        )
+        .await;
+        to(name).await.unwrap();
+        run(&**sandbox, "echo later > loose").await;
+        to(name).await.unwrap();
+        let on_branch = format!(
+            "git ls-tree --name-only {name}; git show {name}:a {name}:loose; git log -1 --format=%s {name}~"
+        );
+        assert_eq!(
+            on_host(&work, &on_branch),
+            format!(".gitignore\na\nloose\n{name}\nlater\n{name}\n")
+        );
+        for (branch, cause) in
+            [("main", "checked out"), ("-x", "not a name"), ("a..b", "not a name")]
+        {
+            let refusal = to(branch).await.unwrap_err().to_string();
+            assert!(refusal.contains(cause), "{refusal}");
+        }
+    }
+    let taken = ApplyOptions::new().branch("first");
+    let refusal = sandboxes[1].1.changes().await.unwrap().apply(&work, &taken).await.unwrap_err();
+    assert!(refusal.to_string().contains("commits that the work lacks"), "{refusal}");
+    assert_eq!(on_host(&work, &look), before);
 }

@@ -233,7 +233,9 @@ pub(super) async fn the_trail_has_every_program_with_its_parent_and_every_change
     run(&*sandbox, r#"sh -c '/bin/true "$A"; :' > /dev/null; /bin/echo "it's HUSH" >/dev/null; printf abc > made"#).await;
     sandbox.destroy().await.unwrap();
 
-    let records = log.records();
+    let mut records = log.records();
+    // Only a backend that has an image decides on one.
+    records.retain(|record| record.event != "image");
     let story: Vec<_> = records.iter().map(|record| record.event.as_str()).collect();
     assert_eq!(
         story,
@@ -252,7 +254,7 @@ pub(super) async fn the_trail_has_every_program_with_its_parent_and_every_change
     assert!(records[0].details["policy"].as_str().unwrap().starts_with("sha256:"));
     assert_eq!(
         (&records[4].details["parent"], &records[4].details["within"]),
-        (&records[3].details["pid"], &3.into())
+        (&records[3].details["pid"], &records[2].step.into())
     );
     assert_eq!(
         (records[5].command.as_deref(), records[5].result),

@@ -13,7 +13,7 @@ use crate::{Backend, Child, Command, Event, Limits, Output, Sandbox, SandboxBuil
 /// This limit only turns a hang into a failure, so it is long enough even for emulation.
 pub(super) const CASE_TIMEOUT: Duration = Duration::from_secs(280);
 
-pub(super) struct Harness {
+pub(crate) struct Harness {
     backend: Arc<dyn Backend>,
     case: &'static str,
     temporary: TempDir,

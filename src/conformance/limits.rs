@@ -4,7 +4,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use super::harness::{Harness, attempt, processes_with, run, unique_seconds};
+use super::harness::{Harness, attempt, processes_with, run, unique_seconds, wait_for};
 use crate::{ByteSize, Command, Error, Limit, Limits};
 
 /// Holds this many MiB for a while: `tail` keeps a line that never ends.
@@ -20,13 +20,36 @@ pub(super) async fn the_memory_limit_is_named_and_the_next_command_runs(harness:
     assert!(within.success() && within.usage().peak_memory >= ByteSize::mib(20), "{within:?}");
 }
 
+pub(super) async fn the_process_that_takes_the_memory_is_killed_and_no_other(harness: &Harness) {
+    let sandbox = harness.limited(Limits::new().with_memory(ByteSize::mib(160))).await;
+    let holder = "{ head -c 100M /dev/zero; echo held >&3; read -r line; } | tail -n 1 | wc -c";
+    let mut other =
+        sandbox.spawn(Command::shell(format!("exec 3>&1; {holder}")).stdin_piped()).await.unwrap();
+    wait_for(&mut other, "held").await;
+    let growing = "for i in $(seq 30); do head -c 3M /dev/zero || break; sleep 0.02; done | tail -n 1 >/dev/null";
+    let output = attempt(&*sandbox, &format!("{growing}; echo goes on")).await;
+    assert!(output.out_of_memory() && output.stdout().bytes() == b"goes on\n", "{output:?}");
+    other.handle().close_stdin();
+    wait_for(&mut other, "104857600").await;
+    assert!(other.wait().await.unwrap().success());
+}
+
 pub(super) async fn the_process_limit_is_named_and_the_next_command_runs(harness: &Harness) {
     let sandbox = harness.limited(Limits::new().with_processes(20)).await;
-    let long = unique_seconds(20);
-    for (count, then) in [(40, "wait"), (400, "")] {
-        let script = format!("for i in $(seq {count}); do sleep {long} & done; {then}");
-        let output = attempt(&*sandbox, &script).await;
-        assert_eq!(output.limit(), Some(Limit::Processes), "{output:?}");
+    for count in [40, 400] {
+        let long = unique_seconds(20);
+        // Under the kernel's own cap a shell gives up by itself, so another one stands above it. That then
+        // ends the processes that were within the limit, and starts none meanwhile.
+        let flood = format!("sh -c 'for i in $(seq {count}); do sleep {long} & done' 2>/dev/null");
+        let script =
+            format!("trap : TERM; {flood}; echo flooded; read -r line; kill 0; echo goes on");
+        let mut child = sandbox.spawn(Command::shell(script).stdin_piped()).await.unwrap();
+        wait_for(&mut child, "flooded").await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert!(sandbox.current_usage().await.unwrap().processes <= 20);
+        child.handle().close_stdin();
+        wait_for(&mut child, "goes on").await;
+        assert_eq!(child.wait().await.unwrap().limit(), Some(Limit::Processes));
         assert_eq!(processes_with(&*sandbox, &long).await, 0);
     }
     run(&*sandbox, "for i in $(seq 15); do sleep 0.3 & done; wait").await;
@@ -53,11 +76,11 @@ pub(super) async fn the_disk_limit_is_named_and_the_next_command_runs(harness: &
         "head -c 100M /dev/zero > big",
         "for i in $(seq 60); do head -c 1M /dev/zero > ${TMPDIR:-/tmp}/many-$i; done",
         "mkdir ~/d; for i in 1 2 3; do chmod 700 ~/d; head -c 9M /dev/zero > ~/d/$i; chmod 0 ~/d; done",
-        "exec 3>a 4>b; rm a b; head -c 15M /dev/zero >&3; head -c 15M /dev/zero >&4; sleep 20",
+        "exec 3>a 4>b; rm a b; head -c 15M /dev/zero >&3; head -c 15M /dev/zero >&4; sleep 3",
     ] {
         let output = attempt(&*sandbox, script).await;
         assert_eq!(output.limit(), Some(Limit::Disk), "{script}: {output:?}");
-        run(&*sandbox, "chmod -R u+rwx ~; rm -rf big ${TMPDIR:-/tmp}/many-* ~/d").await;
+        run(&*sandbox, "chmod -R u+rwx ~/d || :; rm -rf big ${TMPDIR:-/tmp}/many-* ~/d").await;
         run(&*sandbox, "head -c 15M /dev/zero > within; rm within").await;
     }
     assert!(matches!(

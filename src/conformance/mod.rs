@@ -17,6 +17,7 @@ mod commits;
 mod confinement;
 mod file_edits;
 mod files;
+mod frozen;
 mod governance;
 mod harness;
 mod limits;
@@ -24,6 +25,7 @@ mod network;
 mod snapshots;
 mod software;
 mod state;
+mod sync;
 mod work;
 mod workspace;
 
@@ -82,6 +84,7 @@ macro_rules! __conformance_cases {
                 events_are_streamed_until_the_sandbox_ends;
             limits:
                 the_memory_limit_is_named_and_the_next_command_runs,
+                the_process_that_takes_the_memory_is_killed_and_no_other,
                 the_process_limit_is_named_and_the_next_command_runs,
                 threads_have_a_limit_of_their_own,
                 the_disk_limit_is_named_and_the_next_command_runs,
@@ -136,11 +139,24 @@ macro_rules! __conformance_cases {
                 a_commit_keeps_a_tracked_secret_and_the_hosts_index_clean,
                 a_token_in_gits_configuration_is_unreadable,
                 the_root_a_home_and_a_missing_directory_are_refused;
+            frozen:
+                nothing_that_the_user_does_after_the_start_shows_inside,
+                a_stash_and_its_pop_on_the_host_cost_the_user_no_edit,
+                each_sandbox_has_the_directory_as_it_was_at_its_own_start,
+                a_directory_past_the_copy_limit_is_refused_before_it_is_copied;
+            sync:
+                a_sync_merges_the_users_files_and_they_are_no_change_of_the_sandboxs,
+                a_conflict_in_a_sync_names_its_files_and_changes_nothing,
+                a_branch_that_both_sides_have_moved_arrives_ready_for_a_rebase,
+                the_files_that_wait_for_a_rebase_are_named,
+                going_back_keeps_what_was_synced_and_takes_back_what_was_applied,
+                a_sandbox_is_kept_in_sync_past_a_conflict_until_it_ends,
+                only_a_copy_on_write_workspace_is_synced;
             changes:
                 apply_and_the_patch_both_reproduce_the_tree,
                 looking_and_touching_change_nothing,
                 a_directory_that_was_there_before_can_be_renamed,
-                a_conflict_is_named_changes_nothing_and_saves_a_patch,
+                a_conflict_is_named_and_changes_nothing,
                 the_users_other_edits_are_no_conflict_and_survive,
                 a_live_sandbox_can_apply_again,
                 apply_follows_no_link_and_drops_set_id_bits,
@@ -155,16 +171,22 @@ macro_rules! __conformance_cases {
             commits:
                 commits_come_home_from_a_repository_a_worktree_and_a_submodule,
                 the_users_own_use_of_git_costs_neither_side_a_commit,
+                both_halves_of_a_move_go_to_the_side_branch,
                 a_branch_that_is_not_checked_out_a_tag_and_the_stash_come_home,
                 the_checked_out_branch_moves_only_with_all_of_its_files,
                 a_rewritten_or_removed_history_destroys_no_commit_of_the_users,
                 rules_and_hidden_files_cover_the_paths_that_commits_touch,
+                an_unfinished_merge_or_rebase_is_respected_on_either_side,
+                every_stash_the_notes_and_the_flags_of_the_index_come_home,
+                several_sandboxes_each_get_a_branch_and_touch_no_checkout,
                 the_hosts_git_runs_nothing_that_the_sandbox_wrote;
             work:
                 work_is_saved_however_the_sandbox_ends,
                 saved_work_has_no_secret_and_no_sandbox_sees_the_store,
                 an_apply_of_saved_work_can_be_undone_with_its_commits,
                 saved_work_is_resumed_and_still_merges_with_the_users_edits,
+                a_later_sandbox_goes_on_with_the_work_byte_for_byte,
+                a_stop_lets_processes_end_in_good_order_and_then_kills_them,
                 an_ended_sandbox_can_be_read_and_the_trail_says_what_ended_it,
                 shared_directories_keep_the_last_writes_and_their_times;
             snapshots:
@@ -220,9 +242,10 @@ macro_rules! __conformance_cases {
 
 macro_rules! dispatch {
     ($unused:expr; $($subject:ident: $($case:ident),+;)+) => {
-        async fn dispatch(harness: &Harness, case: &str) {
+        // Each future is made in a function of its own, since one stack frame could not hold them all.
+        fn find(case: &str) -> fn(&Harness) -> std::pin::Pin<Box<dyn Future<Output = ()> + '_>> {
             match case {
-                $($(stringify!($case) => Box::pin($subject::$case(harness)).await,)+)+
+                $($(stringify!($case) => |harness| Box::pin($subject::$case(harness)),)+)+
                 _ => panic!("there is no case named {case}"),
             }
         }
@@ -235,7 +258,6 @@ pub fn __run(backend: impl Backend + 'static, case: &'static str) {
     let harness = Harness::new(Arc::new(backend), case);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    let bounded =
-        async { tokio::time::timeout(harness::CASE_TIMEOUT, dispatch(&harness, case)).await };
+    let bounded = async { tokio::time::timeout(harness::CASE_TIMEOUT, find(case)(&harness)).await };
     runtime.unwrap().block_on(bounded).expect("the case hangs");
 }

@@ -4,17 +4,25 @@ use super::harness::{FINGERPRINT, Harness, attempt, changed, on_host, run};
 use crate::storage::open_snapshot;
 use crate::{Error, Workspace};
 
-const TREE: &str = "mkdir -p src/deep gone turned; echo a | tee src/a src/deep/b gone/c turned/d file kept; ln -s kept link; echo HUSH > .env";
+const TREE: &str = "mkdir -p src/deep gone turned; echo a | tee src/a src/deep/b gone/c turned/d file kept; ln -s kept link; touch .env";
+/// It comes after the commit, so that git cannot show it.
+const SECRET: &str = "echo TOKEN=HUSH-1234 > .env";
 const WORK: &str = "echo more >> src/a; rm -r gone turned file; echo t > turned; mkdir file; echo f > file/f; chmod 750 src/deep
     ln -sf /etc/passwd link; mkdir -p locked/empty; echo l > locked/l; chmod 555 locked; touch -d @1000000000.5 src/a";
 const LOOK: &str = "stat -c %y src/a; git status --short";
+
+fn project(harness: &Harness) -> std::path::PathBuf {
+    let work = harness.repository("work", TREE);
+    on_host(&work, SECRET);
+    work
+}
 
 fn look() -> String {
     format!("{LOOK}; {FINGERPRINT} | grep -v .git/index")
 }
 
 pub(super) async fn a_fork_has_the_workspace_and_shares_no_later_write(harness: &Harness) {
-    let work = harness.repository("work", TREE);
+    let work = project(harness);
     let parent = harness.copy_of(&work).await;
     run(&*parent, WORK).await;
     let fork = parent.fork().await.unwrap();
@@ -27,11 +35,14 @@ pub(super) async fn a_fork_has_the_workspace_and_shares_no_later_write(harness: 
     assert_eq!(run(&*parent, "cat src/a").await, "parent\n");
     parent.destroy().await.unwrap();
     fork.changes().await.unwrap().apply_to(&work).await.unwrap();
-    assert_eq!(on_host(&work, "cat src/a file/f .env; test ! -e gone"), "a\nmore\nfork\nf\nHUSH\n");
+    assert_eq!(
+        on_host(&work, "cat src/a file/f .env; test ! -e gone"),
+        "a\nmore\nfork\nf\nTOKEN=HUSH-1234\n"
+    );
 }
 
 pub(super) async fn restoring_undoes_all_that_came_after(harness: &Harness) {
-    let sandbox = harness.copy_of(&harness.repository("work", TREE)).await;
+    let sandbox = harness.copy_of(&project(harness)).await;
     let start = sandbox.snapshot().await.unwrap();
     let at_start = run(&*sandbox, &look()).await;
     run(&*sandbox, WORK).await;
@@ -50,7 +61,7 @@ pub(super) async fn restoring_undoes_all_that_came_after(harness: &Harness) {
 }
 
 pub(super) async fn a_saved_snapshot_stands_alone_and_has_no_secret(harness: &Harness) {
-    let work = harness.repository("work", TREE);
+    let work = project(harness);
     let file = harness.directory("saved", "").join("s.tar");
     let sandbox = harness.copy_of(&work).await;
     run(&*sandbox, WORK).await;
@@ -64,8 +75,7 @@ pub(super) async fn a_saved_snapshot_stands_alone_and_has_no_secret(harness: &Ha
     );
 
     on_host(&work, "echo later > kept");
-    let stale = harness.builder().workspace(Workspace::from_snapshot(&snapshot)).create().await;
-    assert!(stale.unwrap_err().to_string().contains("kept, which has changed"));
+    assert_eq!(run(&*harness.on(Workspace::from_snapshot(&snapshot)).await, &look()).await, seen);
     let restored = harness.on(Workspace::from_snapshot(&open_snapshot(&file).await.unwrap())).await;
     assert_eq!(run(&*restored, &look()).await, seen);
     run(&*restored, "chmod 755 locked; git add -A; git commit -qm second").await;
@@ -74,7 +84,7 @@ pub(super) async fn a_saved_snapshot_stands_alone_and_has_no_secret(harness: &Ha
     fork.changes().await.unwrap().apply_to(&work).await.unwrap();
     assert_eq!(
         on_host(&work, "cat src/a .env; echo x > .env; git status --short"),
-        "a\nmore\nHUSH\n M .env\n M kept\n"
+        "a\nmore\nTOKEN=HUSH-1234\n M .env\n M kept\n"
     );
 }
 
@@ -85,8 +95,7 @@ pub(super) async fn a_fork_keeps_the_conflicts_and_hides_what_its_policy_hides(h
     on_host(&work, "echo user > a");
     let fork = parent.fork().await.unwrap();
     let applied = fork.changes().await.unwrap().apply_to(&work).await;
-    let Err(Error::Conflict { paths, patch }) = applied else { panic!("{applied:?}") };
-    std::fs::remove_file(patch).unwrap();
+    let Err(Error::Conflict { paths }) = applied else { panic!("{applied:?}") };
     assert_eq!((paths, on_host(&work, "cat a")), (vec!["a".into()], "user\n".into()));
 
     let stricter = Workspace::from_snapshot(&parent.snapshot().await.unwrap()).hide("private");

@@ -121,10 +121,10 @@ pub(super) async fn a_lifetime_can_be_extended_or_lifted_as_far_as_the_policy_le
 
     let unlimited = harness.builder().limits(Limits::new().without_lifetime());
     let sandbox = unlimited.create().await.unwrap();
-    assert!(!sandbox.limits().has_lifetime() && attempt(&*sandbox, "true").await.success());
+    assert!(sandbox.limits().lifetime().is_none() && attempt(&*sandbox, "true").await.success());
     let policy = || Rules::from_toml("limits.timeout = '10m'").unwrap();
     assert_eq!(
-        unlimited.policy(policy()).create().await.unwrap().limits().lifetime().as_secs(),
+        unlimited.policy(policy()).create().await.unwrap().limits().lifetime().unwrap().as_secs(),
         600
     );
     let capped = harness
@@ -181,7 +181,7 @@ while client := server.accept()[0]: client.sendall(client.makefile('rb').read())
 
 pub(super) async fn a_home_is_kept_and_a_shared_volume_has_two_writers(harness: &Harness) {
     let store = VolumeStore::open(harness.directory("store", "")).unwrap();
-    let home = store.create_shared("home", "unnamed", ByteSize::mib(20)).unwrap();
+    let home = store.create("home", "unnamed", ByteSize::mib(20)).unwrap().share().unwrap();
     let builder = harness.builder().home(home);
     let first = builder.create().await.unwrap();
     let second = builder.create().await.unwrap();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::harness::{FINGERPRINT, Harness, attempt, changed, on_host, run, until};
+use super::harness::{FINGERPRINT, Harness, attempt, changed, on_host, run, until, wait_for};
 use crate::audit::MemorySink;
 use crate::storage::{VolumeStore, WorkState, WorkStore};
 use crate::{Access, ApplyOptions, ByteSize, Command, Ending, Limits, Outcome, Workspace};
@@ -47,6 +47,7 @@ pub(super) async fn work_is_saved_however_the_sandbox_ends(harness: &Harness) {
         assert_eq!(state().await, WorkState::Applied);
         saved.remove().await.unwrap();
     }
+    store.prune(Duration::MAX, ByteSize::bytes(0)).await.unwrap();
     assert_eq!(on_host(store.path(), "find . ! -type d"), "");
 }
 
@@ -111,7 +112,7 @@ pub(super) async fn an_ended_sandbox_can_be_read_and_the_trail_says_what_ended_i
     ] {
         let log = Arc::new(MemorySink::new());
         let sandbox = harness.builder().limits(limits).audit(log.clone()).create().await.unwrap();
-        assert!(sandbox.time_remaining().unwrap() <= limits.lifetime());
+        assert!(sandbox.time_remaining().unwrap() <= limits.lifetime().unwrap());
         run(&*sandbox, "echo work > a; touch ticks; while sleep 0.05; do echo >> ticks; done > /dev/null 2>&1 &").await;
         assert!(sandbox.ending().is_none() && sandbox.time_remaining() > Some(Duration::ZERO));
         if ending == Ending::Stopped {
@@ -177,7 +178,8 @@ pub(super) async fn saved_work_is_resumed_and_still_merges_with_the_users_edits(
     let before = run(&*first, state).await;
     first.destroy().await.unwrap();
 
-    on_host(&work, "sed -i 's/^28$/user/' text");
+    // After the pause, the freeze knows the edited file by its inode.
+    on_host(&work, "sed -i 's/^28$/user/' text; sleep 0.1");
     let saved = store.find(first.id()).await.unwrap().unwrap();
     let second = builder.create().await.unwrap();
     assert!(second.resume_work(&saved.changes().await.unwrap()).await.unwrap().is_empty());
@@ -192,4 +194,48 @@ pub(super) async fn saved_work_is_resumed_and_still_merges_with_the_users_edits(
     let copy = store.find(applied.saved_as.unwrap()).await.unwrap().unwrap();
     copy.undo(&work, &merging).await.unwrap();
     assert_eq!(on_host(&work, "grep '[a-z]' text; cat gone/a"), "user\nold\n");
+}
+
+pub(super) async fn a_later_sandbox_goes_on_with_the_work_byte_for_byte(harness: &Harness) {
+    let store = WorkStore::open(harness.directory("store", "")).unwrap();
+    let work = harness.repository("work", &format!("seq 30 > text; {BEFORE}"));
+    let builder = harness.builder().save_work_in(&store);
+    let first = builder.clone().workspace(Workspace::copy_on_write(&work)).create().await.unwrap();
+    let script = "echo one > same; git stash -q; echo two > same; git stash -q; git notes add -m note
+        git update-ref refs/remotes/origin/main HEAD; git worktree add -q tree; git checkout -qb topic
+        echo topic > text; git commit -qam topic; git checkout -q main; echo main > text; git commit -qam main
+        git merge topic || :; git bisect start || :";
+    run(&*first, &format!("{script}; {WORK}; echo shut > shut")).await;
+    let look = format!(
+        "{FINGERPRINT}; find . -name objects -prune -o -type f -printf '%p %T@\\n' | LC_ALL=C sort"
+    );
+    let before = run(&*first, &format!("{look}; chmod 0 shut")).await;
+    first.destroy().await.unwrap();
+    on_host(&work, "echo user > edited; git commit -qam user; rm -r gone");
+
+    for _ in 0..2 {
+        let saved = store.find(first.id()).await.unwrap().unwrap();
+        let later = builder.clone().workspace(saved.workspace()).create().await.unwrap();
+        assert_eq!(later.work_id(), Some(saved.id()));
+        assert!(later.notes().concat().contains("has moved on"), "{:?}", later.notes());
+        let script = format!("stat -c %a shut; chmod 644 shut; {look}; chmod 0 shut");
+        assert_eq!(run(&*later, &script).await, format!("0\n{before}"));
+        later.destroy().await.unwrap();
+    }
+    assert_eq!(store.list().await.unwrap().len(), 1);
+}
+
+pub(super) async fn a_stop_lets_processes_end_in_good_order_and_then_kills_them(harness: &Harness) {
+    let sandbox = harness.empty().await;
+    let waiting = |on_signal: &str| {
+        Command::shell(format!("trap '{on_signal}' TERM; echo ready; while :; do sleep 0.05; done"))
+    };
+    let mut tidy = sandbox.spawn(waiting("sleep 0.2; touch clean; exit 3")).await.unwrap();
+    let mut stubborn = sandbox.spawn(waiting("")).await.unwrap();
+    wait_for(&mut tidy, "ready").await;
+    wait_for(&mut stubborn, "ready").await;
+    sandbox.stop().await.unwrap();
+    assert_eq!(tidy.wait().await.unwrap().code(), Some(3));
+    assert_eq!(stubborn.wait().await.unwrap().signal(), Some(9));
+    assert_eq!(changed(&*sandbox).await, ["A clean"]);
 }

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use super::harness::{FINGERPRINT, Harness, attempt, changed, on_host, run};
 use crate::{Command, Error, GitSource, Workspace};
 
-const SECRETS: &str = "mkdir api keys; echo HUSH | tee .env api/.env.local terraform.tfstate; echo shown > .env.example
+/// Revealing this lets a sandbox start though git has committed its secrets.
+const HISTORY: &str = ".git/objects";
+const SECRETS: &str = "mkdir api keys; echo TOKEN=HUSH-1234 | tee .env api/.env.local terraform.tfstate; echo shown > .env.example
     printf -- '-----BEGIN PRIVATE KEY-----\nHUSH\n' > keys/server.pem; ln -s .env link; echo code > api/main";
 
 fn modes(directory: &Path) -> [Workspace; 3] {
@@ -19,14 +21,14 @@ fn modes(directory: &Path) -> [Workspace; 3] {
 pub(super) async fn no_run_leaves_a_trace_in_the_host_directory(harness: &Harness) {
     let work = harness.repository("work", SECRETS);
     let before = on_host(&work, FINGERPRINT);
-    let sandbox = harness.copy_of(&work).await;
+    let sandbox = harness.on(Workspace::copy_on_write(&work).reveal(HISTORY)).await;
     assert_eq!(run(&*sandbox, "git status --short").await, "");
     run(&*sandbox, "rm -r api; echo new > new").await;
     let _busy = sandbox.spawn(Command::shell("while :; do echo more > more; done")).await.unwrap();
     assert_eq!(on_host(&work, FINGERPRINT), before);
     drop(sandbox);
     for mode in modes(&work) {
-        let sandbox = harness.on(mode).await;
+        let sandbox = harness.on(mode.reveal(HISTORY)).await;
         assert_eq!(on_host(&work, FINGERPRINT), before);
         sandbox.destroy().await.unwrap();
     }
@@ -164,7 +166,11 @@ pub(super) async fn secrets_are_unreadable_in_every_mode(harness: &Harness) {
     for mode in modes(&work) {
         let sandbox = harness.on(mode).await;
         assert_eq!(sandbox.hidden(), secrets.map(PathBuf::from));
-        for path in secrets.into_iter().chain(["link"]) {
+        assert_eq!(
+            run(&*sandbox, "grep -c reveal terraform.tfstate; ! grep HUSH terraform.tfstate").await,
+            "1\n"
+        );
+        for path in secrets[..3].iter().chain(&["link"]) {
             assert!(
                 !attempt(&*sandbox, &format!("chmod +r {path}; cat {path}")).await.success(),
                 "{path}"
@@ -202,7 +208,11 @@ pub(super) async fn secrets_are_never_deleted_or_overwritten(harness: &Harness) 
 
 pub(super) async fn a_commit_keeps_a_tracked_secret_and_the_hosts_index_clean(harness: &Harness) {
     let work = harness.repository("work", SECRETS);
-    let sandbox = harness.copy_of(&work).await;
+    let refused = harness.builder().workspace(Workspace::copy_on_write(&work)).create().await;
+    assert!(
+        matches!(refused, Err(Error::Workspace { reason, .. }) if reason.contains("git could show"))
+    );
+    let sandbox = harness.on(Workspace::copy_on_write(&work).reveal(HISTORY)).await;
     run(&*sandbox, "echo more >> api/main; git add -A; git commit -qam second").await;
     sandbox.changes().await.unwrap().apply_to(&work).await.unwrap();
     assert_eq!(

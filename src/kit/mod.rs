@@ -17,11 +17,12 @@
 mod mounts;
 mod setup;
 
+pub use cofferdam_host::Isolation;
 use cofferdam_workspace::blocking::run_blocking;
 pub use mounts::Mount;
 pub use setup::Setup;
 
-use crate::{Result, async_trait};
+use crate::Result;
 
 /// The only argument to start the guest with.
 pub const GUEST_ARGUMENT: &str = cofferdam_host::wire::contained::ARGUMENT;
@@ -35,20 +36,6 @@ pub const HOSTNAME: &str = cofferdam_image::etc::HOSTNAME;
 /// The guest, as a static executable for this build's architecture. It belongs to this release alone.
 pub fn guest() -> &'static [u8] {
     cofferdam_image::GUEST
-}
-
-/// What you have built around the guest. Dropping it must end the sandbox too.
-///
-/// The guest exits when its input closes, and that ends every process in its PID namespace.
-#[async_trait]
-pub trait Isolation: Send {
-    /// Ends the sandbox, and waits until nothing of it is left. The guest's input is closed by then.
-    async fn tear_down(&mut self) -> Result<()>;
-
-    /// Says why the guest's output has closed unasked, if you know.
-    async fn explain_loss(&mut self) -> Option<String> {
-        None
-    }
 }
 
 /// Removes the [temporary directories](Setup::temporary_directory) of processes that have died, and

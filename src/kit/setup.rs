@@ -3,18 +3,18 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use cofferdam_host::Launch;
 use cofferdam_host::contained::{check_paths, explain, sandbox_plan};
 use cofferdam_host::wire::contained::Contained;
-use cofferdam_host::{Launch, Loss};
-use cofferdam_image::etc::{GIT_IGNORE, USER_VARIABLES};
+use cofferdam_image::etc::USER_VARIABLES;
 use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
 use cofferdam_workspace::WorkspaceFiles;
-use cofferdam_workspace::placement::{Abilities, Bind, Covers, Method, Placement, Purpose};
+use cofferdam_workspace::placement::{Abilities, Placement};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{Isolation, Mount, mounts};
 use crate::backend::Spec;
-use crate::{Level, Restriction, Result, Safeguard, Sandbox, async_trait};
+use crate::{Level, Restriction, Result, Safeguard, Sandbox};
 
 /// A sandbox that is being made. See the [module's documentation](crate::kit) for the steps.
 #[derive(Debug)]
@@ -28,41 +28,20 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Checks the request, clones and scans its workspace, and plans the mounts.
+    /// Checks the request, freezes or clones its workspace, and plans the mounts.
     pub async fn new(spec: &Spec) -> Result<Self> {
         check_paths(spec)?;
         let files = WorkspaceFiles::open(spec).await?;
         // Whatever is writable is copied, so a backend never lets the sandbox write a host directory.
         let abilities =
             Abilities { bind_read_only: true, bind_readable: true, ..Abilities::default() };
-        let placement = Placement::plan(spec, files.scanned, &abilities)?;
-        let mut setup = Self {
-            spec: spec.clone(),
-            mounts: mounts::plan(spec, &placement),
-            guest_plan: sandbox_plan(spec, &placement),
-            launch: Launch::new(placement.clone()).with_env(USER_VARIABLES).with_clone(files.clone),
-            safeguards: Vec::new(),
-        };
-        setup.cover_secrets(&placement)?;
-        setup.mounts.sort_by(|first, second| first.target().cmp(second.target()));
-        Ok(setup)
-    }
-
-    fn cover_secrets(&mut self, placement: &Placement) -> Result<()> {
-        for placed in placement.with_method(Method::ReadOnlyBind) {
-            let Some(scanned) = placement.scan_of(placed) else { continue };
-            let covers = Covers::of(scanned, false);
-            for Bind { source, target, .. } in
-                covers.to_binds(placed, &self.temporary_directory()?)?
-            {
-                self.mounts.push(Mount::ReadOnly { source, target });
-            }
-            if placed.purpose == Purpose::Workspace {
-                self.launch =
-                    std::mem::take(&mut self.launch).with_file(GIT_IGNORE, covers.git_ignore);
-            }
-        }
-        Ok(())
+        let placement = Placement::plan(spec, files, &abilities)?;
+        let mut mounts = mounts::plan(spec, &placement);
+        mounts.sort_by(|first, second| first.target().cmp(second.target()));
+        let guest_plan = sandbox_plan(spec, &placement);
+        let mut launch = Launch::new(spec, placement);
+        launch.set(USER_VARIABLES);
+        Ok(Self { spec: spec.clone(), mounts, guest_plan, launch, safeguards: Vec::new() })
     }
 
     /// What to mount, in order. Mount your system directories first, since these may lie within them.
@@ -82,13 +61,14 @@ impl Setup {
         let label = self.spec.identity().sandbox().to_string();
         let directory = OwnedDirectory::new(&temporary_directory(), &label)?;
         let path = directory.path().to_owned();
-        self.launch = std::mem::take(&mut self.launch).with_temporary_directory(directory);
+        self.launch.held.push(Box::new(directory));
         Ok(path)
     }
 
     /// Sets a variable for every command, such as `PATH`. The caller's own variables overrule it.
-    pub fn env(self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
-        Self { launch: self.launch.with_env([(name, value)]), ..self }
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.launch.env.insert(name.into(), value.into());
+        self
     }
 
     /// Describes how you enforce a restriction, in place of the guest's description. If the guest finds
@@ -122,27 +102,9 @@ impl Setup {
         guest_input: impl AsyncWrite + Send + Unpin + 'static,
         isolation: impl Isolation + 'static,
     ) -> Result<Box<dyn Sandbox>> {
-        let launch = self
-            .launch
-            .contained(self.guest_plan)
-            .with_enforcement(self.safeguards.into_iter().collect());
+        let enforcement = self.safeguards.into_iter().collect();
+        let launch = Launch { contained: Some(self.guest_plan), enforcement, ..self.launch };
         let stream = (guest_output, guest_input);
-        cofferdam_host::connect(&self.spec, launch, stream, Adapter(isolation))
-            .await
-            .map_err(explain)
-    }
-}
-
-/// Keeps the host crate's own trait, which changes with our backends, out of the stable API.
-struct Adapter<I>(I);
-
-#[async_trait]
-impl<I: Isolation> cofferdam_host::Isolation for Adapter<I> {
-    async fn tear_down(&mut self) -> Result<()> {
-        self.0.tear_down().await
-    }
-
-    async fn explain_loss(&mut self) -> Option<Loss> {
-        self.0.explain_loss().await.map(Loss::from)
+        cofferdam_host::connect(&self.spec, launch, stream, isolation).await.map_err(explain)
     }
 }

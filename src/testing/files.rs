@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use crate::backend::{FileSink, FileSource, Files};
-use crate::{Bytes, Error, FileType, Metadata, Result, Transfer, async_trait};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::backend::{FileAnswer, FileOperation, FileSink, FileSource};
+use crate::{Bytes, Error, FileType, Metadata, Result, async_trait};
 
 pub(super) type Tree = BTreeMap<PathBuf, Node>;
 
@@ -44,7 +46,7 @@ impl MemoryFiles {
     }
 
     pub(super) fn tree(&self) -> MutexGuard<'_, Tree> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub(super) fn put(&self, path: &Path, content: &[u8]) -> Result<()> {
@@ -86,26 +88,47 @@ pub(super) fn unsupported(what: &str) -> Error {
     Error::Unavailable { reason, fix: "test that with a real backend".into() }
 }
 
-#[async_trait]
-impl Files for MemoryFiles {
-    async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
-        let content = self.content_of(path)?.into_iter();
-        Ok(content.skip(offset as usize).take(length as usize).collect())
+impl MemoryFiles {
+    pub(super) fn perform(&self, path: &Path, operation: FileOperation) -> Result<FileAnswer> {
+        let done = |()| FileAnswer::Done;
+        match operation {
+            FileOperation::Read { offset, length } => {
+                let content = self.content_of(path)?.into_iter();
+                Ok(FileAnswer::Content(
+                    content.skip(offset as usize).take(length as usize).collect(),
+                ))
+            }
+            FileOperation::Write(content) => self.put(path, &content).map(done),
+            FileOperation::Append(content) => {
+                self.edit(path, |file| file.extend(content)).map(done)
+            }
+            FileOperation::Stat => {
+                Ok(FileAnswer::Entries(vec![self.find("describe", path)?.describe(path)]))
+            }
+            FileOperation::List => self.list(path).map(FileAnswer::Entries),
+            FileOperation::Remove => self.remove(path).map(done),
+            FileOperation::CreateDirectory => self.create_dir(path).map(done),
+            FileOperation::Rename(to) => self.rename(path, &to).map(done),
+            FileOperation::SetMode(mode) => self.set_mode(path, mode).map(done),
+            FileOperation::RealPath | FileOperation::ResolveDirectory => {
+                Ok(FileAnswer::Paths(vec![cofferdam_runtime::normalize(Path::new(""), path)?]))
+            }
+            FileOperation::FindProgram(_) => Ok(FileAnswer::Paths(Vec::new())),
+            FileOperation::CopyIn(_) | FileOperation::CopyOut(_) | FileOperation::Collect(..) => {
+                Err(unsupported("copy from or to the host"))
+            }
+            FileOperation::OpenReader => {
+                Ok(FileAnswer::Source(Box::new(WholeFile(Some(self.content_of(path)?.into())))))
+            }
+            FileOperation::OpenWriter => Ok(FileAnswer::Sink(Box::new(NewContent {
+                files: self.clone(),
+                path: path.into(),
+                content: Vec::new(),
+            }))),
+        }
     }
 
-    async fn write(&self, path: &Path, content: &[u8]) -> Result<()> {
-        self.put(path, content)
-    }
-
-    async fn append(&self, path: &Path, content: &[u8]) -> Result<()> {
-        self.edit(path, |file| file.extend(content))
-    }
-
-    async fn stat(&self, path: &Path) -> Result<Metadata> {
-        Ok(self.find("describe", path)?.describe(path))
-    }
-
-    async fn list(&self, path: &Path) -> Result<Vec<Metadata>> {
+    fn list(&self, path: &Path) -> Result<Vec<Metadata>> {
         if self.find("list", path)?.content.is_some() {
             return Err(Error::io("list", path, ErrorKind::NotADirectory));
         }
@@ -114,13 +137,13 @@ impl Files for MemoryFiles {
         Ok(children.map(|(child, node)| node.describe(child)).collect())
     }
 
-    async fn remove(&self, path: &Path) -> Result<()> {
+    fn remove(&self, path: &Path) -> Result<()> {
         self.find("remove", path)?;
         self.tree().retain(|other, _| !other.starts_with(path));
         Ok(())
     }
 
-    async fn create_dir(&self, path: &Path) -> Result<()> {
+    fn create_dir(&self, path: &Path) -> Result<()> {
         let mut tree = self.tree();
         make_parents(&mut tree, path)?;
         match tree.entry(path.into()).or_insert(Node::DIRECTORY).content {
@@ -129,10 +152,10 @@ impl Files for MemoryFiles {
         }
     }
 
-    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         let is_file = self.find("rename", from)?.content.is_some();
-        self.list(to.parent().unwrap_or(to)).await?;
-        let refusal = match self.list(to).await.map_err(|error| error.io_kind()) {
+        self.list(to.parent().unwrap_or(to))?;
+        let refusal = match self.list(to).map_err(|error| error.io_kind()) {
             _ if from == to => return Ok(()),
             _ if to.starts_with(from) => Some(ErrorKind::InvalidInput),
             Ok(_) if is_file => Some(ErrorKind::IsADirectory),
@@ -153,34 +176,10 @@ impl Files for MemoryFiles {
         Ok(())
     }
 
-    async fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
+    fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
         let node = self.find("set the mode of", path)?;
         self.tree().insert(path.into(), Node { mode, ..node });
         Ok(())
-    }
-
-    async fn real_path(&self, path: &Path) -> Result<PathBuf> {
-        self.resolve_directory(path).await
-    }
-
-    async fn source(&self, path: &Path) -> Result<Box<dyn FileSource>> {
-        Ok(Box::new(WholeFile(Some(self.content_of(path)?.into()))))
-    }
-
-    async fn sink(&self, path: &Path) -> Result<Box<dyn FileSink>> {
-        Ok(Box::new(NewContent { files: self.clone(), path: path.into(), content: Vec::new() }))
-    }
-
-    async fn copy_in(&self, _host: &Path, _path: &Path) -> Result<Transfer> {
-        Err(unsupported("copy from the host"))
-    }
-
-    async fn copy_out(&self, _path: &Path, _host: &Path) -> Result<Transfer> {
-        Err(unsupported("copy to the host"))
-    }
-
-    async fn collect(&self, _root: &Path, _patterns: &[String], _host: &Path) -> Result<Transfer> {
-        Err(unsupported("copy to the host"))
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cofferdam::approval::{Router, SlackApprover, WebhookApprover, channel, from_fn};
-use cofferdam::text::hex;
 use cofferdam::{Action, Approval, ApprovalRequest, ApprovalScope, Approver, Decision, Identity};
 use futures_util::{SinkExt, StreamExt};
 use hmac::{Hmac, KeyInit, Mac};
@@ -41,11 +40,13 @@ async fn each_rule_goes_to_its_own_approver_and_absence_is_no() {
 }
 
 fn sign(secret: &str, text: &str) -> String {
-    hex(&Hmac::<sha2::Sha256>::new_from_slice(secret.as_bytes())
-        .unwrap()
-        .chain_update(text)
-        .finalize()
-        .into_bytes())
+    hex::encode(
+        Hmac::<sha2::Sha256>::new_from_slice(secret.as_bytes())
+            .unwrap()
+            .chain_update(text)
+            .finalize()
+            .into_bytes(),
+    )
 }
 
 #[tokio::test]

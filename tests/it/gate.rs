@@ -87,7 +87,9 @@ async fn commands_files_and_apply_are_each_decided() {
     sandbox.write("free", "a").await.unwrap();
     assert_eq!(denied_by(sandbox.exec(Command::new("rm").arg("free")).await), "no-rm: keep it");
     assert!(denied_by(sandbox.write("x/../locked/a", "a").await).starts_with("locked"));
-    assert!(denied_by(sandbox.files().write("locked".as_ref(), b"a").await).starts_with("locked"));
+    let beneath_the_api =
+        sandbox.file("locked".as_ref(), cofferdam::backend::FileOperation::Write("a".into())).await;
+    assert!(denied_by(beneath_the_api).starts_with("locked"));
     assert!(
         denied_by(sandbox.exec(Command::new("mkdir").arg("d")).await).contains("nobody to ask")
     );

@@ -61,7 +61,7 @@ impl Backend for Liar {
         let enforcement = Restriction::all()
             .map(|restriction| Safeguard::new(restriction, self.level, "a claim"))
             .collect();
-        let launch = Launch::default().with_enforcement(enforcement);
+        let launch = Launch { enforcement, ..Launch::default() };
         connect(spec, launch, tokio::io::split(ours), self.clone()).await.map_err(|error| {
             match error {
                 LaunchError::Other(error) => error,
@@ -113,7 +113,8 @@ async fn a_bad_frame_is_a_typed_error_and_ends_the_sandbox() {
         ),
     ] {
         let backend = liar(answer);
-        let sandbox = SandboxBuilder::new(backend.clone()).create().await.unwrap();
+        let sandbox =
+            SandboxBuilder::new(backend.clone()).git_settings(false).create().await.unwrap();
         let unread = sandbox.spawn(Command::new("true")).await;
         eventually(cause, || backend.is_torn_down.load(SeqCst)).await;
         drop(unread);
@@ -132,7 +133,8 @@ async fn a_guest_of_another_version_is_refused() {
 #[tokio::test]
 async fn a_backend_that_skips_the_check_of_its_enforcement_is_still_refused() {
     let backend = Liar { level: Level::Absent, ..liar(Vec::new()) };
-    let error = SandboxBuilder::new(backend.clone()).create().await.unwrap_err();
+    let error =
+        SandboxBuilder::new(backend.clone()).git_settings(false).create().await.unwrap_err();
     assert!(matches!(error, Error::Unenforceable { .. }) && backend.is_torn_down.load(SeqCst));
 }
 
@@ -157,7 +159,8 @@ async fn no_entry_is_written_outside_the_destination() {
         (vec![("escaped", File)], false),
     ] {
         let host = tempfile::tempdir().unwrap();
-        let sandbox = SandboxBuilder::new(liar(tree(&entries))).create().await.unwrap();
+        let sandbox =
+            SandboxBuilder::new(liar(tree(&entries))).git_settings(false).create().await.unwrap();
         assert_eq!(
             sandbox.copy_out("tree", host.path().join("out")).await.is_ok(),
             is_honest,
@@ -174,7 +177,8 @@ async fn changes_beneath_a_link_are_refused() {
         ("a", EntryKind::Symlink(OsBytes::new(".git"))),
         ("a/config", EntryKind::File),
     ];
-    let sandbox = SandboxBuilder::new(liar(tree(&entries))).create().await.unwrap();
+    let sandbox =
+        SandboxBuilder::new(liar(tree(&entries))).git_settings(false).create().await.unwrap();
     assert!(
         matches!(sandbox.changes().await, Err(Error::Protocol(what)) if what.contains("a/config"))
     );

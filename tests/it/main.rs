@@ -1,6 +1,9 @@
 //! The library's integration tests.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "these are tests")]
 
+#[macro_use]
+mod variant;
+
 mod approvers;
 mod audit;
 mod bubblewrap;
@@ -8,6 +11,7 @@ mod capacity;
 mod docker;
 mod embedding;
 mod end_to_end;
+mod frozen;
 mod gate;
 mod hostile_guest;
 mod images;
@@ -37,8 +41,11 @@ mod conformance {
 
     /// As on a host that has neither cgroups nor overlays to offer.
     mod fallbacks {
-        use super::*;
+        fn run(case: &'static str) {
+            let backend = cofferdam::ProcessBackend::new().cgroups(false).copy_workspace(true);
+            cofferdam::conformance::__run(backend, case);
+        }
 
-        conformance_tests!(ProcessBackend::new().cgroups(false).copy_workspace(true));
+        cases_that_depend_on_it!($ run; limits, workspace, frozen, changes, work, snapshots);
     }
 }

@@ -21,6 +21,14 @@ pub(crate) async fn serve<F: Future<Output = (String, String)> + Send>(
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             let mut client = BufReader::new(client);
+            // A client that tries TLS first must be turned away at once.
+            if !client
+                .fill_buf()
+                .await
+                .is_ok_and(|start| start.first().is_some_and(u8::is_ascii_uppercase))
+            {
+                continue;
+            }
             let mut head = String::new();
             while client.read_line(&mut head).await.unwrap_or(0) > 2 {}
             let headers: HashMap<_, String> = head

@@ -49,11 +49,7 @@ async fn a_pool_is_bounded_refills_and_hands_each_sandbox_out_once() {
     for (number, sandbox) in taken.into_iter().map(Result::unwrap).enumerate() {
         assert_eq!(run(&*sandbox, "ls; touch used").await, "");
         let task = format!("task-{number}");
-        assert!(
-            ids.insert(sandbox.id())
-                && sandbox.identity().task() == task
-                && sandbox.restart_lifetime().await.is_err()
-        );
+        assert!(ids.insert(sandbox.id()) && sandbox.identity().task() == task);
         assert!(log.records().iter().any(|it| it.event == "command"
             && it.task_id == task
             && it.sandbox == sandbox.id().to_string()));

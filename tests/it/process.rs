@@ -246,17 +246,14 @@ async fn root_can_work_on_other_users_files_and_leaves_them_theirs() {
     if !runs_as(true) {
         return;
     }
-    for (mixing, is_copied) in [("", false), ("chown 4322 d/a", true)] {
+    for mixing in ["", "chown 4322 d/a"] {
         let work = tempdir().unwrap();
         on_host(
             work.path(),
             &format!("mkdir d; echo a > d/a; chmod -R go= .; chown -R 4321:4321 .; {mixing}"),
         );
         let sandbox = builder().workspace(Workspace::copy_on_write(&work)).create().await.unwrap();
-        assert_eq!(
-            sandbox.notes().iter().any(|note| note.contains("./d/a belongs to another user")),
-            is_copied
-        );
+        assert_eq!(sandbox.notes(), [""; 0]);
         assert!(shell(&*sandbox, "echo b >> d/a && touch d/new").await.success());
         sandbox.changes().await.unwrap().apply_to(&work).await.unwrap();
         assert_eq!(on_host(work.path(), "cat d/a; find . -user 0"), "a\nb\n");

@@ -1,7 +1,7 @@
 //! Starts the servers that `scripts/test` has fetched.
 
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -53,7 +53,12 @@ pub(crate) fn free_port() -> u16 {
     let candidates = std::iter::repeat_with(|| {
         12_000 + (std::process::id() % 100) as u16 * 190 + TAKEN.fetch_add(1, Relaxed)
     });
-    candidates.into_iter().find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    // A `TcpListener` would take a port that an earlier test has just closed, which not every server can.
+    let can_be_bound = |port: &u16| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], *port).into()).is_ok()
+    };
+    candidates.into_iter().find(can_be_bound).unwrap()
 }
 
 pub(crate) struct Daemon(Child, Signal);

@@ -163,7 +163,8 @@ async fn with_removal_deferred_the_processes_end_first_and_the_files_later() {
     let work = tempdir().unwrap();
     let builder = SandboxBuilder::new(backend).workspace(Workspace::copy_on_write(&work));
     let sandbox = builder.save_work_in(&store).create().await.unwrap();
-    run(&*sandbox, "echo work > kept; cd /tmp; seq 20000 | xargs mkdir").await;
+    // Empty files have no blocks. Some disks discard each freed block at once, which takes milliseconds.
+    run(&*sandbox, "echo work > kept; cd /tmp; seq 40000 | xargs touch").await;
     let (mark, _) = marked_process(&*sandbox).await;
     let find_cgroups = cgroups_of(&*sandbox);
 

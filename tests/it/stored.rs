@@ -52,17 +52,23 @@ async fn version_1_of_saved_work_can_be_applied_merged_and_undone() {
     assert_eq!(states, [WorkState::Saved, WorkState::Saved, WorkState::Applied]);
 
     on_host(&project, "sed -i 's/^28$/user/' text");
-    let merging = ApplyOptions::new().merge(true);
+    let merging = ApplyOptions::new().include_ignored(true);
     committed.changes().await.unwrap().apply(&project, &merging).await.unwrap();
     assert_eq!(
         on_host(&project, "grep '[a-z]' link; git log -1 --format=%s"),
         "sandbox\nuser\nAdd a file\n"
     );
 
-    killed.changes().await.unwrap().apply_to(&project).await.unwrap();
+    killed
+        .changes()
+        .await
+        .unwrap()
+        .apply(&project, &ApplyOptions::new().include_ignored(true))
+        .await
+        .unwrap();
     applied.undo(&project, &ApplyOptions::new()).await.unwrap();
     assert_eq!(
-        on_host(&project, "git fsck; cat left applied built; ! test -e gone"),
+        on_host(&project, "git fsck; cat left applied built; test ! -e gone"),
         "unsealed\nold\nb\n"
     );
 }

@@ -38,7 +38,7 @@ impl Project {
 }
 
 #[tokio::test]
-async fn pruning_takes_old_work_and_past_the_size_only_applied_work_and_ignored_files() {
+async fn pruning_takes_only_what_is_old_and_applied_or_ignored_and_nothing_for_its_size() {
     for backend in [ProcessBackend::new(), ProcessBackend::new().copy_workspace(true)] {
         let project = Project::new("echo built > .gitignore");
         let builder = SandboxBuilder::new(backend);
@@ -46,21 +46,28 @@ async fn pruning_takes_old_work_and_past_the_size_only_applied_work_and_ignored_
         applied.changes().await.unwrap().apply_to(project.directory()).await.unwrap();
         let waiting = project.save(builder, "echo b > b; head -c 3M /dev/urandom > built").await;
         assert_eq!(project.store.prune(FORTNIGHT, ByteSize::mib(10)).await.unwrap(), [""; 0]);
+        assert!(project.store.size().await.unwrap() > ByteSize::mib(3));
 
         let removed = project.store.prune(FORTNIGHT, ByteSize::bytes(1)).await.unwrap();
+        assert_eq!(removed, [format!("the base of {}", project.directory().display())]);
+        assert!(project.store.find(applied.id()).await.unwrap().unwrap().can_be_undone());
+
+        let mut removed = project.store.prune(Duration::ZERO, ByteSize::bytes(1)).await.unwrap();
+        removed.sort();
         assert_eq!(
             removed,
             [
-                format!("the applied work {}", applied.id()),
-                format!("the ignored files of {}", waiting.id())
+                format!("the ignored files of {}", waiting.id()),
+                format!("the old work {}", applied.id())
             ]
         );
         assert_eq!(on_host(project.store.path(), "find . -size +1M"), "");
+        assert_eq!(project.store.prune(Duration::ZERO, ByteSize::bytes(1)).await.unwrap(), [""; 0]);
         waiting.changes().await.unwrap().apply_to(project.directory()).await.unwrap();
         assert_eq!(on_host(&project.directory(), "ls; cat b"), "a\nb\nb\n");
 
         project.store.prune(Duration::ZERO, ByteSize::mib(10)).await.unwrap();
-        assert!(project.store.list().await.unwrap().is_empty());
+        assert_eq!(on_host(project.store.path(), "find . ! -type d"), "");
     }
 }
 
@@ -97,15 +104,17 @@ async fn damaged_work_is_refused_with_its_cause_and_hides_no_other() {
     let project = Project::new("echo old > a");
     let sound = project.save(builder(), "echo sound > b").await;
     for (damage, cause) in [
-        ("echo >> changes", "checksum"),
+        ("echo >> state", "checksum"),
         ("truncate -s 20 record", "checksum"),
-        ("sed -i '1s/ 1$/ 2/' changes", "version 2"),
-        ("echo bad > layer/a", "checksum"),
-        ("rm layer/a; ln -s /etc/passwd layer/a", "damaged"),
-        ("rm content-1", "damaged"),
+        ("sed -i '1s/ 1$/ 2/' state", "version 2"),
+        ("echo >> $LAYER/index", "checksum"),
+        ("echo bad > $LAYER/files/a", "damaged"),
+        ("rm $LAYER/files/a; ln -s /etc/passwd $LAYER/files/a", "damaged"),
+        ("rm $LAYER/files/a", "damaged"),
+        ("rm -r $LAYER", "missing"),
     ] {
         let saved = project.save(builder(), "echo new > a").await;
-        on_host(saved.location(), damage);
+        on_host(saved.location(), &format!("LAYER=../../layers/{}files; {damage}", saved.id()));
         let saved = project.store.find(saved.id()).await.unwrap().unwrap();
         let applied = async { saved.changes().await?.apply_to(project.directory()).await };
         let refusal = match saved.problem() {
@@ -121,16 +130,13 @@ async fn damaged_work_is_refused_with_its_cause_and_hides_no_other() {
 }
 
 #[tokio::test]
-async fn a_large_layer_is_sealed_when_it_is_read_and_against_the_base_of_its_start() {
+async fn saved_work_is_merged_against_the_base_of_its_start_in_a_renamed_project() {
     let project = Project::new("seq 30 > text");
     let builder = builder().workspace(Workspace::copy_on_write(project.directory()));
     let sandbox = builder.save_work_in(&project.store).create().await.unwrap();
     run(&*sandbox, "sed -i 's/^2$/sandbox/' text; mkdir many; cd many; touch $(seq 2500)").await;
     sandbox.destroy().await.unwrap();
-    on_host(
-        project.root.path(),
-        "test -e store/work/*/base; sed -i 's/^28$/user/' work/text; mv work renamed",
-    );
+    on_host(project.root.path(), "sed -i 's/^28$/user/' work/text; mv work renamed");
 
     let saved = project.store.find(sandbox.id()).await.unwrap().unwrap();
     let renamed = saved.directory().unwrap();
@@ -157,7 +163,7 @@ async fn the_landlock_tier_saves_only_what_changed_and_not_what_the_user_removed
     on_host(&project.directory(), "rm -r build");
     sandbox.destroy().await.unwrap();
     assert!(!sandbox.workspace().parent().unwrap().exists());
-    assert_eq!(on_host(project.store.path(), "find . -size +1M"), "");
+    assert_eq!(on_host(project.store.path(), "find . -size +1M | wc -l"), "1\n");
     sandbox.changes().await.unwrap().apply_to(project.directory()).await.unwrap();
     assert_eq!(on_host(&project.directory(), "ls; cat a"), "a\nnew\n");
 }

@@ -4,11 +4,11 @@ use std::io::{PipeReader, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cofferdam::{Error, Result};
 use futures_util::FutureExt;
+use parking_lot::{Mutex, MutexGuard};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -54,7 +54,7 @@ impl Call {
     }
 
     fn state(&self) -> PyResult<MutexGuard<'_, State>> {
-        Ok(self.0.get()?.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.0.get()?.lock())
     }
 
     fn take(&self) -> PyResult<State> {
@@ -117,7 +117,7 @@ fn used_twice() -> PyErr {
 }
 
 async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {
-    task.await.map_err(|error| Error::Other(error.into()))?
+    task.await.map_err(Error::other)?
 }
 
 /// Finishes the work even if the call is cancelled, as saving and applying must.
@@ -129,5 +129,5 @@ pub(crate) async fn uncancellable<T: Send + 'static>(
 
 /// Plain values cross as JSON.
 pub(crate) fn json(value: impl Serialize) -> Result<String> {
-    serde_json::to_string(&value).map_err(|error| Error::Other(error.into()))
+    serde_json::to_string(&value).map_err(Error::other)
 }

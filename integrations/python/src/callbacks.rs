@@ -1,10 +1,9 @@
 //! An approver or an audit sink in Python, as a queue that a Python thread reads.
 
-use std::sync::{Mutex, PoisonError};
-
 use cofferdam::{
     Approval, ApprovalRequest, Approver, AuditRecord, AuditSink, BoxError, async_trait,
 };
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -37,7 +36,7 @@ impl Inbox {
 
 impl Inbox {
     pub(crate) fn callback(&self) -> Option<Callback> {
-        self.sender.lock().unwrap_or_else(PoisonError::into_inner).take().map(Callback)
+        self.sender.lock().take().map(Callback)
     }
 }
 

@@ -14,6 +14,7 @@ import_exception!(cofferdam._errors, ConflictError);
 import_exception!(cofferdam._errors, DeniedError);
 import_exception!(cofferdam._errors, EndedError);
 import_exception!(cofferdam._errors, LimitError);
+import_exception!(cofferdam._errors, SyncConflictError);
 import_exception!(cofferdam._errors, UnavailableError);
 
 pub(crate) fn raise(error: Error) -> PyErr {
@@ -27,8 +28,9 @@ pub(crate) fn raise(error: Error) -> PyErr {
         Error::ProgramNotFound { program, reason } => os_error(libc::ENOENT, reason, program),
         Error::NotExecutable { program, reason } => os_error(libc::EACCES, reason, program),
         Error::Denied(denial) => DeniedError::new_err((message, denial.rule, denial.reason)),
-        Error::Conflict { paths, patch, .. } => ConflictError::new_err((message, paths, patch)),
-        Error::LimitReached(_) => LimitError::new_err(message),
+        Error::Conflict { paths } => ConflictError::new_err((message, paths)),
+        Error::SyncConflict { paths } => SyncConflictError::new_err((message, paths)),
+        Error::LimitReached(_) | Error::TooLargeToCopy { .. } => LimitError::new_err(message),
         Error::Audit(_) => AuditError::new_err(message),
         Error::Expired | Error::Ended(_) | Error::Protocol(_) => EndedError::new_err(message),
         Error::Unavailable { .. } | Error::Unenforceable { .. } | Error::Platform { .. } => {

@@ -8,6 +8,7 @@ mod call;
 mod callbacks;
 mod errors;
 mod images;
+mod named;
 mod options;
 mod process;
 mod runtime;
@@ -18,19 +19,15 @@ mod work;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::call::Call;
-    #[pymodule_export]
-    use crate::callbacks::{Inbox, Question};
-    #[pymodule_export]
-    use crate::images::Images;
-    #[pymodule_export]
-    use crate::options::Policy;
-    #[pymodule_export]
-    use crate::process::{Command, Process};
-    #[pymodule_export]
-    use crate::sandbox::{Events, Port, Sandbox, Snapshot};
-    #[pymodule_export]
-    use crate::tools::{Interpreter, Toolbox};
-    #[pymodule_export]
-    use crate::work::{Changes, Store};
+    use crate::{
+        call::Call,
+        callbacks::{Inbox, Question},
+        images::Images,
+        named::{create_named, remove_named, start_named, stop_named},
+        options::Policy,
+        process::{Command, Process},
+        sandbox::{Events, Port, Sandbox, Snapshot},
+        tools::{Interpreter, Toolbox},
+        work::{Changes, Store},
+    };
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam::{
-    Backend, ByteSize, DockerBackend, Error, GitSource, JsonlSink, KubernetesBackend, Limits,
-    ProcessBackend, Result, Rules, SandboxBuilder, Tier, VmBackend, Workspace,
-};
+use clap::ValueEnum;
+use cofferdam::config::{BackendKind, Config, Machine, Mode, Plan, TierKind, Time, Variable};
+use cofferdam::storage::Store;
+use cofferdam::{Error, GitSource, Result, Rules, SandboxBuilder, Workspace};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -63,6 +63,7 @@ pub(crate) struct Options<'py> {
     mode: String,
     at: Option<PathBuf>,
     hide: Vec<String>,
+    copy_limit: Option<String>,
     policy: Option<Bound<'py, Policy>>,
     ceiling: Option<Bound<'py, Policy>>,
     backend: Option<String>,
@@ -77,7 +78,7 @@ pub(crate) struct Options<'py> {
     lifetime: Option<f64>,
     command_timeout: Option<f64>,
     idle_timeout: Option<f64>,
-    env: BTreeMap<OsString, OsString>,
+    env: BTreeMap<String, OsString>,
     readable: Vec<PathBuf>,
     agent: Option<String>,
     task: Option<String>,
@@ -98,122 +99,90 @@ pub(crate) fn seconds(what: &'static str, value: f64) -> Result<Duration> {
 
 impl Options<'_> {
     pub(crate) fn builder(&self) -> PyResult<SandboxBuilder> {
-        let builder = SandboxBuilder::new(self.backend().map_err(raise)?);
-        let mut builder = builder.workspace(self.workspace()?).git_settings(self.git_settings);
-        for (name, value) in &self.env {
-            builder = builder.env(name, value);
-        }
-        builder = self.readable.iter().fold(builder, SandboxBuilder::readable);
-        builder = self.agent.iter().fold(builder, SandboxBuilder::agent);
-        builder = self.task.iter().fold(builder, SandboxBuilder::task);
-        builder = match &self.store {
-            Some(store) if self.save_work => builder.save_work_in(store),
-            Some(store) => builder.conceal_work_in(store),
-            None => builder,
+        let mut plan = Plan::new(self.config().map_err(raise)?);
+        plan.machine = Machine::read().map_err(raise)?;
+        plan.start = self.start()?;
+        plan.rules.extend(self.policy.iter().map(|policy| policy.get().rules()));
+        plan.ceiling = self.ceiling.as_ref().map(|ceiling| ceiling.get().rules());
+        let callback =
+            |inbox: &Option<Bound<'_, Inbox>>| inbox.as_ref()?.get().callback().map(Arc::new);
+        plan.approver = callback(&self.approver).map(|approver| approver as _);
+        plan.sink = callback(&self.audit).map(|sink| sink as _);
+        plan.discards_work = !self.save_work;
+        plan.store = match self.store.as_ref().map_or_else(Store::of_user, Store::open) {
+            // If there can be no store, there is nothing in one to conceal.
+            Err(_) if !self.save_work => None,
+            store => Some(store.map_err(raise)?),
         };
-        self.govern(builder).map_err(raise)
+        Ok(plan.builder().map_err(raise)?.git_settings(self.git_settings))
     }
 
-    fn govern(&self, builder: SandboxBuilder) -> Result<SandboxBuilder> {
-        let mut builder = builder.limits(self.limits()?);
-        if let Some(policy) = &self.policy {
-            builder = builder.policy(policy.get().rules());
-        }
-        if let Some(ceiling) = &self.ceiling {
-            builder = builder.ceiling(ceiling.get().rules());
-        }
-        if let Some(approver) = self.approver.as_ref().and_then(|inbox| inbox.get().callback()) {
-            builder = builder.approver(approver);
-        }
-        if let Some(timeout) = self.approval_timeout {
-            builder = builder.approval_timeout(seconds("approval_timeout", timeout)?);
-        }
-        if let Some(sink) = self.audit.as_ref().and_then(|inbox| inbox.get().callback()) {
-            builder = builder.audit(sink);
-        }
-        if let Some(file) = &self.audit_file {
-            builder = builder.audit(JsonlSink::open(file)?);
-        }
-        for name in &self.waive {
-            builder = builder.waive(name.parse()?);
-        }
-        Ok(builder)
-    }
-
-    fn workspace(&self) -> PyResult<Workspace> {
-        let workspace = match (&self.workspace, &self.snapshot, &self.git, self.mode.as_str()) {
-            (None, None, None, "cow") => Workspace::empty(),
-            (Some(directory), None, None, "cow") => Workspace::copy_on_write(directory),
-            (Some(directory), None, None, "ro") => Workspace::read_only(directory),
-            (Some(directory), None, None, "rw") => Workspace::read_write(directory),
-            (None, Some(snapshot), None, "cow") => {
-                Workspace::from_snapshot(snapshot.get().0.get()?)
-            }
-            (None, None, Some(url), "cow") => {
-                let source = GitSource::new(url);
-                Workspace::git(self.revision.iter().fold(source, GitSource::with_revision))
-            }
-            (_, _, _, "cow") => {
-                return Err(PyValueError::new_err("give workspace or git, not both"));
-            }
-            _ => {
-                let rule =
-                    r#"mode must be "cow" or, with a directory as the workspace, "ro" or "rw""#;
-                return Err(PyValueError::new_err(rule));
-            }
+    /// The workspace, if it is no directory.
+    fn start(&self) -> PyResult<Option<Workspace>> {
+        let Some(url) = &self.git else {
+            let Some(snapshot) = &self.snapshot else { return Ok(None) };
+            return Ok(Some(Workspace::from_snapshot(snapshot.get().0.get()?)));
         };
-        let workspace = self.at.iter().fold(workspace, Workspace::at);
-        Ok(self.hide.iter().fold(workspace, Workspace::hide))
+        if self.workspace.is_some() || self.snapshot.is_some() {
+            return Err(PyValueError::new_err("give workspace or git, not both"));
+        }
+        Ok(Some(Workspace::git(match &self.revision {
+            Some(revision) => GitSource::new(url).with_revision(revision),
+            None => GitSource::new(url),
+        })))
     }
 
-    fn backend(&self) -> Result<Arc<dyn Backend>> {
-        let invalid = |reason: &str| Error::invalid("backend", reason);
-        let image = || self.image.as_deref().ok_or_else(|| invalid("it needs an image"));
-        let name = self.backend.as_deref().unwrap_or("process");
-        if self.set_up.is_some() && (self.image.is_none() || name == "kubernetes") {
-            return Err(invalid("set_up needs an image, and does not work on Kubernetes"));
-        }
-        if (self.namespace.is_some() || self.guest_image.is_some()) && name != "kubernetes" {
-            return Err(invalid("namespace and guest_image are for Kubernetes"));
-        }
-        let set_up = self.set_up.iter();
-        Ok(match name {
-            "process" | "landlock" => {
-                let tier = if name == "landlock" { Tier::Landlock } else { Tier::BestAvailable };
-                let backend = ProcessBackend::new().tier(tier);
-                let backend = self.image.iter().fold(backend, ProcessBackend::image);
-                Arc::new(set_up.fold(backend, ProcessBackend::set_up))
-            }
-            "docker" => Arc::new(set_up.fold(DockerBackend::new(image()?), DockerBackend::set_up)),
-            "vm" => Arc::new(set_up.fold(VmBackend::new(image()?), VmBackend::set_up)),
-            "kubernetes" => {
-                let backend = KubernetesBackend::new(image()?);
-                let backend = self.namespace.iter().fold(backend, KubernetesBackend::namespace);
-                Arc::new(self.guest_image.iter().fold(backend, KubernetesBackend::guest_image))
-            }
-            _ => return Err(invalid("it must be process, landlock, docker, kubernetes or vm")),
-        })
-    }
+    fn config(&self) -> Result<Config> {
+        let size = |text: &Option<String>| text.as_deref().map(str::parse).transpose();
+        let time = |what, value: Option<f64>| {
+            value.map(|value| seconds(what, value).map(Some).map(Time)).transpose()
+        };
+        let variable = |(name, value): (&String, &OsString)| Variable {
+            name: name.clone(),
+            value: Some(value.clone()),
+        };
 
-    fn limits(&self) -> Result<Limits> {
-        let mut limits = self.cpus.into_iter().fold(Limits::new(), Limits::with_cpus);
-        limits = self.processes.into_iter().fold(limits, Limits::with_processes);
-        if let Some(size) = &self.memory {
-            limits = limits.with_memory(size.parse::<ByteSize>()?);
+        let mut config = Config::default();
+        config.workspace = self.workspace.clone();
+        config.mode = Some(
+            Mode::from_str(&self.mode, false)
+                .map_err(|_| Error::invalid("mode", "it must be cow, ro or rw"))?,
+        );
+        config.at = self.at.clone();
+        config.hide = self.hide.clone();
+        config.copy_limit = size(&self.copy_limit)?;
+        config.read = self.readable.clone();
+        config.env = self.env.iter().map(variable).collect();
+        config.agent = self.agent.clone();
+        config.task = self.task.clone();
+        config.audit = self.audit_file.clone();
+        config.approval_timeout = time("approval_timeout", self.approval_timeout)?;
+        config.waive = self.waive.iter().map(|name| name.parse()).collect::<Result<_>>()?;
+
+        let unknown =
+            |_| Error::invalid("backend", "it must be process, landlock, docker, kubernetes or vm");
+        match self.backend.as_deref() {
+            Some("landlock") => config.tier = Some(TierKind::Landlock),
+            Some(name) => {
+                config.backend = Some(BackendKind::from_str(name, false).map_err(unknown)?)
+            }
+            None => {}
         }
-        if let Some(size) = &self.disk {
-            limits = limits.with_disk(size.parse::<ByteSize>()?);
-        }
-        if let Some(timeout) = self.command_timeout {
-            limits = limits.with_command_timeout(seconds("command_timeout", timeout)?);
-        }
-        if let Some(timeout) = self.idle_timeout {
-            limits = limits.with_idle_timeout(seconds("idle_timeout", timeout)?);
-        }
-        Ok(match self.lifetime {
-            Some(f64::INFINITY) => limits.without_lifetime(),
-            Some(lifetime) => limits.with_lifetime(seconds("lifetime", lifetime)?),
-            None => limits,
-        })
+        config.image = self.image.clone();
+        config.set_up = self.set_up.clone();
+        config.namespace = self.namespace.clone();
+        config.guest_image = self.guest_image.clone();
+
+        config.cpus = self.cpus;
+        config.memory = size(&self.memory)?;
+        config.disk = size(&self.disk)?;
+        config.processes = self.processes;
+        config.timeout = time("command_timeout", self.command_timeout)?;
+        config.idle_timeout = time("idle_timeout", self.idle_timeout)?;
+        config.lifetime = match self.lifetime {
+            Some(f64::INFINITY) => Some(Time(None)),
+            lifetime => time("lifetime", lifetime)?,
+        };
+        Ok(config)
     }
 }

@@ -36,8 +36,12 @@ impl Command {
         let (program, arguments) =
             command.split_first().ok_or_else(|| PyValueError::new_err("the command is empty"))?;
         let mut command = cofferdam::Command::new(program).args(arguments);
-        command = cwd.into_iter().fold(command, cofferdam::Command::current_dir);
-        command = user.into_iter().fold(command, cofferdam::Command::user);
+        if let Some(cwd) = cwd {
+            command = command.current_dir(cwd);
+        }
+        if let Some(user) = user {
+            command = command.user(user);
+        }
         for (name, value) in env.unwrap_or_default() {
             command = command.env(name, value);
         }
@@ -72,10 +76,7 @@ fn plain_exit(exit: &Exit) -> PlainExit {
 
 /// The exit, both outputs, and whether either has a gap. A line marks the gap.
 pub(crate) fn plain_output(output: &Output) -> (PlainExit, Vec<u8>, Vec<u8>, bool) {
-    let [stdout, stderr] = [output.stdout(), output.stderr()].map(|part| match part.omitted() {
-        0 => part.bytes().to_vec(),
-        _ => part.to_string().into_bytes(),
-    });
+    let [stdout, stderr] = [output.stdout(), output.stderr()].map(|part| part.bytes().to_vec());
     (plain_exit(output), stdout, stderr, output.truncated())
 }
 

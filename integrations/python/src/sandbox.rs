@@ -1,10 +1,10 @@
 //! A sandbox, and the small handles that it gives out.
 
 use std::path::PathBuf;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
-use cofferdam::remote::Registry;
-use cofferdam::{EventStream, ForwardedPort, SnapshotOptions};
+use cofferdam::storage::Store;
+use cofferdam::{EventStream, ForwardedPort, SyncOptions, WorkspaceSource};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde_json::json;
@@ -36,10 +36,10 @@ impl Sandbox {
     }
 
     #[staticmethod]
-    fn connect(registry: PathBuf, name: String) -> Call {
+    fn connect(name: String) -> Call {
         Call::new(async move {
             let sandbox: Box<dyn cofferdam::Sandbox> =
-                Box::new(Registry::open(registry)?.connect(&name).await?);
+                Box::new(crate::named::open(&name)?.connect().await?);
             Ok(Self::from(sandbox))
         })
     }
@@ -49,6 +49,7 @@ impl Sandbox {
         let hidden: Vec<_> = sandbox.hidden().iter().map(|path| path.to_string_lossy()).collect();
         let facts = json!({
             "id": sandbox.id(),
+            "work_id": sandbox.work_id(),
             "backend": sandbox.backend(),
             "hidden": hidden,
             "notes": sandbox.notes(),
@@ -142,15 +143,23 @@ impl Sandbox {
         })
     }
 
+    fn sync(&self, ignored: bool) -> PyResult<Call> {
+        let options = SyncOptions::new().include_ignored(ignored);
+        self.0.call(|sandbox| uncancellable(async move { json(sandbox.sync(&options).await?) }))
+    }
+
+    fn needs_sync(&self) -> PyResult<Call> {
+        self.0.call(|sandbox| async move { sandbox.needs_sync().await })
+    }
+
     fn resume_work(&self, work: &Changes) -> PyResult<Call> {
         let work = work.changes.get()?.clone();
         self.0.call(|sandbox| async move { sandbox.resume_work(&work).await })
     }
 
     fn snapshot(&self, environment: bool) -> PyResult<Call> {
-        let options = SnapshotOptions::new().include_environment(environment);
         self.0.call(|sandbox| async move {
-            Ok(Snapshot(Owned::new(sandbox.snapshot_with(options).await?)))
+            Ok(Snapshot(Owned::new(sandbox.snapshot().include_environment(environment).await?)))
         })
     }
 
@@ -160,8 +169,9 @@ impl Sandbox {
     }
 
     fn fork(&self, environment: bool) -> PyResult<Call> {
-        let options = SnapshotOptions::new().include_environment(environment);
-        self.0.call(|sandbox| async move { sandbox.fork_with(options).await.map(Self::from) })
+        self.0.call(|sandbox| async move {
+            sandbox.fork().include_environment(environment).await.map(Self::from)
+        })
     }
 
     fn replace_policy(&self, policy: &Policy) -> PyResult<Call> {
@@ -191,6 +201,25 @@ impl Sandbox {
 
     fn events(&self) -> PyResult<Call> {
         self.0.call(|sandbox| async move { Ok(Events(Owned::new(sandbox.events().await?.into()))) })
+    }
+
+    /// Sees to it that the work outlives the sandbox, and returns its id if there is any.
+    fn keep_work(&self) -> PyResult<Call> {
+        self.0.call(|sandbox| {
+            uncancellable(async move {
+                let source = sandbox.info().spec().workspace().source();
+                let is_in_place =
+                    matches!(source, WorkspaceSource::ReadOnly(_) | WorkspaceSource::ReadWrite(_));
+                if is_in_place || sandbox.changed_files().await?.is_empty() {
+                    return Ok(None);
+                }
+                if let Some(id) = sandbox.work_id() {
+                    return Ok(Some(id.to_owned()));
+                }
+                Store::of_user()?.work().save(&*sandbox).await?;
+                Ok(Some(sandbox.id().to_string()))
+            })
+        })
     }
 
     fn stop(&self) -> PyResult<Call> {
@@ -235,7 +264,7 @@ pub(crate) struct Port {
     /// Its number on 127.0.0.1.
     #[pyo3(get)]
     port: u16,
-    forwarded: Owned<std::sync::Mutex<Option<ForwardedPort>>>,
+    forwarded: Owned<parking_lot::Mutex<Option<ForwardedPort>>>,
 }
 
 #[pymethods]
@@ -243,7 +272,7 @@ impl Port {
     /// Closes it, with all of its connections.
     fn close(&self) -> PyResult<()> {
         let _context = runtime()?.enter();
-        *self.forwarded.get()?.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.forwarded.get()?.lock() = None;
         Ok(())
     }
 }

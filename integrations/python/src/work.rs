@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-use cofferdam::storage::{SavedWork, WorkStore};
+use cofferdam::config::Machine;
+use cofferdam::storage::{self, SavedWork, WorkStore};
 use cofferdam::{ApplyOptions, Error, Result};
 use pyo3::prelude::*;
 
 use crate::call::{Call, json, uncancellable};
 use crate::errors::raise;
 use crate::runtime::Owned;
+use crate::sandbox::Snapshot;
 
 #[pyclass(frozen)]
 pub(crate) struct Changes {
@@ -33,8 +35,9 @@ impl Changes {
         json((all, changes.notes())).map_err(raise)
     }
 
-    fn patch(&self) -> PyResult<Call> {
-        self.changes.call(|changes| async move { changes.patch().await })
+    fn patch(&self, ignored: bool) -> PyResult<Call> {
+        let options = ApplyOptions::new().include_ignored(ignored);
+        self.changes.call(|changes| async move { changes.select(&options).patch().await })
     }
 
     fn apply(
@@ -43,9 +46,19 @@ impl Changes {
         paths: Option<Vec<PathBuf>>,
         merge: bool,
         ignored: bool,
+        branch: Option<String>,
+        approved_by: Option<String>,
     ) -> PyResult<Call> {
-        let options = ApplyOptions::new().merge(merge).include_ignored(ignored);
-        let options = paths.into_iter().fold(options, ApplyOptions::only);
+        let mut options = ApplyOptions::new().merge(merge).include_ignored(ignored);
+        if let Some(paths) = paths {
+            options = options.only(paths);
+        }
+        if let Some(branch) = branch {
+            options = options.branch(branch);
+        }
+        if let Some(person) = approved_by {
+            options = options.approved_by(person);
+        }
         self.changes.call(|changes| {
             uncancellable(async move { json(changes.apply(directory, &options).await?) })
         })
@@ -58,8 +71,9 @@ pub(crate) struct Store(Owned<WorkStore>);
 #[pymethods]
 impl Store {
     #[new]
-    fn new(directory: PathBuf) -> PyResult<Self> {
-        Ok(Self(Owned::new(WorkStore::open(directory).map_err(raise)?)))
+    fn new(directory: Option<PathBuf>) -> PyResult<Self> {
+        let store = directory.map_or_else(storage::Store::of_user, storage::Store::open);
+        Ok(Self(Owned::new(store.map_err(raise)?.work().clone())))
     }
 
     fn list(&self) -> PyResult<Call> {
@@ -74,8 +88,15 @@ impl Store {
 
     fn changes(&self, id: String) -> PyResult<Call> {
         self.0.call(|store| async move {
-            let work = find(&store, &id).await?;
+            let work = Machine::read()?.govern(find(&store, &id).await?)?;
             Ok(Changes::new(work.changes().await?, work.directory().map(Into::into)))
+        })
+    }
+
+    fn workspace(&self, id: String) -> PyResult<Call> {
+        self.0.call(|store| async move {
+            let workspace = find(&store, &id).await?.workspace();
+            Ok(workspace.snapshot().cloned().map(|snapshot| Snapshot(Owned::new(snapshot))))
         })
     }
 

@@ -75,3 +75,40 @@ def test_a_sink_gets_every_record_and_its_failure_refuses_the_action(tmp_path):
     with Sandbox(audit=tmp_path / "log") as sandbox:
         sandbox.run("true")
     assert "command" in [json.loads(line)["event"] for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def test_an_exception_saves_the_work_and_a_clean_exit_does_not(project):
+    with cofferdam.Sandbox(workspace=project) as sandbox:
+        sandbox.write("dropped", "a")
+        assert sandbox.id not in cofferdam.WorkStore()
+    with pytest.raises(KeyError) as raised, cofferdam.Sandbox(workspace=project) as sandbox:
+        id = sandbox.id
+        sandbox.write("rescued", "a")
+        raise KeyError
+    assert id in raised.value.__notes__[0]
+    assert [work.id for work in cofferdam.WorkStore().list() if work.directory == project] == [id]
+    cofferdam.WorkStore().changes(id).apply()
+    assert (project / "rescued").exists()
+
+
+def test_saved_work_is_applied_under_the_rules_that_it_was_made_under(project):
+    policy = cofferdam.Policy.from_toml("apply.deny = ['denied']\napply.ask = ['asked']")
+    with cofferdam.Sandbox(workspace=project, policy=policy, save_work=True) as sandbox:
+        id = sandbox.id
+        sandbox.run("touch denied asked", check=True)
+    changes = cofferdam.WorkStore().changes(id)
+    for paths, person in [(["denied"], "a person"), (["asked"], None)]:
+        with pytest.raises(cofferdam.DeniedError):
+            changes.apply(paths=paths, approved_by=person)
+    changes.apply(paths=["asked"], approved_by="a person")
+    assert (project / "asked").exists() and not (project / "denied").exists()
+
+
+def test_a_log_that_the_sandbox_could_write_is_refused(project):
+    with pytest.raises(ValueError, match="could write"):
+        cofferdam.Sandbox(workspace=project, mode="rw", audit=project / "log")
+
+
+def test_output_with_a_gap_does_not_pass_a_check():
+    with cofferdam.Sandbox() as sandbox, pytest.raises(cofferdam.LimitError):
+        sandbox.run("head -c 9000000 /dev/zero", check=True)

@@ -1,11 +1,12 @@
 """The manual's programs run."""
 
+import os
 import re
 from pathlib import Path
 
 import pytest
 
-MANUAL = Path(__file__).parents[3] / "docs/python.md"
+MANUAL = Path(os.environ.get("COFFERDAM_MANUAL", Path(__file__).parents[3] / "docs/python.md"))
 
 
 @pytest.mark.parametrize("program", re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL), ids=len)

@@ -143,7 +143,7 @@ def test_changes_are_applied_or_name_their_conflict(project):
     with pytest.raises(cofferdam.ConflictError) as caught:
         changes.apply()
     assert caught.value.paths == [Path("a.txt")]
-    caught.value.patch.unlink()
+    assert (project / "a.txt").read_text() == "the user's\n"
 
 
 def test_saved_work_is_listed_resumed_applied_and_undone(project):
@@ -160,6 +160,59 @@ def test_saved_work_is_listed_resumed_applied_and_undone(project):
     assert (project / "a.txt").read_text() == "old\n"
     store.remove(sandbox.id)
     assert sandbox.id not in store
+
+
+def test_the_users_edits_come_in_only_with_a_sync_and_a_conflict_changes_nothing(project):
+    with Sandbox(workspace=project) as sandbox:
+        (project / "a.txt").write_text("the user's\n")
+        assert sandbox.read("a.txt") == b"old\n"
+        assert sandbox.needs_sync()
+        assert sandbox.sync().files == ["a.txt"]
+        assert sandbox.read("a.txt") == b"the user's\n"
+        assert list(sandbox.changes()) == []
+
+        sandbox.write("a.txt", "the sandbox's\n")
+        (project / "a.txt").write_text("the user's again\n")
+        (project / "b.txt").write_text("new\n")
+        with pytest.raises(cofferdam.SyncConflictError) as caught:
+            sandbox.sync()
+        assert caught.value.paths == [Path("a.txt")]
+        assert sandbox.run("cat *").stdout == "the sandbox's\n"
+
+
+def test_work_goes_to_a_branch_and_leaves_the_checkout_alone(project):
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.test"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=project, text=True)
+
+    git("init", "-q")
+    git("add", "-A")
+    git("commit", "-qm", "first")
+    with Sandbox(workspace=project) as sandbox:
+        sandbox.write("a.txt", "the sandbox's\n")
+        (project / "a.txt").write_text("the user's\n")
+        sandbox.changes().apply(branch="agent")
+    assert git("show", "agent:a.txt") == "the sandbox's\n"
+    assert (project / "a.txt").read_text() == "the user's\n"
+
+
+def test_a_later_sandbox_goes_on_with_saved_work_whatever_the_user_has_done(project):
+    with Sandbox(workspace=project, save_work=True) as first:
+        first.write("b.txt", "first\n")
+    (project / "a.txt").write_text("the user's\n")
+    store = cofferdam.WorkStore()
+    with Sandbox(workspace=store.workspace(first.id), save_work=True) as second:
+        assert second.run("cat a.txt b.txt; touch c.txt").stdout == "old\nfirst\n"
+        assert second.work_id == first.id
+    assert [change.path for change in store.changes(first.id)] == ["b.txt", "c.txt"]
+
+
+def test_a_directory_past_the_copy_limit_is_refused(project):
+    (project / "data").write_bytes(os.urandom(2 << 20))
+    with pytest.raises(cofferdam.LimitError, match="data"):
+        Sandbox(workspace=project, copy_limit="1MiB")
+    with Sandbox(workspace=project, copy_limit="3MiB") as sandbox:
+        assert sandbox.stat("data").size == 2 << 20
 
 
 def test_forks_and_snapshots(sandbox, tmp_path):
@@ -242,3 +295,13 @@ async def test_the_asyncio_form_does_the_same(project):
     assert (story[0], story[-1]) == ("file.write", "sandbox")
     with pytest.raises(RuntimeError, match="await"):
         await AsyncSandbox().run("true")
+
+
+def test_a_fork_takes_a_home_that_has_a_file_mounted_over_it(project, monkeypatch, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    (home / ".settings").write_text("shown\n")
+    with Sandbox(workspace=project, readable=[home / ".settings"]) as sandbox:
+        sandbox.run("echo own > ~/note", check=True)
+        with sandbox.fork(environment=True) as fork:
+            assert fork.run("cat ~/.settings ~/note").stdout == "shown\nown\n"

@@ -10,6 +10,7 @@ use api::Api;
 use cofferdam_core::{
     Approval, ApprovalRequest, Approver, BoxError, Error, Result, SecretString, async_trait,
 };
+use cofferdam_service::private_url;
 use serde_json::{Value, json};
 use socket::Clicks;
 
@@ -38,7 +39,7 @@ impl SlackApprover {
     ) -> Result<Self> {
         let api = Api {
             client: http::client()?,
-            base: http::private_url("https://slack.com/api/")?,
+            base: private_url("URL", "https://slack.com/api/")?,
             bot_token: bot_token.into(),
             app_token: app_token.into(),
         };
@@ -68,7 +69,7 @@ impl SlackApprover {
 
     /// Uses another address for the Web API, such as GovSlack's.
     pub fn with_api_url(mut self, url: &str) -> Result<Self> {
-        self.api.base = http::private_url(&format!("{}/", url.trim_end_matches('/')))?;
+        self.api.base = private_url("URL", &format!("{}/", url.trim_end_matches('/')))?;
         Ok(self)
     }
 }

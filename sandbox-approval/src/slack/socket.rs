@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use cofferdam_core::BoxError;
+use cofferdam_service::private_url;
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, broadcast};
@@ -15,7 +16,6 @@ use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::api::Api;
-use crate::http;
 
 /// Slack pings far more often, so this much silence means a dead connection.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -93,7 +93,7 @@ impl Listening {
 async fn connect(api: &Api) -> Result<Socket, BoxError> {
     let opened = api.call("apps.connections.open", json!({})).await?;
     let url =
-        http::private_url(&opened["url"].as_str().unwrap_or_default().replacen("ws", "http", 1))?;
+        private_url("URL", &opened["url"].as_str().unwrap_or_default().replacen("ws", "http", 1))?;
     let upgrade = [
         ("connection", "upgrade"),
         ("upgrade", "websocket"),

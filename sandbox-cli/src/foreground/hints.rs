@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use cofferdam::config::{find_program, repository_around};
 use cofferdam::text::printable;
 use cofferdam::{Error, Exit, Sandbox};
 
 use super::Screen;
-use crate::host::{find_program, repository_around};
 
 /// What bubblewrap, Chromium, `unshare` and Podman print when they may not make a namespace.
 const NESTED_SANDBOX: [&str; 6] = [
@@ -27,6 +27,14 @@ const SYSTEM_PACKAGES: [&str; 5] = [
     "requires superuser privilege",
 ];
 
+/// What the clients of each preset for packages print when they cannot reach their index.
+const PACKAGE_CLIENTS: [(&str, &[&str]); 4] = [
+    ("pypi", &["No matching distribution found", "Failed to fetch: `"]),
+    ("npm", &["npm error code EAI_AGAIN", "npm error code ENOTFOUND", "ERR_PNPM_META_FETCH_FAIL"]),
+    ("crates", &["you're using offline mode", "failed to download from `"]),
+    ("go", &["/@v/"]),
+];
+
 /// What our own `sudo` prints, and a shell where there is none.
 const ROOT_IS_DENIED: [&str; 3] = ["under [system]", "sudo: not found", "sudo: command not found"];
 
@@ -39,7 +47,7 @@ fn for_packages(sandbox: &dyn Sandbox) -> String {
         --set-up 'apt-get install ...' adds them to the image once"
     } else {
         "a sandbox has no root, and cannot install system packages, unless it has an image; install them on the \
-        host, or use --backend process --image REF with --root or --set-up 'apt-get install ...'"
+        host, or use --image REF with --root or --set-up 'apt-get install ...'"
     };
     hint.into()
 }
@@ -66,11 +74,21 @@ fn for_exit(sandbox: &dyn Sandbox, exit: &Exit, last_output: &str) -> Option<Str
         Some(hint.into())
     } else if has_any(&SYSTEM_PACKAGES) || (has_any(&ROOT_IS_DENIED) && !sandbox.has_root()) {
         Some(for_packages(sandbox))
+    } else if let Some(preset) = missing_preset(last_output)
+        && !sandbox.info().has_gateway
+    {
+        Some(format!("the sandbox has no network; --policy {preset} lets it download packages"))
     } else if has_any(&["not a git repository"]) {
         for_subdirectory(sandbox.host_directory()?)
     } else {
         None
     }
+}
+
+/// The preset for the packages that a client says it cannot download.
+pub(crate) fn missing_preset(last_output: &str) -> Option<&'static str> {
+    let has_any = |signs: &[&str]| signs.iter().any(|sign| last_output.contains(sign));
+    PACKAGE_CLIENTS.iter().find(|(_, signs)| has_any(signs)).map(|(preset, _)| *preset)
 }
 
 fn for_subdirectory(workspace: &Path) -> Option<String> {
@@ -97,7 +115,7 @@ fn for_error(sandbox: &dyn Sandbox, error: &Error) -> Option<String> {
     let on_host = if program.components().count() > 1 {
         workspace.join(program).canonicalize().ok()?
     } else {
-        find_program(program.as_os_str(), workspace)?
+        find_program(program.as_os_str(), Some(workspace))?
     };
     if sandbox.backend() != "process" || sandbox.image().is_some() {
         return Some(

@@ -3,7 +3,7 @@
 use std::io::PipeReader;
 use std::time::Duration;
 
-use cofferdam::{ChildHandle, Error, Result, Signal, TerminalApprover};
+use cofferdam::{ChildHandle, Error, Result, TerminalApprover};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{fstat, stat};
 use rustix::io::{Errno, read};
@@ -19,9 +19,7 @@ const SUSPEND_KEY: u8 = 0x1a;
 /// Ctrl-\.
 const DETACH_KEY: u8 = 0x1c;
 /// A terminal answers the queries in replayed output within this time. The program has had those answers.
-const REPLAY_TIME: Duration = Duration::from_millis(250);
-/// The kernel stops every thread of ours within this time.
-const TIME_TO_STOP: Duration = Duration::from_millis(100);
+pub(super) const REPLAY_TIME: Duration = Duration::from_millis(250);
 
 pub(super) fn is_worth_reading() -> bool {
     let is_null = fstat(stdin())
@@ -53,11 +51,11 @@ pub(super) async fn forward_until_detached(
         // If the terminal is closed, the reading finds that out.
         TerminalApprover::between_prompts(|| tcflush(stdin(), QueueSelector::IFlush).ok());
     }
-    let (stopped, _stop) = std::io::pipe().map_err(|error| Error::Other(error.into()))?;
+    let (stopped, _stop) = std::io::pipe().map_err(Error::other)?;
     let forwarder =
         Forwarder { command: command.clone(), link, screen, runtime: Handle::current() };
     let reading = tokio::task::spawn_blocking(move || forwarder.run(&stopped));
-    let has_left = reading.await.map_err(|error| Error::Other(error.into()))?;
+    let has_left = reading.await.map_err(Error::other)?;
     if has_left && link.can_detach() {
         return Ok(());
     }
@@ -100,22 +98,11 @@ impl Forwarder {
                 && is_key(input, SUSPEND_KEY)
                 && self.runtime.block_on(self.command.suspend())
             {
-                self.stop_with_the_command();
+                self.screen.stop_with(&self.command);
             } else if self.runtime.block_on(self.command.write(input)).is_err() {
                 return false;
             }
         }
-    }
-
-    /// Returns once the user's shell has continued us.
-    fn stop_with_the_command(&self) {
-        self.screen.take_back();
-        // With no shell above us to continue the job, the kernel drops this signal, and we go straight on.
-        rustix::process::kill_current_process_group(rustix::process::Signal::TSTP).ok();
-        std::thread::sleep(TIME_TO_STOP);
-        self.screen.hand_to_command();
-        self.command.signal(Signal::CONTINUE);
-        self.screen.ask_for_redraw();
     }
 }
 

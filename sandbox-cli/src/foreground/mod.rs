@@ -7,9 +7,9 @@ mod relay;
 mod screen;
 
 use std::ffi::OsString;
-use std::path::Path;
 use std::time::Duration;
 
+use cofferdam::config::Config;
 use cofferdam::{Child, Command, Exit, Limits, Result};
 pub(crate) use screen::Screen;
 
@@ -52,35 +52,32 @@ impl Link {
     }
 
     /// `argv` must not be empty.
-    pub(crate) fn command(self, argv: &[OsString], workdir: Option<&Path>) -> Command {
+    pub(crate) fn command(self, argv: &[OsString], config: &Config) -> Command {
         let mut command = Command::new(&argv[0]).args(&argv[1..]);
-        if let Some(workdir) = workdir {
+        if let Some(workdir) = &config.workdir {
             command = command.current_dir(workdir);
+        }
+        if let Some(user) = &config.user {
+            command = command.user(user);
+        }
+        let names_terminal = config.env.iter().any(|variable| variable.name == "TERM");
+        if let Some(kind) = std::env::var_os("TERM")
+            && self.has_terminal()
+            && !names_terminal
+        {
+            command = command.env("TERM", kind);
         }
         match self {
             Self::OutputOnly | Self::Watcher => command,
             Self::Pipes => command.stdin_piped(),
-            _ => command.terminal(terminal::size()),
+            _ => command.terminal(terminal::size()).suspendable(),
         }
     }
 }
 
-/// Tells a command on a terminal which kind ours is.
-pub(crate) fn with_our_terminal_type(command: Command) -> Command {
-    match std::env::var_os("TERM") {
-        Some(kind) if command.get_terminal().is_some() => command.env("TERM", kind),
-        _ => command,
-    }
-}
-
-/// Puts the terminal back however the command's time in the foreground ends.
-struct TakeBack<'a>(&'a Screen);
-
-impl Drop for TakeBack<'_> {
-    fn drop(&mut self) {
-        self.0.detach();
-        self.0.take_back();
-    }
+/// The longest that a command can run.
+pub(crate) fn time_limit(limits: &Limits) -> Option<Duration> {
+    limits.command_timeout().into_iter().chain(limits.lifetime()).min()
 }
 
 /// Returns `None` if we have detached from a session.
@@ -92,7 +89,7 @@ pub(crate) async fn follow(
     signals: &mut Signals,
 ) -> Result<Option<Exit>> {
     let handle = child.handle();
-    let _take_back = TakeBack(screen);
+    scopeguard::defer!(screen.detach());
     let forward_input = async {
         if link.has_terminal() {
             screen.hand_to_new_command().await;
@@ -102,7 +99,7 @@ pub(crate) async fn follow(
         }
         input::forward_until_detached(handle.clone(), link, screen.clone()).await
     };
-    let timeout = limits.command_timeout().unwrap_or(Duration::MAX).min(limits.lifetime());
+    let timeout = time_limit(limits).unwrap_or(Duration::MAX);
     tokio::select! {
         // The terminal must be the command's before any output is shown.
         biased;

@@ -1,10 +1,11 @@
 //! Passes the command's output out, and our signals in.
 
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cofferdam::{Child, ChildHandle, Error, Event, Exit, Limit, Result, Signal, TerminalApprover};
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, write};
 use rustix::stdio::{stderr, stdout};
@@ -27,11 +28,11 @@ struct PendingWrite(Arc<Mutex<Option<Instant>>>);
 
 impl PendingWrite {
     fn set(&self, began: Option<Instant>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = began;
+        *self.0.lock() = began;
     }
 
     fn is_stalled(&self) -> bool {
-        let began = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let began = *self.0.lock();
         began.is_some_and(|began| began.elapsed() >= STALL_TIMEOUT)
     }
 }
@@ -58,7 +59,7 @@ pub(super) async fn relay(
         let copying = tokio::task::spawn_blocking(move || {
             runtime.block_on(copy_output(first, child, link, pending, screen))
         });
-        copying.await.map_err(|error| Error::Other(error.into()))?
+        copying.await.map_err(Error::other)?
     };
     tokio::select! {
         exit = output => exit.map(Some),
@@ -96,11 +97,8 @@ async fn forward(
             Ok(Caught::Signal(signal)) => {
                 interrupts +=
                     usize::from(signal == Signal::INTERRUPT || signal == Signal::TERMINATE);
-                command.signal(if interrupts >= SIGNALS_BEFORE_KILL {
-                    Signal::KILL
-                } else {
-                    signal
-                });
+                let has_insisted = interrupts >= SIGNALS_BEFORE_KILL;
+                command.signal(if has_insisted { Signal::KILL } else { signal });
                 if signals::is_ending(signal) {
                     ending = Some(signal);
                 }
@@ -123,11 +121,25 @@ async fn copy_output(
     screen: Screen,
 ) -> Result<Exit> {
     let mut failed_writes = 0;
+    let began = Instant::now();
+    let show = |out: BorrowedFd<'_>, data: &[u8]| {
+        write_all(out, &screen.admit(data, rustix::termios::isatty(out)), &pending)
+    };
     loop {
         let written = match event {
             Event::Exit(exit) => return Ok(exit),
-            Event::Stdout(data) if screen.admit(&data) => write_all(stdout(), &data, &pending),
-            Event::Stderr(data) if screen.admit(&data) => write_all(stderr(), &data, &pending),
+            Event::Stdout(data) => show(stdout(), &data),
+            Event::Stderr(data) => show(stderr(), &data),
+            Event::Suspended => {
+                let is_replayed =
+                    link == Link::Reattached && began.elapsed() < super::input::REPLAY_TIME;
+                if link.has_terminal() && !is_replayed {
+                    screen.stop_with(&child.handle());
+                } else {
+                    child.handle().signal(Signal::CONTINUE);
+                }
+                Ok(())
+            }
             _ => Ok(()),
         };
         match written {
@@ -136,11 +148,9 @@ async fn copy_output(
             // error from its write, which we cannot give it, so it is killed if it keeps writing.
             Err(Errno::PIPE) if !link.can_detach() => {
                 failed_writes += 1;
-                child.handle().signal(
-                    Signal::from_number(BROKEN_PIPE)
-                        .filter(|_| failed_writes < 1000)
-                        .unwrap_or(Signal::KILL),
-                );
+                let signal =
+                    if failed_writes < 1000 { Signal::from_number(BROKEN_PIPE) } else { None };
+                child.handle().signal(signal.unwrap_or(Signal::KILL));
             }
             Err(error) => return Err(Error::io("write", "the command's output", error)),
         }

@@ -1,13 +1,15 @@
 //! The user's terminal while a command has it.
 
-use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::borrow::Cow;
+use std::io::{IsTerminal, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam::{
-    Approval, ApprovalRequest, Approver, BoxError, ChildHandle, TerminalApprover, TerminalSize,
-    async_trait,
+    Approval, ApprovalRequest, Approver, BoxError, ChildHandle, Signal, TerminalApprover,
+    TerminalFilter, TerminalSize, async_trait,
 };
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::modes::{ModeTracker, Scope};
@@ -17,6 +19,9 @@ use crate::terminal::{self, RawMode};
 const KEPT_OUTPUT: usize = 4 << 10;
 /// A program must have time to notice one size before it gets the next.
 const RESIZE_PAUSE: Duration = Duration::from_millis(100);
+
+/// The kernel stops every thread of ours within this time.
+const TIME_TO_STOP: Duration = Duration::from_millis(100);
 
 /// Is held while a question is open.
 static QUESTION_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
@@ -34,33 +39,30 @@ struct State {
     raw_mode: Option<RawMode>,
     has_terminal: bool,
     modes: ModeTracker,
+    filter: TerminalFilter,
     last_output: Vec<u8>,
     is_detached: bool,
 }
 
 impl Screen {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// A command can cause a question before we have joined it. That question must keep its echo, and
     /// puts back the settings that it found, so the command gets the terminal only afterwards.
     pub(super) async fn hand_to_new_command(&self) {
-        self.state().has_terminal = true;
+        self.state.lock().has_terminal = true;
         let _turn = QUESTION_TURN.lock().await;
         self.hand_to_command();
     }
 
     /// Passes every key to the command from now on, with the terminal as the command last had it.
     pub(super) fn hand_to_command(&self) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.raw_mode = RawMode::enter();
         write_to_terminal(&state.modes.redo(Scope::All));
     }
 
     /// Puts the terminal back as it was before the command.
     pub(super) fn take_back(&self) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if state.raw_mode.is_some() {
             write_to_terminal(&state.modes.undo(Scope::All));
             state.raw_mode = None;
@@ -68,34 +70,61 @@ impl Screen {
     }
 
     fn switch_input_modes_off(&self) {
-        let state = self.state();
+        let state = self.state.lock();
         if state.raw_mode.is_some() {
             write_to_terminal(&state.modes.undo(Scope::Input));
         }
     }
 
-    /// No more of the command's output is shown after this.
-    pub(super) fn detach(&self) {
-        self.state().is_detached = true;
+    fn switch_input_modes_on(&self) {
+        let state = self.state.lock();
+        if state.raw_mode.is_some() && !state.modes.redo(Scope::All).is_empty() {
+            write_to_terminal(&state.modes.redo(Scope::Input));
+            self.ask_for_redraw();
+        }
     }
 
-    /// Takes note of output that is about to be shown. Returns false if it must not be shown.
-    pub(super) fn admit(&self, output: &[u8]) -> bool {
-        let mut state = self.state();
-        if state.is_detached {
-            return false;
+    /// No more of the command's output is shown after this, and none that was can disguise what we say next.
+    pub(super) fn detach(&self) {
+        self.state.lock().is_detached = true;
+        self.take_back();
+        if self.state.lock().filter.needs_reset() && std::io::stderr().is_terminal() {
+            write_to_terminal(TerminalFilter::RESET);
         }
-        if state.has_terminal {
-            state.modes.observe(output);
+    }
+
+    /// Takes note of the command's output, and returns what may be shown of it.
+    pub(super) fn admit<'a>(&self, output: &'a [u8], is_for_a_terminal: bool) -> Cow<'a, [u8]> {
+        let mut state = self.state.lock();
+        if state.is_detached {
+            return Cow::default();
         }
         state.last_output.extend_from_slice(&output[output.len().saturating_sub(KEPT_OUTPUT)..]);
         let excess = state.last_output.len().saturating_sub(KEPT_OUTPUT);
         state.last_output.drain(..excess);
-        true
+        if !is_for_a_terminal {
+            return output.into();
+        }
+        let shown = state.filter.pass(output);
+        if state.has_terminal {
+            state.modes.observe(&shown);
+        }
+        shown.into()
     }
 
-    pub(super) fn last_output(&self) -> String {
-        String::from_utf8_lossy(&self.state().last_output).into()
+    /// Stops us along with the command. It returns once the user's shell has continued us.
+    pub(super) fn stop_with(&self, command: &ChildHandle) {
+        self.take_back();
+        // With no shell above us to continue the job, the kernel drops this signal, and we go straight on.
+        rustix::process::kill_current_process_group(rustix::process::Signal::TSTP).ok();
+        std::thread::sleep(TIME_TO_STOP);
+        self.hand_to_command();
+        command.signal(Signal::CONTINUE);
+        self.ask_for_redraw();
+    }
+
+    pub(crate) fn last_output(&self) -> String {
+        String::from_utf8_lossy(&self.state.lock().last_output).into()
     }
 
     pub(super) fn ask_for_redraw(&self) {
@@ -119,26 +148,13 @@ fn write_to_terminal(text: &str) {
     std::io::stderr().write_all(text.as_bytes()).ok();
 }
 
-/// Gives the terminal back to the command however a question ends.
-struct Question<'a>(&'a Screen);
-
-impl Drop for Question<'_> {
-    fn drop(&mut self) {
-        let state = self.0.state();
-        if state.raw_mode.is_some() && !state.modes.redo(Scope::All).is_empty() {
-            write_to_terminal(&state.modes.redo(Scope::Input));
-            self.0.ask_for_redraw();
-        }
-    }
-}
-
 #[async_trait]
 impl Approver for Screen {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
         let _turn = QUESTION_TURN.lock().await;
         // Reports of the mouse, and keys in another encoding, would garble the answer.
         self.switch_input_modes_off();
-        let _question = Question(self);
+        scopeguard::defer!(self.switch_input_modes_on());
         TerminalApprover::new().review(request).await
     }
 }

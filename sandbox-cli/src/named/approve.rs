@@ -1,13 +1,14 @@
 //! `cofferdam approve`, and the answering of requests by the other clients.
 
 use clap::{ArgGroup, Args};
+use cofferdam::named::NamedSandbox;
 use cofferdam::remote::{RemoteSandbox, WaitingApproval};
+use cofferdam::storage::Store;
 use cofferdam::text::printable;
 use cofferdam::{
     Approval, ApprovalRequest, Approver, BoxError, Error, Result, TerminalApprover, async_trait,
 };
 
-use super::record::Named;
 use crate::foreground::Screen;
 use crate::output::{print, say};
 use crate::terminal;
@@ -48,11 +49,13 @@ pub(crate) async fn approve(command: &ApproveCommand) -> Result<u8> {
         }
         found += review(name, &sandbox).await?;
     } else {
-        for named in Named::all()?.iter().filter(|named| named.is_running()) {
+        for named in
+            NamedSandbox::all(&Store::of_user()?)?.iter().filter(|named| named.is_running())
+        {
             // One sandbox that cannot be asked must not hide the requests of the others.
-            match async { review(&named.name, &named.connect().await?).await }.await {
+            match async { review(named.name(), &named.connect().await?).await }.await {
                 Ok(count) => found += count,
-                Err(error) => say(format_args!("{}: {error}", named.name)),
+                Err(error) => say(format_args!("{}: {error}", named.name())),
             }
         }
     }

@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
+use cofferdam::config::Variable;
+use cofferdam::named::{NamedSandbox, Record};
 use cofferdam::remote::RemoteSandbox;
-use cofferdam::{Child, Command, Error, Exit, Result, Sandbox};
+use cofferdam::{Action, Child, Command, Error, Exit, Result, Sandbox};
 
 use super::approve::{AskOrLeave, answer_approvals};
-use super::record::{CommandDefaults, Named};
 use super::stopped_error;
 use crate::foreground::{self, Link, Screen, hints};
 use crate::output::{print, say};
@@ -26,6 +27,9 @@ pub(crate) struct ExecCommand {
     /// Run it as this user of the image, such as root, if the sandbox's policy grants that
     #[arg(long, value_name = "USER")]
     user: Option<String>,
+    /// Set a variable, or with no value pass on your own
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = Variable::parser())]
+    env: Vec<Variable>,
     /// Leave it running in the background, and print its id
     #[arg(short, long)]
     detach: bool,
@@ -35,20 +39,20 @@ pub(crate) struct ExecCommand {
 }
 
 impl ExecCommand {
-    fn command(&self, link: Link, defaults: &CommandDefaults) -> Command {
+    fn command(&self, link: Link, Record { mut config, agent, .. }: Record) -> Result<Command> {
         let mut argv = self.command.clone();
-        if let Some((program, command)) = &defaults.agent
-            && argv[0] == **program
+        if let Some(agent) = agent
+            && argv[0] == *agent.program
         {
-            argv.splice(..1, command.iter().map(Into::into));
+            argv.splice(..1, agent.command.iter().map(Into::into));
         }
-        let command = link.command(&argv, self.workdir.as_deref().or(defaults.workdir.as_deref()));
-        let command = self.user.iter().chain(&defaults.user).take(1).fold(command, Command::user);
-        if defaults.sets_terminal_type {
-            command
-        } else {
-            foreground::with_our_terminal_type(command)
+        config.workdir = self.workdir.clone().or(config.workdir);
+        config.user = self.user.clone().or(config.user);
+        let mut command = link.command(&argv, &config);
+        for variable in &self.env {
+            command = command.env(&variable.name, variable.resolve()?);
         }
+        Ok(command)
     }
 }
 
@@ -60,14 +64,14 @@ struct Visit {
 }
 
 pub(crate) async fn exec(exec: &ExecCommand) -> Result<u8> {
-    let named = Named::existing(&exec.name)?;
+    let named = super::open(&exec.name)?;
     let visit = Visit::begin(&named).await?;
     let link = match Link::for_our_streams() {
         _ if exec.detach => Link::OutputOnly,
         Link::Terminal => Link::Session,
         other => other,
     };
-    let command = exec.command(link, &named.read()?.defaults);
+    let command = exec.command(link, named.record()?)?;
     let run = async {
         if exec.detach {
             let (id, _) = visit.sandbox.spawn_background(command).await?;
@@ -84,7 +88,7 @@ pub(crate) async fn exec(exec: &ExecCommand) -> Result<u8> {
 
 /// With no id, the newest terminal session is meant, or else the newest process.
 pub(crate) async fn attach(name: &str, id: Option<u64>) -> Result<u8> {
-    let visit = Visit::begin(&Named::existing(name)?).await?;
+    let visit = Visit::begin(&super::open(name)?).await?;
     let processes = visit.sandbox.background_processes().await?;
     let meant =
         processes.iter().filter(|process| id.map_or(process.is_running, |id| process.id == id));
@@ -104,9 +108,9 @@ pub(crate) async fn attach(name: &str, id: Option<u64>) -> Result<u8> {
 }
 
 impl Visit {
-    async fn begin(named: &Named) -> Result<Self> {
+    async fn begin(named: &NamedSandbox) -> Result<Self> {
         Ok(Self {
-            name: named.name.clone(),
+            name: named.name().into(),
             sandbox: named.connect().await?,
             screen: Screen::default(),
         })
@@ -140,6 +144,10 @@ impl Visit {
             say(format_args!("the command reached the sandbox's {limit} limit"));
         }
         list_denials(&exit);
+        if let Some(host) = first_closed_host(&exit) {
+            let rule = hints::missing_preset(&self.screen.last_output()).unwrap_or(&host);
+            say(format_args!("\"cofferdam allow {} {rule}\" opens it", self.name));
+        }
         self.explain(Ok(&exit));
         Ok(status::of_exit(&exit))
     }
@@ -151,4 +159,14 @@ impl Visit {
             say(hint);
         }
     }
+}
+
+/// The first host that the command was refused only because no rule names it.
+fn first_closed_host(exit: &Exit) -> Option<String> {
+    let mut by_default = exit.denials().iter().filter(|denial| denial.rule == "network.default");
+    by_default.find_map(|denial| match &denial.action {
+        Action::Resolve(name) => Some(cofferdam::text::printable(name)),
+        Action::Connect(endpoint) => Some(endpoint.to_string()),
+        _ => None,
+    })
 }

@@ -7,12 +7,11 @@ use cofferdam::remote::BackgroundProcess;
 use cofferdam::text::printable;
 use cofferdam::{Error, Result};
 
-use super::record::Named;
 use super::stopped_error;
 use crate::output::{print, say};
 
 pub(crate) async fn logs(name: &str, id: Option<u64>) -> Result<u8> {
-    let named = Named::existing(name)?;
+    let named = super::open(name)?;
     if !named.is_running() {
         // The output went with the processes, but the supervisor may have said why it stopped.
         let file = named.log_file();

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use cofferdam::named::NamedSandbox;
 use cofferdam::{CurrentUsage, Error, Result, Sandbox};
-
-use super::record::Named;
 
 /// A supervisor that takes longer is starting, stopping or suspended, and must not hold up the list.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -22,19 +21,19 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(crate) async fn of(named: Named) -> Self {
-        let mut status = Self { name: named.name.clone(), state: "unreadable", ..Self::default() };
+    pub(crate) async fn of(named: NamedSandbox) -> Self {
+        let mut status = Self { name: named.name().into(), state: "unreadable", ..Self::default() };
         if let Err(error) = status.fill_in(&named).await {
             status.problem = Some(error.to_string());
         }
         status
     }
 
-    async fn fill_in(&mut self, named: &Named) -> Result<()> {
-        let record = named.read()?;
+    async fn fill_in(&mut self, named: &NamedSandbox) -> Result<()> {
+        let record = named.record()?;
         self.created = Some(record.created);
-        self.work_ids = record.work_ids().cloned().collect();
-        self.workspace = Some(record.defaults.workspace);
+        self.work_ids = record.work;
+        self.workspace = record.config.workspace.map(|path| path.to_string_lossy().into());
         self.problem = record.problem;
         if !named.is_running() {
             self.state = "stopped";
@@ -48,11 +47,14 @@ impl Status {
             self.waiting_approvals =
                 sandbox.waiting_approvals().await.ok().map(|waiting| waiting.len());
             self.state = "running";
-            Ok(())
+            Ok::<_, Error>(sandbox)
         };
         let answered = tokio::time::timeout(ANSWER_TIMEOUT, ask).await;
-        answered.map_err(|_| {
+        let sandbox = answered.map_err(|_| {
             Error::Other("its supervisor has not answered; it may be starting or stopping".into())
-        })?
+        })??;
+        // Listing the changes renews their counts in the store. If that is slow, the last ones stand.
+        tokio::time::timeout(ANSWER_TIMEOUT, sandbox.changed_files()).await.ok();
+        Ok(())
     }
 }

@@ -1,156 +1,122 @@
-//! `cofferdam run`.
+//! `cofferdam run` and `cofferdam agent`.
 
+mod creation;
+mod options;
 mod prompt;
 mod review;
 
 use std::ffi::OsString;
 
-use cofferdam::storage::WorkStore;
+use clap::Args;
+use cofferdam::config::{Config, Plan, Purpose};
 use cofferdam::text::{command_line, printable};
-use cofferdam::{
-    Action, Error, Exit, ForwardedPort, Level, Limit, Limits, Restriction, Result, Sandbox,
-    SandboxBuilder, WorkProgress,
-};
-pub(crate) use review::{PatchFile, Review};
+use cofferdam::{Action, Error, Exit, Limit, Limits, Result, Sandbox, WorkProgress};
+pub(crate) use creation::{NO_COPY_LIMIT, announce, create, is_answered};
+pub(crate) use options::RunOptions;
+pub(crate) use review::{Intent, Review};
 
-use crate::agent::Launch;
-use crate::flags::PublishedPort;
 use crate::foreground::{self, Link, Screen, hints};
-use crate::options::{RunOptions, Span};
 use crate::output::say;
 use crate::signals::Signals;
 use crate::status;
 use crate::work::watch::Watcher;
-use crate::work::{self, COMMAND_LABEL, summary};
+use crate::work::{current_directory, short_id, summary};
 
-const MOST_HIDDEN_SHOWN: usize = 8;
 const MOST_DENIALS_SHOWN: usize = 10;
-/// This much of a command is enough to recognise it by.
-const LONGEST_COMMAND_LABEL: usize = 200;
 
-/// `agent` is the profile that has set up the options, if one has.
-pub(crate) async fn run(
-    options: &RunOptions,
-    argv: &[OsString],
-    agent: Option<&Launch>,
+#[derive(Args)]
+pub(crate) struct AgentCommand {
+    /// claude, codex, aider, mini-swe-agent, or a profile of your own
+    profile: String,
+    /// Go on with the agent's last conversation, and with the work that it left here
+    #[arg(long)]
+    resume: bool,
+    /// The agent's own arguments
+    #[arg(last = true, value_name = "ARG")]
+    arguments: Vec<OsString>,
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+pub(crate) async fn run(mut options: RunOptions, argv: &[OsString]) -> Result<u8> {
+    let screen = Screen::default();
+    let plan = options.plan(Purpose::Program, screen.clone())?;
+    carry_out(plan, &options, argv, &command_line(argv), &screen).await
+}
+
+pub(crate) async fn run_agent(
+    AgentCommand { profile, resume, arguments, mut options }: AgentCommand,
 ) -> Result<u8> {
     let screen = Screen::default();
-    let span = if agent.is_some() { Span::Agent } else { Span::Program };
-    let (builder, limits) = options.builder(span, screen.clone())?;
-    let progress = WorkProgress::new();
-    let label = agent.map_or_else(|| command_line(argv), |agent| format!("agent {}", agent.name));
-    let (builder, store) = save_work(builder.work_progress(progress.clone()), options, &label)?;
-    // Until signals are caught, a signal ends this process outright, and the sandbox clears itself
-    // away.
-    let sandbox = builder.create().await?;
-    let _ports = prepare(&*sandbox, options, agent).await?;
-    let mut watcher = Watcher::new(progress, options.quiet)?;
+    options.config = options.config.for_project_around(&current_directory()?);
+    let mut plan = options.plan(Purpose::Agent, screen.clone())?;
+    let agent = plan.add_profile(&profile)?;
+    let mut argv: Vec<OsString> = agent.command.iter().map(Into::into).collect();
+    if resume {
+        argv.extend(agent.resume.iter().map(Into::into));
+    }
+    argv.extend(arguments);
 
-    let exit = execute(&*sandbox, options, argv, &screen, &mut watcher.signals).await;
-    let review = Review::secure(&*sandbox, options, store.as_ref(), &mut watcher).await;
+    let work = plan.unapplied_work().await?;
+    let news = match &work {
+        Some(work) if resume => {
+            plan.start = Some(work.workspace());
+            Some(format!("going on with the work {}", short_id(work.id())))
+        }
+        Some(work) => Some(format!(
+            "the work {} is not applied, and the agent starts without it; --resume goes on with the newest work",
+            short_id(work.id())
+        )),
+        None if resume => {
+            Some("no work is waiting, so the agent gets the directory as it is".into())
+        }
+        None => None,
+    };
+    if !plan.config.quiet {
+        news.into_iter().for_each(say);
+    }
+    carry_out(plan, &options, &argv, &format!("agent {profile}"), &screen).await
+}
+
+async fn carry_out(
+    mut plan: Plan,
+    options: &RunOptions,
+    argv: &[OsString],
+    label: &str,
+    screen: &Screen,
+) -> Result<u8> {
+    let limits = plan.limits()?;
+    let progress = WorkProgress::new();
+    // Until signals are caught, a signal ends this process outright, and the sandbox clears itself away.
+    let (sandbox, _ports) = create(&mut plan, label, &progress).await?;
+    let mut watcher = Watcher::new(progress, plan.config.quiet)?;
+    let exit = execute(&*sandbox, &plan.config, argv, screen, &mut watcher.signals).await;
+    let review = Review::secure(&*sandbox, options, plan.store.as_ref(), &mut watcher).await;
     match &exit {
         Ok(exit) => {
             if let Some(limit) = exit.limit() {
-                say(advice(limit, sandbox.limits(), &limits, options));
+                say(advice(limit, sandbox.limits(), &limits, &options.config));
             }
-            if !options.quiet {
+            if !options.config.quiet {
                 list_denials(exit);
             }
         }
         Err(error) => say(error),
     }
-    if let Some(hint) = hints::for_outcome(&*sandbox, exit.as_ref(), &screen) {
+    if let Some(hint) = hints::for_outcome(&*sandbox, exit.as_ref(), screen) {
         say(hint);
     }
-    let failure = match (&exit, &options.patch) {
-        // The command's end is not known, so its work is not taken for finished.
-        (Err(_), _) => review.leave_for_later().await,
-        (Ok(_), patch) => {
-            review.conclude(patch.as_deref().map_or(PatchFile::None, PatchFile::Always), true).await
-        }
+    // If the command's end is not known, its work is not taken for finished.
+    let intent = match &exit {
+        Ok(exit) if exit.limit().is_some() || exit.signal().is_some() => Intent::CutOff,
+        Ok(_) => Intent::Ask,
+        Err(_) => Intent::Leave,
     };
+    let failure = review.conclude(intent).await;
     Ok(match exit {
         Ok(exit) => failure.unwrap_or_else(|| status::of_exit(&exit)),
         Err(error) => status::of_error(&error),
     })
-}
-
-/// Has the work saved, unless it is not wanted. Also returns the store.
-pub(crate) fn save_work(
-    builder: SandboxBuilder,
-    options: &RunOptions,
-    command: &str,
-) -> Result<(SandboxBuilder, Option<WorkStore>)> {
-    let store = match work::open_store() {
-        Ok(store) => store,
-        // If there can be no store, there is nothing to conceal.
-        Err(_) if options.discard => return Ok((builder, None)),
-        Err(error) => return Err(error),
-    };
-    let builder = builder.cache_in(store.path().join("cache"));
-    if options.discard {
-        // A sandbox that saves nothing must still not see what others have saved.
-        return Ok((builder.conceal_work_in(store), None));
-    }
-    let command: String = command.chars().take(LONGEST_COMMAND_LABEL).collect();
-    Ok((builder.save_work_in(&store).work_label(COMMAND_LABEL, command), Some(store)))
-}
-
-/// Makes a new sandbox ready for its first command, or destroys it. The ports stay open for as long as
-/// the result is held.
-pub(crate) async fn prepare(
-    sandbox: &dyn Sandbox,
-    options: &RunOptions,
-    agent: Option<&Launch>,
-) -> Result<Vec<ForwardedPort>> {
-    print_notes(sandbox, options.quiet);
-    if let Some(agent) = agent {
-        agent.write_first_settings(sandbox).await;
-    }
-    let ports = publish(sandbox, options).await;
-    if ports.is_err() {
-        sandbox.destroy().await?;
-    }
-    ports
-}
-
-async fn publish(sandbox: &dyn Sandbox, options: &RunOptions) -> Result<Vec<ForwardedPort>> {
-    let mut ports = Vec::new();
-    for PublishedPort { on_host, inside } in options.publish.iter().copied() {
-        let port = sandbox.forward_port(inside, on_host).await.map_err(|error| {
-            let fix = format!(
-                "write --publish HOST-PORT:{inside} with another port, or with 0 for any free one"
-            );
-            Error::invalid("port", format!("{error}; {fix}"))
-        })?;
-        if !options.quiet || on_host == 0 {
-            say(format_args!("port {inside} is at http://{}", port.address()));
-        }
-        ports.push(port);
-    }
-    Ok(ports)
-}
-
-/// Weaker isolation than was hoped for is a warning, which is given even to one who wants quiet.
-fn print_notes(sandbox: &dyn Sandbox, is_quiet: bool) {
-    if is_quiet && sandbox.enforcement().level(Restriction::Isolation) == Level::Kernel {
-        return;
-    }
-    crate::backends::clear_progress();
-    for note in sandbox.notes().iter() {
-        say(note);
-    }
-    let names: Vec<_> = sandbox.hidden().iter().take(MOST_HIDDEN_SHOWN).map(printable).collect();
-    let more = match sandbox.hidden().len() - names.len() {
-        0 => String::new(),
-        count => format!(" and {count} more"),
-    };
-    if !names.is_empty() {
-        say(format_args!(
-            "secrets hidden: {}{more} (--reveal PATTERN shows one)",
-            names.join(", ")
-        ));
-    }
 }
 
 /// A denied program has been told so on its own standard error. A network client has not.
@@ -170,17 +136,13 @@ pub(crate) fn list_denials(exit: &Exit) {
 
 async fn execute(
     sandbox: &dyn Sandbox,
-    options: &RunOptions,
+    config: &Config,
     argv: &[OsString],
     screen: &Screen,
     signals: &mut Signals,
 ) -> Result<Exit> {
     let link = Link::for_our_streams();
-    let mut command = link.command(argv, options.workdir.as_deref());
-    command = options.user.iter().fold(command, cofferdam::Command::user);
-    if !options.sets("TERM") {
-        command = foreground::with_our_terminal_type(command);
-    }
+    let command = link.command(argv, config);
     // The start may wait for approval, so a signal must be able to interrupt it.
     let child = tokio::select! {
         child = sandbox.spawn(command) => child?,
@@ -191,13 +153,13 @@ async fn execute(
 }
 
 /// A limit in force that is lower than the one asked for is the ceiling's, and no flag raises it.
-fn advice(limit: Limit, in_force: &Limits, asked_for: &Limits, options: &RunOptions) -> String {
+fn advice(limit: Limit, in_force: &Limits, asked_for: &Limits, config: &Config) -> String {
     let value_in = |limits: &Limits| match limit {
         Limit::Memory => limits.memory().to_string(),
         Limit::Disk => limits.disk().to_string(),
         Limit::Processes => format!("{}, with {} threads", limits.processes(), limits.threads()),
-        Limit::Lifetime => format!("{:?}", limits.lifetime()),
-        _ => format!("{:?}", limits.command_timeout().unwrap_or_default().min(limits.lifetime())),
+        Limit::Lifetime => format!("{:?}", limits.lifetime().unwrap_or_default()),
+        _ => format!("{:?}", foreground::time_limit(limits).unwrap_or_default()),
     };
     let flag = match limit {
         Limit::Memory => "memory",
@@ -206,10 +168,10 @@ fn advice(limit: Limit, in_force: &Limits, asked_for: &Limits, options: &RunOpti
         _ => "timeout",
     };
     let value = value_in(in_force);
-    let remedy = match options.governance.ceiling.as_ref().filter(|_| value != value_in(asked_for))
-    {
+    let remedy = match &config.ceiling {
+        _ if value == value_in(asked_for) => format!("; --{flag} raises it"),
         Some(ceiling) => format!(", which the ceiling {} sets", printable(ceiling)),
-        None => format!("; --{flag} raises it"),
+        None => ", which this machine's ceiling sets".into(),
     };
     format!("the command reached the {limit} limit ({value}){remedy}")
 }

@@ -7,7 +7,8 @@ use cofferdam::{ApplyOptions, Change, Changes, Error, Result};
 use rustix::termios::{QueueSelector, tcflush};
 
 use crate::signals::Signals;
-use crate::work::{show, summary};
+use crate::work::show::{Shown, page};
+use crate::work::summary;
 
 pub(super) enum Choice {
     Apply(ApplyOptions),
@@ -34,10 +35,19 @@ pub(super) async fn ask(
             Some("c" | "choose") if can_apply => return choose(changes, options, signals).await,
             Some("d" | "discard") => return Ok(Choice::Discard),
             Some("l" | "later") | None => return Ok(Choice::Later),
-            Some("s" | "show") => show::page(changes, options, io::stderr).await?,
+            Some("s" | "show") => show(changes, options).await?,
             Some(_) => {}
         }
     }
+}
+
+/// The commits follow the files, if they touch any that those do not.
+async fn show(changes: &Changes, options: &ApplyOptions) -> Result<()> {
+    page(changes, options, Shown::Files, io::stderr).await?;
+    if changes.refs().iter().any(|changed| !changed.paths_beyond(changes.all()).is_empty()) {
+        page(changes, options, Shown::Commits, io::stderr).await?;
+    }
+    Ok(())
 }
 
 async fn choose(
@@ -46,7 +56,7 @@ async fn choose(
     signals: &mut Signals,
 ) -> Result<Choice> {
     let offered: Vec<&Change> =
-        changes.iter().chain(changes.withheld()).filter(|change| options.selects(change)).collect();
+        changes.all().iter().filter(|change| options.selects(change)).collect();
     let lines = summary::lines(&offered);
     let mut chosen: Vec<PathBuf> = Vec::new();
     'lines: for line in &lines {
@@ -59,9 +69,12 @@ async fn choose(
                 Some("y" | "yes") => break chosen.push(line.path.clone()),
                 Some("n" | "no") => break,
                 Some("q" | "quit") => break 'lines,
+                Some("s" | "show") if is_repository => {
+                    page(changes, options, Shown::Commits, io::stderr).await?
+                }
                 Some("s" | "show") => {
-                    let only = options.clone().only([&line.path]).include_commits(is_repository);
-                    show::page(changes, &only, io::stderr).await?;
+                    let only = options.clone().only([&line.path]).include_commits(false);
+                    page(changes, &only, Shown::Files, io::stderr).await?;
                 }
                 Some(_) => {}
                 None => return Ok(Choice::Later),
@@ -84,7 +97,7 @@ async fn read_answer(question: &str, signals: &mut Signals) -> Result<Option<Str
     write!(io::stderr(), "cofferdam: {question}? ").ok();
     let reading = tokio::task::spawn_blocking(|| io::stdin().lines().next());
     let answer = tokio::select! {
-        line = reading => line.map_err(|error| Error::Other(error.into()))?.and_then(io::Result::ok),
+        line = reading => line.map_err(Error::other)?.and_then(io::Result::ok),
         _ = signals.interruption() => None,
     };
     if answer.is_none() {

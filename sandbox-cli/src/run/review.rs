@@ -3,27 +3,25 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use cofferdam::storage::WorkStore;
+use cofferdam::config::Mode;
+use cofferdam::storage::Store;
 use cofferdam::text::printable;
-use cofferdam::{ApplyOptions, Change, Changes, Error, Result, Sandbox};
+use cofferdam::{ApplyOptions, Change, Changes, Error, Result, Sandbox, TerminalFilter};
 use rustix::termios::isatty;
 
+use super::RunOptions;
 use super::prompt::{self, Choice};
-use crate::options::{Mode, RunOptions};
 use crate::output::say;
 use crate::terminal;
 use crate::work::summary::{self, count};
 use crate::work::watch::Watcher;
 use crate::work::{self, apply_command, report_applied, short_id};
 
-/// Undoes colours and character sets that the command may have left on, to disguise our list.
-const RESET: &str = "\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[?7h";
-
 pub(crate) struct Review<'a> {
     sandbox: &'a dyn Sandbox,
     options: &'a RunOptions,
     /// This is `None` if the work is not saved.
-    store: Option<&'a WorkStore>,
+    store: Option<&'a Store>,
     watcher: &'a mut Watcher,
     id: String,
     /// The changes, if they had to be collected before the sandbox was destroyed.
@@ -32,18 +30,17 @@ pub(crate) struct Review<'a> {
     destroyed: Result<()>,
 }
 
-/// Where to write a patch.
-#[derive(Clone, Copy)]
-pub(crate) enum PatchFile<'a> {
-    None,
-    Always(&'a Path),
-    IfChanged(&'a Path),
-}
-
-struct Intent<'a> {
-    patch: PatchFile<'a>,
-    applies: bool,
-    may_ask: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Intent {
+    /// The work is patched or applied if the options say so, and otherwise the user is asked.
+    Ask,
+    /// The same, but nobody is there to ask.
+    #[cfg(feature = "mcp")]
+    Unattended,
+    /// The same as `Ask`, but a file may be half written, so only a person can have the work applied.
+    CutOff,
+    /// The work is only listed, whatever the options say.
+    Leave,
 }
 
 impl<'a> Review<'a> {
@@ -51,44 +48,35 @@ impl<'a> Review<'a> {
     pub(crate) async fn secure(
         sandbox: &'a dyn Sandbox,
         options: &'a RunOptions,
-        store: Option<&'a WorkStore>,
+        store: Option<&'a Store>,
         watcher: &'a mut Watcher,
     ) -> Self {
-        let is_saved = store.is_some() && options.mode == Mode::Cow;
+        let is_saved = store.is_some() && !options.discard && options.mode() == Mode::Cow;
         // Only a worktree or a submodule has commits to carry back, and so anything to warn of.
-        let may_warn = options.mode == Mode::Rw && options.directory().join(".git").is_file();
-        let is_wanted = options.patch.is_some() || !options.quiet || may_warn;
+        let may_warn = options.mode() == Mode::Rw
+            && options.config.directory().is_some_and(|it| it.join(".git").is_file());
+        let is_wanted = options.patch.is_some() || !options.config.quiet || may_warn;
         let mut collected = None;
         let mut destroyed = Ok(());
-        if !is_saved && is_wanted && options.mode != Mode::Ro {
+        if !is_saved && is_wanted && options.mode() != Mode::Ro {
             destroyed = watcher.finish(sandbox.stop()).await.map(drop);
             collected = Some(watcher.run(sandbox.changes()).await);
         }
         destroyed = destroyed.and(watcher.finish(sandbox.destroy()).await.map(drop));
-        let store = store.filter(|_| is_saved);
+        let store = if is_saved { store } else { None };
         Self {
             sandbox,
             options,
             store,
             watcher,
-            id: sandbox.id().to_string(),
+            id: sandbox.work_id().map_or_else(|| sandbox.id().to_string(), Into::into),
             collected,
             destroyed,
         }
     }
 
-    /// Lists the work, and patches, applies or asks. Returns the exit status of a failure.
-    pub(crate) async fn conclude(self, patch: PatchFile<'_>, may_ask: bool) -> Option<u8> {
-        let intent = Intent { patch, applies: self.options.apply, may_ask };
-        self.carry_out(intent).await
-    }
-
-    /// Lists the work and says how to apply it, without asking anything.
-    pub(crate) async fn leave_for_later(self) -> Option<u8> {
-        self.carry_out(Intent { patch: PatchFile::None, applies: false, may_ask: false }).await
-    }
-
-    async fn carry_out(mut self, intent: Intent<'_>) -> Option<u8> {
+    /// Lists the work, and does with it what `intent` allows. Returns the exit status of a failure.
+    pub(crate) async fn conclude(mut self, intent: Intent) -> Option<u8> {
         let destroyed = std::mem::replace(&mut self.destroyed, Ok(()));
         let handled = self.handle(intent).await;
         let mut errors: Vec<&Error> =
@@ -104,22 +92,22 @@ impl<'a> Review<'a> {
     }
 
     fn tell(&self, message: impl std::fmt::Display) {
-        if !self.options.quiet {
+        if !self.options.config.quiet {
             say(message);
         }
     }
 
     fn apply_command(&self) -> String {
-        apply_command(&self.id, self.options.repository().is_none())
+        apply_command(&self.id, self.options.config.directory().is_some())
     }
 
     fn say_how_to_go_on(&self, error: &Error) {
-        let is_saved = self.store.is_some_and(|store| store.contains(&self.id));
+        let is_saved = self.store.is_some_and(|store| store.work().contains(&self.id));
         let command = self.apply_command();
         match error {
             _ if !is_saved => {}
             Error::Conflict { .. } => say(format_args!(
-                "the work is saved; \"{command}\" merges the edits that do not overlap, and takes -- PATH... for a part"
+                "the work is saved; \"{command}\" takes -- PATH... for a part of it, and --branch NAME puts it on a branch"
             )),
             Error::Denied(_) => say(format_args!(
                 "the work is saved; \"{command}\" applies it if the policy only asks, and with --overrule-policy if it denies"
@@ -128,19 +116,24 @@ impl<'a> Review<'a> {
         }
     }
 
-    async fn handle(&mut self, Intent { patch, applies, may_ask }: Intent<'_>) -> Result<()> {
+    async fn handle(&mut self, intent: Intent) -> Result<()> {
         let options = self.options;
-        let was_asked_for_more = options.apply != applies
-            || (options.patch.is_some() && matches!(patch, PatchFile::None));
+        let patch = if intent == Intent::Leave { None } else { options.patch.as_deref() };
+        let applies = options.apply && !matches!(intent, Intent::Leave | Intent::CutOff);
+        if options.apply && intent == Intent::CutOff {
+            say("nothing is applied, because the command was cut off");
+        }
+        let was_asked_for_more =
+            options.apply != applies || (options.patch.is_some() && patch.is_none());
         if was_asked_for_more
-            && options.quiet
-            && self.store.is_some_and(|store| store.contains(&self.id))
+            && options.config.quiet
+            && self.store.is_some_and(|store| store.work().contains(&self.id))
         {
             say(format_args!("the work is saved; \"{}\" applies it", self.apply_command()));
         }
-        let is_needed = applies || !matches!(patch, PatchFile::None);
+        let is_needed = applies || patch.is_some();
         let changes = match (self.collected.take(), self.store) {
-            (None, Some(_)) if is_needed || !options.quiet => {
+            (None, Some(_)) if is_needed || !options.config.quiet => {
                 self.watcher.run(self.sandbox.changes()).await?
             }
             // Nothing depends on this list, so its failure must not replace the command's status.
@@ -153,54 +146,49 @@ impl<'a> Review<'a> {
         };
         let selection = ApplyOptions::new()
             .include_git_control_files(options.apply_git_control_files)
-            .include_ignored(!options.exclude_ignored);
+            .include_ignored(options.ignored);
         let has_changes = changes.iter().chain(changes.withheld()).next().is_some();
         let has_selected =
             changes.iter().chain(changes.withheld()).any(|change| selection.selects(change));
         self.list(&changes, &selection);
 
-        match patch {
-            PatchFile::Always(file) => self.save_patch(&changes, &selection, file).await?,
-            PatchFile::IfChanged(file) if has_changes => {
-                self.save_patch(&changes, &selection, file).await?
-            }
-            _ => {}
+        if let Some(file) = patch {
+            self.save_patch(&changes, &selection, file).await?;
         }
         if !has_changes {
             return Ok(());
         }
-        let choice = match () {
-            () if applies && has_selected => Choice::Apply(selection),
-            () if may_ask && has_selected && self.can_ask() => {
-                let can_apply = options.repository().is_none();
-                prompt::ask(&changes, &selection, can_apply, &mut self.watcher.signals).await?
-            }
-            () => Choice::Later,
+        let choice = if applies && has_selected {
+            Choice::Apply(selection)
+        } else if matches!(intent, Intent::Ask | Intent::CutOff) && has_selected && self.can_ask() {
+            let can_apply = options.config.directory().is_some();
+            prompt::ask(&changes, &selection, can_apply, &mut self.watcher.signals).await?
+        } else {
+            Choice::Later
         };
-        self.act(&changes, choice, !matches!(patch, PatchFile::None)).await?;
+        self.act(&changes, choice, patch.is_some()).await?;
         self.prune().await
     }
 
     fn can_ask(&self) -> bool {
         let options = self.options;
-        let is_decided =
-            options.apply || options.patch.is_some() || options.quiet || self.store.is_none();
+        let is_decided = options.apply
+            || options.patch.is_some()
+            || options.config.quiet
+            || self.store.is_none();
         !is_decided && terminal::is_foreground() && isatty(rustix::stdio::stderr())
     }
 
     fn list(&self, changes: &Changes, selection: &ApplyOptions) {
         let mut all: Vec<&Change> = changes.iter().chain(changes.withheld()).collect();
         all.sort_by(|first, second| first.path.cmp(&second.path));
-        if !all.is_empty() && terminal::is_interactive() {
+        if !all.is_empty() && isatty(rustix::stdio::stderr()) {
             // If the terminal is closed, there is nothing to reset.
-            io::stderr().write_all(RESET.as_bytes()).ok();
+            io::stderr().write_all(TerminalFilter::RESET.as_bytes()).ok();
         }
         let (kept, left_out): (Vec<&Change>, Vec<&Change>) =
             all.into_iter().partition(|change| selection.applies(change.withheld));
-        let files = summary::without_commits(
-            kept.into_iter().filter(|change| selection.selects(change)),
-            changes.refs(),
-        );
+        let files = summary::without_commits(kept.into_iter(), changes.refs());
         let whole_list = match self.store {
             Some(_) => format!(
                 "; \"cofferdam diff {} --stat --ignored\" lists them all",
@@ -212,7 +200,7 @@ impl<'a> Review<'a> {
             self.tell(summary::table(&count(files.len(), "change"), &files, &whole_list));
         }
         for changed in changes.refs() {
-            self.tell(summary::commits(changed));
+            self.tell(summary::commits(changed, changes));
         }
         if !left_out.is_empty() {
             say(summary::table("left out", &left_out, ""));
@@ -228,8 +216,15 @@ impl<'a> Review<'a> {
         selection: &ApplyOptions,
         file: &Path,
     ) -> Result<()> {
-        self.watcher.run(changes.save_patch_with(file, selection)).await?;
+        self.watcher.run(changes.select(selection).save_patch(file)).await?;
         self.tell(format_args!("patch saved in {}", printable(file)));
+        let ignored = changes.iter().filter(|change| change.is_ignored).count();
+        if ignored > 0 && !self.options.ignored {
+            self.tell(format_args!(
+                "it lacks {}, which --ignored adds",
+                count(ignored, "ignored file")
+            ));
+        }
         if !changes.refs().is_empty() && !self.options.apply {
             match self.store {
                 Some(_) => say(format_args!(
@@ -244,7 +239,7 @@ impl<'a> Review<'a> {
 
     async fn act(&mut self, changes: &Changes, choice: Choice, has_patch: bool) -> Result<()> {
         let Some(store) = self.store else {
-            match self.options.mode {
+            match self.options.mode() {
                 Mode::Rw => self.tell("written directly"),
                 _ if has_patch => {}
                 _ => self.tell("discarded"),
@@ -255,13 +250,13 @@ impl<'a> Review<'a> {
         let ignored = changes.iter().filter(|change| change.is_ignored).count();
         match &choice {
             Choice::Apply(selection) | Choice::ApplyPart(selection) => {
-                report_applied(
-                    &self.watcher.run(changes.apply(self.options.directory(), selection)).await?,
-                );
+                let none = || Error::invalid("usage", "there is no directory to apply to");
+                let directory = self.options.config.directory().ok_or_else(none)?;
+                report_applied(&self.watcher.run(changes.apply(directory, selection)).await?);
                 self.tell(format_args!("applied; \"{command} --undo\" takes it back"));
                 if matches!(choice, Choice::ApplyPart(_)) {
                     self.tell(format_args!("the rest is saved; \"{command}\" applies it"));
-                } else if self.options.exclude_ignored && ignored > 0 {
+                } else if !self.options.ignored && ignored > 0 {
                     self.tell(format_args!(
                         "{} left out; \"{command} --ignored\" applies them too",
                         count(ignored, "ignored file")
@@ -269,7 +264,7 @@ impl<'a> Review<'a> {
                 }
             }
             Choice::Discard => {
-                if let Some(saved) = store.find(&self.id).await? {
+                if let Some(saved) = store.work().find(&self.id).await? {
                     saved.remove().await?;
                 }
                 self.tell("discarded");
@@ -295,15 +290,19 @@ impl<'a> Review<'a> {
 
     /// The store grows only here, so this is where old work goes.
     async fn prune(&mut self) -> Result<()> {
-        let Some(store) = self.store.filter(|store| store.contains(&self.id)) else {
+        let Some(store) = self.store.filter(|store| store.work().contains(&self.id)) else {
             return Ok(());
         };
         // The run itself has succeeded, whatever happens to older work.
-        match self.watcher.run(work::prune(store)).await {
-            Ok(removed) => {
+        let prune = async {
+            Ok((cofferdam::named::prune(store).await?, work::size_warning(store.work()).await?))
+        };
+        match self.watcher.run(prune).await {
+            Ok((removed, warning)) => {
                 for what in removed.iter() {
                     self.tell(format_args!("removed {what}"));
                 }
+                warning.into_iter().for_each(|warning| self.tell(warning));
             }
             Err(error) => say(error),
         }

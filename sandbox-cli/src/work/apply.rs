@@ -1,22 +1,18 @@
 //! `cofferdam apply`.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use cofferdam::remote::RemoteSandbox;
-use cofferdam::storage::SavedWork;
-use cofferdam::text::printable;
-use cofferdam::{Action, Applied, Change, Error, Result, WorkProgress};
+use cofferdam::config::Machine;
+use cofferdam::storage::{SavedWork, Store};
+use cofferdam::text::{first_few, printable};
+use cofferdam::{Applied, Change, Error, Result, WorkProgress};
 
 use super::lookup::{Found, Selection, directory_around_us};
-use super::store::{open_store, short_id};
 use super::summary::{self, count};
 use super::watch::Watcher;
-use crate::governance::{approval_by_typing, govern_saved};
-use crate::named::answer_approvals;
 use crate::output::say;
-
-const MOST_NAMED: usize = 10;
 
 #[derive(Args)]
 pub(crate) struct ApplyCommand {
@@ -26,6 +22,9 @@ pub(crate) struct ApplyCommand {
     /// Apply to this directory, and not to the one that the sandbox started on
     #[arg(long, value_name = "DIR")]
     to: Option<PathBuf>,
+    /// Put the work on this branch, and touch no file. That never conflicts
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["undo", "apply_git_control_files"])]
+    branch: Option<String>,
     /// Also apply git's hooks and configuration, which then run code on the host
     #[arg(long, conflicts_with = "undo")]
     apply_git_control_files: bool,
@@ -38,21 +37,17 @@ pub(crate) struct ApplyCommand {
 
 pub(crate) async fn apply(command: &ApplyCommand) -> Result<u8> {
     let mut watcher = Watcher::new(WorkProgress::new(), false)?;
-    let store = open_store()?.with_progress(watcher.progress.clone());
+    let store = Store::of_user()?.with_progress(watcher.progress.clone());
     let find = async {
         if !command.undo {
             return command.selection.find(&store).await;
         }
-        let work = command.selection.find_applied(&store).await?;
-        Ok(Some(Found { word: short_id(work.id()).into(), work, live: None }))
+        command.selection.find_applied(&store).await.map(Some)
     };
     let found = match watcher.run(find).await {
         Ok(Some(found)) => found,
         Ok(None) => return Ok(0),
-        Err(error) => {
-            say(&error);
-            return Ok(watcher.status_of(&error));
-        }
+        Err(error) => return Ok(watcher.fail(&error)),
     };
     let target = command.target(&found.work)?;
     let result = if command.undo {
@@ -65,7 +60,7 @@ pub(crate) async fn apply(command: &ApplyCommand) -> Result<u8> {
     let id = &found.word;
     match error {
         Error::Conflict { .. } => say(format_args!(
-            "\"cofferdam diff {id}\" shows the work, and \"cofferdam apply {id} -- PATH...\" applies a part of it"
+            "\"cofferdam diff {id}\" shows the work, \"cofferdam apply {id} -- PATH...\" applies a part of it, and --branch NAME puts it on a branch"
         )),
         Error::Denied(_) if !command.overrule_policy => say(format_args!(
             "\"cofferdam apply {id} -- PATH...\" applies a part, and --overrule-policy all that the ceiling allows"
@@ -100,16 +95,24 @@ impl ApplyCommand {
             );
             return Err(Error::invalid("usage", reason));
         }
-        let mut changes = watcher.run(found.changes()).await?;
-        if found.live.is_none() {
-            changes = govern_saved(work, changes, self.overrule_policy)?;
-        }
+        let changes = match &found.live {
+            Some(sandbox) => watcher.run(sandbox.changes()).await?,
+            None => {
+                let mut work = Machine::read()?.govern(work.clone())?;
+                if self.overrule_policy {
+                    work = work.overrule_policy();
+                }
+                watcher.run(work.changes()).await?
+            }
+        };
         self.selection.check_paths(work, &changes)?;
-        let options = self
-            .selection
-            .options(work)?
-            .merge(true)
-            .include_git_control_files(self.apply_git_control_files);
+        let options =
+            self.selection.options(work)?.include_git_control_files(self.apply_git_control_files);
+        // Where the rules ask, the person who typed the command has answered.
+        let mut options = options.approved_by("the user of cofferdam apply");
+        if let Some(branch) = &self.branch {
+            options = options.branch(branch);
+        }
         let is_named = |change: &&Change| options.selects_path(&change.path, false);
         let named = changes.iter().chain(changes.withheld()).filter(is_named);
         let (taken, left): (Vec<&Change>, Vec<&Change>) =
@@ -118,33 +121,41 @@ impl ApplyCommand {
             left.into_iter().partition(|change| options.applies(change.withheld));
 
         let id = &found.word;
-        if !taken.is_empty() {
+        if !taken.is_empty() || self.branch.is_some() {
             let applying = changes.apply(target, &options);
             let applied = match &found.live {
                 // The supervisor finishes an apply that it has begun, whatever happens to us.
-                Some(sandbox) => watcher.finish(approved_by_typing(sandbox, applying)).await?,
+                Some(_) => watcher.finish(applying).await?,
                 None => watcher.run(applying).await?,
             };
             let mut files = summary::without_commits(taken.into_iter(), changes.refs());
-            files.retain(|change| applied.kept.binary_search(&change.path).is_err());
+            let unwritten: HashSet<&PathBuf> =
+                applied.kept.iter().chain(&applied.on_a_branch).collect();
+            files.retain(|change| !unwritten.contains(&change.path));
             if !files.is_empty() {
                 let whole_list = format!("; \"cofferdam diff {id} --stat\" lists them all");
                 say(summary::table(&count(files.len(), "change"), &files, &whole_list));
             }
-            for line in changes.refs().iter().map(summary::commits) {
-                say(line);
+            for changed in changes.refs() {
+                say(summary::commits(changed, &changes));
             }
             report_applied(&applied);
-            say(format_args!(
-                "applied to {}; \"cofferdam apply {id} --undo\" takes it back",
-                printable(target)
-            ));
+            let target = printable(target);
+            say(match &self.branch {
+                Some(branch) => {
+                    format!("the work is on the branch {} in {target}", printable(branch))
+                }
+                None => {
+                    format!("applied to {target}; \"cofferdam apply {id} --undo\" takes it back")
+                }
+            });
         } else {
             say("nothing was applied");
         }
         if !withheld.is_empty() {
             say(summary::table("left out", &withheld, ""));
         }
+        changes.notes().iter().for_each(say);
         if !ignored.is_empty() {
             let ignored = count(ignored.len(), "ignored file");
             say(format_args!(
@@ -156,7 +167,7 @@ impl ApplyCommand {
 
     async fn undo(&self, found: &Found, target: &Path, watcher: &mut Watcher) -> Result<()> {
         let work = &found.work;
-        let options = self.selection.options(work)?.include_ignored(true);
+        let options = self.selection.options(work)?;
         let undone = watcher.run(work.undo(target, &options)).await?;
         for note in &undone.notes {
             say(note);
@@ -166,39 +177,15 @@ impl ApplyCommand {
     }
 }
 
-/// Where the sandbox's rules ask about an apply, the person who typed the command has answered.
-async fn approved_by_typing(
-    sandbox: &RemoteSandbox,
-    applying: impl Future<Output = Result<Applied>>,
-) -> Result<Applied> {
-    let approver = cofferdam::approval::from_fn(|request| async move {
-        match request.action {
-            Action::Apply(_) => Ok(approval_by_typing()),
-            _ => Err("it is for somebody else to answer".into()),
-        }
-    });
-    tokio::select! {
-        applied = applying => applied,
-        () = answer_approvals(sandbox, &approver) => Err(Error::Other("the apply was not answered".into())),
-    }
-}
-
 /// What an apply did other than it was asked to is a warning, which even one who wants quiet gets.
 pub(crate) fn report_applied(applied: &Applied) {
-    let names = |paths: &[PathBuf]| {
-        let shown: Vec<String> = paths.iter().take(MOST_NAMED).map(printable).collect();
-        match paths.len() - shown.len() {
-            0 => shown.join(", "),
-            more => format!("{} and {more} more", shown.join(", ")),
-        }
-    };
     if !applied.merged.is_empty() {
-        say(format_args!("merged with your own edits: {}", names(&applied.merged)));
+        say(format_args!("merged with your own edits: {}", first_few(&applied.merged)));
     }
     if !applied.kept.is_empty() {
         say(format_args!(
             "the host's version stays of these ignored files: {}",
-            names(&applied.kept)
+            first_few(&applied.kept)
         ));
     }
     for note in &applied.notes {

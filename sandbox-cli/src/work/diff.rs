@@ -3,11 +3,11 @@
 use std::io::{self, ErrorKind, IsTerminal};
 
 use clap::Args;
+use cofferdam::storage::Store;
 use cofferdam::{ApplyOptions, Change, Changes, Result, WorkProgress};
 
 use super::lookup::Selection;
-use super::show;
-use super::store::open_store;
+use super::show::{self, Shown};
 use super::summary::{self, count};
 use super::watch::Watcher;
 use crate::output::{print, say};
@@ -18,6 +18,9 @@ pub(crate) struct DiffCommand {
     /// List the files, with the lines added and removed in each
     #[arg(long)]
     stat: bool,
+    /// Show each new commit with its own patch
+    #[arg(long, conflicts_with_all = ["stat", "paths", "ignored"])]
+    commits: bool,
     #[command(flatten)]
     selection: Selection,
 }
@@ -27,18 +30,15 @@ pub(crate) async fn diff(command: &DiffCommand) -> Result<u8> {
     match show_diff(command, &mut watcher).await {
         Ok(()) => Ok(0),
         Err(error) if error.io_kind() == Some(ErrorKind::BrokenPipe) => Ok(status::of_signal(13)),
-        Err(error) => {
-            say(&error);
-            Ok(watcher.status_of(&error))
-        }
+        Err(error) => Ok(watcher.fail(&error)),
     }
 }
 
 async fn show_diff(
-    DiffCommand { stat, selection }: &DiffCommand,
+    DiffCommand { stat, commits, selection }: &DiffCommand,
     watcher: &mut Watcher,
 ) -> Result<()> {
-    let store = open_store()?.with_progress(watcher.progress.clone());
+    let store = Store::of_user()?.with_progress(watcher.progress.clone());
     let Some(found) = watcher.run(selection.find(&store)).await? else { return Ok(()) };
     let changes = watcher.run(found.changes()).await?;
     selection.check_paths(&found.work, &changes)?;
@@ -48,11 +48,14 @@ async fn show_diff(
         print_stat(&changes, &options, watcher).await?;
     } else if io::stdout().is_terminal() {
         // The pager has the terminal, and Ctrl-C is its to answer.
-        show::page(&changes, &options, io::stdout).await?;
+        let shown = if *commits { Shown::Commits } else { Shown::Files };
+        show::page(&changes, &options, shown, io::stdout).await?;
+    } else if *commits {
+        watcher.run(changes.write_commits(io::stdout())).await?;
     } else {
-        watcher.run(changes.write_patch(io::stdout(), &options)).await?;
+        watcher.run(changes.select(&options).write_patch(io::stdout())).await?;
         if !changes.refs().is_empty() {
-            say("a patch does not hold commits; \"cofferdam diff --stat\" lists them");
+            say("a patch does not hold commits; \"cofferdam diff --commits\" shows them");
         }
     }
     let withheld: Vec<&Change> =
@@ -82,7 +85,7 @@ async fn print_stat(
     options: &ApplyOptions,
     watcher: &mut Watcher,
 ) -> Result<()> {
-    let counts = watcher.run(changes.line_counts(options)).await?;
+    let counts = watcher.run(changes.select(options).line_counts()).await?;
     let selected = changes.iter().filter(|change| options.selects(change));
     let selected = summary::without_commits(selected, changes.refs());
     let mut text = String::new();
@@ -97,7 +100,7 @@ async fn print_stat(
     let removed: u64 = counts.values().map(|lines| lines.removed).sum();
     text += &format!("{}, +{added} -{removed}\n", count(selected.len(), "change"));
     for changed in changes.refs() {
-        text += &format!("{}\n", summary::commits(changed));
+        text += &format!("{}\n", summary::commits(changed, changes));
     }
     print(text)
 }

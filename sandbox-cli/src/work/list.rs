@@ -2,36 +2,42 @@
 
 use std::time::SystemTime;
 
-use cofferdam::storage::SavedWork;
+use cofferdam::named::NamedSandbox;
+use cofferdam::storage::{SavedWork, Shelf, Store};
 use cofferdam::text::printable;
 use cofferdam::{Error, Result, WorkProgress};
 use serde_json::{Value, json};
 
-use super::store::{COMMAND_LABEL, open_store, short_id};
+use super::ids::{COMMAND_LABEL, short_id};
+use super::remove::size_warning;
 use super::summary::count;
 use super::watch::Watcher;
-use crate::named::{Named, Status};
+use crate::named::Status;
 use crate::output::{print, say};
-use crate::volumes::Kind;
 
 const LONGEST_COMMAND: usize = 40;
 
 pub(crate) async fn list(as_json: bool) -> Result<u8> {
     let mut watcher = Watcher::new(WorkProgress::new(), false)?;
-    let store = open_store()?.with_progress(watcher.progress.clone());
-    let mut all = match watcher.run(store.list()).await {
-        Ok(all) => all,
-        Err(error) => {
-            say(&error);
-            return Ok(watcher.status_of(&error));
+    let store = Store::of_user()?.with_progress(watcher.progress.clone());
+    let ask_and_list = async {
+        // Each supervisor is asked at once, so that slow ones do not add up.
+        let asking: Vec<_> = NamedSandbox::all(&store)?
+            .into_iter()
+            .map(|named| tokio::spawn(Status::of(named)))
+            .collect();
+        let mut statuses = Vec::new();
+        for status in asking {
+            statuses.push(status.await.map_err(Error::other)?);
         }
+        Ok((statuses, store.work().list().await?))
     };
-    // Each supervisor is asked at once, so that slow ones do not add up.
-    let asking: Vec<_> =
-        Named::all()?.into_iter().map(|named| tokio::spawn(Status::of(named))).collect();
+    let (statuses, mut all) = match watcher.run(ask_and_list).await {
+        Ok(found) => found,
+        Err(error) => return Ok(watcher.fail(&error)),
+    };
     let mut sandboxes = Vec::new();
-    for status in asking {
-        let status = status.await.map_err(|error| Error::Other(error.into()))?;
+    for status in statuses {
         let work =
             status.work_ids.iter().find_map(|id| all.iter().find(|work| work.id() == id)).cloned();
         all.retain(|work| !status.work_ids.iter().any(|id| id == work.id()));
@@ -45,14 +51,12 @@ pub(crate) async fn list(as_json: bool) -> Result<u8> {
     }
     let heading =
         ["SANDBOX", "STATE", "CREATED", "MEMORY", "DISK", "APPROVALS", "CHANGES", "DIRECTORY"];
-    let mut tables = vec![table(
-        heading,
-        sandboxes.iter().map(|(status, work)| sandbox_to_row(status, work.as_ref())),
-    )];
+    let rows = sandboxes.iter().map(|(status, work)| sandbox_to_row(status, work.as_ref()));
+    let mut tables = vec![table(heading, rows)];
     let heading = ["WORK", "STATE", "SAVED", "CHANGES", "DIRECTORY", "COMMAND"];
     tables.push(table(heading, all.iter().map(to_row)));
-    tables.push(table(["HOME"], Kind::Home.names()?.into_iter().map(|name| [name])));
-    tables.push(table(["VOLUME"], Kind::Volume.names()?.into_iter().map(|name| [name])));
+    tables.push(table(["HOME"], store.names(Shelf::Homes)?.into_iter().map(|name| [name])));
+    tables.push(table(["VOLUME"], store.names(Shelf::Volumes)?.into_iter().map(|name| [name])));
     print(tables.into_iter().flatten().collect::<Vec<_>>().join("\n"))?;
     if all.is_empty() && sandboxes.is_empty() {
         say("no work is saved");
@@ -65,6 +69,7 @@ pub(crate) async fn list(as_json: bool) -> Result<u8> {
             say(format_args!("{}: {problem}", status.name));
         }
     }
+    size_warning(store.work()).await?.into_iter().for_each(say);
     Ok(0)
 }
 

@@ -3,14 +3,13 @@
 use std::path::{Component, Path, PathBuf};
 
 use clap::Args;
+use cofferdam::named::NamedSandbox;
 use cofferdam::remote::RemoteSandbox;
-use cofferdam::storage::{SavedWork, WorkState, WorkStore};
+use cofferdam::storage::{SavedWork, Store, WorkState, WorkStore};
 use cofferdam::text::printable;
 use cofferdam::{ApplyOptions, Changes, Error, Result, Sandbox};
 
-use super::store::{SANDBOX_LABEL, short_id};
-use crate::host::current_directory;
-use crate::named::Named;
+use super::ids::short_id;
 use crate::output::say;
 
 // What `diff` and `apply` have in common. A doc comment would replace their descriptions in the help.
@@ -27,13 +26,8 @@ pub(super) struct Selection {
 }
 
 pub(super) async fn by_id(store: &WorkStore, id: &str) -> Result<SavedWork> {
-    let none = || {
-        Error::invalid(
-            "work",
-            format!("no saved work has the id \"{id}\"; \"cofferdam ls\" lists it all"),
-        )
-    };
-    store.find(id).await?.ok_or_else(none)
+    let reason = format!("no saved work has the id \"{id}\"; \"cofferdam ls\" lists it all");
+    store.find(id).await?.ok_or_else(|| Error::invalid("work", reason))
 }
 
 /// A piece of work, and how to reach it.
@@ -55,11 +49,20 @@ impl Found {
 }
 
 /// The named sandbox that this work belongs to.
-fn owner_of(work: &SavedWork) -> Result<Option<Named>> {
-    let is_owner = |named: &Named| {
-        named.read().is_ok_and(|record| record.work_ids().any(|id| id == work.id()))
+fn owner_of(store: &Store, work: &SavedWork) -> Result<Option<NamedSandbox>> {
+    let is_owner = |named: &NamedSandbox| {
+        named.record().is_ok_and(|record| record.work.iter().any(|id| id == work.id()))
     };
-    Ok(Named::all()?.into_iter().find(is_owner))
+    Ok(NamedSandbox::all(store)?.into_iter().find(is_owner))
+}
+
+fn word_for(store: &Store, work: &SavedWork) -> Result<String> {
+    Ok(owner_of(store, work)?
+        .map_or_else(|| short_id(work.id()).into(), |named| named.name().into()))
+}
+
+pub(crate) fn current_directory() -> Result<PathBuf> {
+    std::env::current_dir().map_err(|error| Error::io("find", "the current directory", error))
 }
 
 /// The work's directory, if the current one is that or is inside it.
@@ -68,33 +71,33 @@ pub(super) fn directory_around_us(work: &SavedWork) -> Option<PathBuf> {
 }
 
 impl Selection {
-    /// The work to undo. A named sandbox may have several pieces that were applied, and the newest is meant.
-    pub(super) async fn find_applied(&self, store: &WorkStore) -> Result<SavedWork> {
-        let name = match &self.work {
-            Some(word) if Named::find(word)?.is_some() => word.clone(),
-            Some(word) => return by_id(store, word).await,
+    /// The work to undo. By default, it is the one that was last applied here.
+    pub(super) async fn find_applied(&self, store: &Store) -> Result<Found> {
+        let work = match &self.work {
+            Some(word) => match NamedSandbox::find(store, word)? {
+                Some(named) => named.work().await?,
+                None => Some(by_id(store.work(), word).await?),
+            },
             None => {
-                let newest = newest_here(store).await?;
-                let Some(name) = newest.label(SANDBOX_LABEL) else { return Ok(newest) };
-                name.into()
+                let directory = directory_around_us(&newest_here(store).await?);
+                let is_here =
+                    |work: &SavedWork| directory.as_ref().is_some_and(|it| work.is_for(it));
+                let all = store.work().list().await?;
+                all.into_iter().filter(is_here).max_by_key(SavedWork::applied_at)
             }
         };
-        let is_meant = |work: &SavedWork| work.label(SANDBOX_LABEL) == Some(&name);
-        let applied =
-            store.list().await?.into_iter().filter(|work| work.can_be_undone() && is_meant(work));
-        applied
-            .max_by_key(SavedWork::saved_at)
-            .ok_or_else(|| Error::invalid("request", "no apply is left to undo"))
+        let work = work.ok_or_else(|| Error::invalid("request", "no apply is left to undo"))?;
+        Ok(Found { word: word_for(store, &work)?, work, live: None })
     }
 
     /// Returns `None`, and says so, for a named sandbox that has no work.
-    pub(super) async fn find(&self, store: &WorkStore) -> Result<Option<Found>> {
+    pub(super) async fn find(&self, store: &Store) -> Result<Option<Found>> {
         let work = match &self.work {
             None => newest_here(store).await?,
-            Some(word) => match Named::find(word)? {
-                None => by_id(store, word).await?,
+            Some(word) => match NamedSandbox::find(store, word)? {
+                None => by_id(store.work(), word).await?,
                 Some(named) => {
-                    let Some(work) = named.work(store).await? else {
+                    let Some(work) = named.work().await? else {
                         say(format_args!("{word} has no changes that are not in its directory"));
                         return Ok(None);
                     };
@@ -111,13 +114,12 @@ impl Selection {
                 "this is the checkpoint of {time}; what the sandbox did after that is not in it"
             ));
         }
-        let owner = owner_of(&work)?;
+        let owner = owner_of(store, &work)?;
         let live = match &owner {
             Some(named) if work.state() == WorkState::Running => Some(named.connect().await?),
             _ => None,
         };
-        let word = owner.map_or_else(|| short_id(work.id()).into(), |named| named.name);
-        Ok(Some(Found { work, word, live }))
+        Ok(Some(Found { word: word_for(store, &work)?, work, live }))
     }
 
     /// Paths are given as for any command, from the current directory. From outside the work's
@@ -138,12 +140,12 @@ impl Selection {
             let path = in_workspace(work, named)?;
             let all = changes.iter().chain(changes.withheld());
             let beneath: Vec<_> = all.filter(|change| change.path.starts_with(&path)).collect();
-            let problem = match () {
-                () if beneath.is_empty() => "the work has no change there",
-                () if !self.ignored && beneath.iter().all(|change| change.is_ignored) => {
-                    "git ignores it; add --ignored"
-                }
-                () => continue,
+            let problem = if beneath.is_empty() {
+                "the work has no change there"
+            } else if !self.ignored && beneath.iter().all(|change| change.is_ignored) {
+                "git ignores it; add --ignored"
+            } else {
+                continue;
             };
             return Err(Error::invalid("path", format!("{}: {problem}", named.display())));
         }
@@ -152,14 +154,19 @@ impl Selection {
 }
 
 /// Work for the nearest directory above comes first, so that a subdirectory finds its project's.
-async fn newest_here(store: &WorkStore) -> Result<SavedWork> {
+async fn newest_here(store: &Store) -> Result<SavedWork> {
     let current = current_directory()?;
-    let all = store.list().await?;
+    let all = store.work().list().await?;
     for directory in current.ancestors() {
         let mut own = all.iter().filter(|work| work.is_for(directory));
         let can_be_read = |work: &&SavedWork| match work.state() {
-            WorkState::Running => owner_of(work).is_ok_and(|owner| owner.is_some()),
-            _ => work.applied_from().is_none(),
+            WorkState::Running => owner_of(store, work).is_ok_and(|owner| owner.is_some()),
+            // A named sandbox has saved work even if it has done nothing.
+            _ => {
+                work.has_displaced_files()
+                    || work.file_count() + work.commit_count() + work.ignored_count() > 0
+                    || owner_of(store, work).is_ok_and(|owner| owner.is_none())
+            }
         };
         if let Some(work) = own.clone().find(can_be_read).or_else(|| own.next()) {
             return Ok(work.clone());

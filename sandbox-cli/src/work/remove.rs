@@ -1,20 +1,14 @@
-//! `cofferdam rm`, and the removal of old work.
-
-use std::time::Duration;
+//! `cofferdam rm`.
 
 use clap::Args;
-use cofferdam::storage::WorkStore;
+use cofferdam::named::NamedSandbox;
+use cofferdam::storage::{Shelf, Store, WorkStore};
 use cofferdam::{ByteSize, Result};
 
 use super::lookup;
-use super::store::open_store;
-use crate::named::{self, Named};
-use crate::output::say;
-use crate::status;
-use crate::volumes::Kind;
+use crate::{named, status};
 
-const KEPT_FOR: Duration = Duration::from_secs(14 * 24 * 60 * 60);
-const STORE_SIZE: ByteSize = ByteSize::gib(5);
+const LARGE_STORE: ByteSize = ByteSize::gib(10);
 
 #[derive(Args)]
 #[group(required = true, multiple = true)]
@@ -31,28 +25,28 @@ pub(crate) struct RemoveCommand {
 
 /// What cannot be removed does not keep the rest from being removed.
 pub(crate) async fn remove(command: &RemoveCommand) -> Result<u8> {
-    let store = open_store()?;
-    let mut outcomes = Vec::new();
+    let store = Store::of_user()?;
+    let mut failures = status::Failures::default();
     for word in &command.work {
-        outcomes.push(remove_work(&store, word).await);
+        failures.note(remove_work(&store, word).await);
     }
-    outcomes.extend(command.home.iter().map(|name| Kind::Home.remove(name)));
-    outcomes.extend(command.volume.iter().map(|name| Kind::Volume.remove(name)));
-    let mut exit_status = 0;
-    for error in outcomes.into_iter().filter_map(Result::err) {
-        say(error);
-        exit_status = status::FAILED;
+    for (shelf, names) in [(Shelf::Homes, &command.home), (Shelf::Volumes, &command.volume)] {
+        names.iter().for_each(|name| failures.note(store.remove(shelf, name)));
     }
-    Ok(exit_status)
+    Ok(failures.status)
 }
 
-async fn remove_work(store: &WorkStore, word: &str) -> Result<()> {
-    match Named::find(word)? {
-        Some(named) => named::remove(&named, store).await,
-        None => lookup::by_id(store, word).await?.remove().await,
+async fn remove_work(store: &Store, word: &str) -> Result<()> {
+    match NamedSandbox::find(store, word)? {
+        Some(named) => named::remove(&named).await,
+        None => lookup::by_id(store.work(), word).await?.remove().await,
     }
 }
 
-pub(crate) async fn prune(store: &WorkStore) -> Result<Vec<String>> {
-    store.prune_except(KEPT_FOR, STORE_SIZE, named::all_work_ids()?).await
+/// Work is never removed for its size, so the user is told when there is much of it.
+pub(crate) async fn size_warning(store: &WorkStore) -> Result<Option<String>> {
+    let gibibytes = store.size().await?.as_u64() >> 30;
+    Ok((ByteSize::gib(gibibytes) >= LARGE_STORE).then(|| {
+        format!("saved work takes about {gibibytes} GiB; \"cofferdam ls\" lists it, and \"cofferdam rm ID\" removes a piece")
+    }))
 }

@@ -14,10 +14,18 @@ const GREEN: &str = "\x1b[32m";
 const CYAN: &str = "\x1b[36m";
 const PLAIN: &str = "\x1b[0m";
 
+/// What a page is of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shown {
+    Files,
+    Commits,
+}
+
 /// `terminal` is where the pager, or else the text itself, goes.
 pub(crate) async fn page<T>(
     changes: &Changes,
     options: &ApplyOptions,
+    shown: Shown,
     terminal: fn() -> T,
 ) -> Result<()>
 where
@@ -29,20 +37,22 @@ where
         None => Box::new(terminal()),
     };
     let mut out = BufWriter::new(out);
-    if options.includes_commits() {
+    if options.includes_commits() && shown == Shown::Files {
         for changed in changes.refs() {
             // If the pager has gone already, the patch meets the same error.
-            writeln!(out, "{}\n", summary::commits(changed)).ok();
+            writeln!(out, "{}\n", summary::commits(changed, changes)).ok();
         }
     }
     let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let painter = Painter { out, has_colour, line: Vec::new(), part: Part::Heading };
-    let written = changes.write_patch(painter, options).await;
+    let selected = changes.select(options);
+    let written = match shown {
+        Shown::Files => selected.write_patch(painter).await,
+        Shown::Commits => selected.write_commits(painter).await,
+    };
     if let Some(mut pager) = pager {
         let waited = tokio::task::spawn_blocking(move || pager.wait()).await;
-        waited
-            .map_err(|error| Error::Other(error.into()))?
-            .map_err(|error| Error::io("wait for", "the pager", error))?;
+        waited.map_err(Error::other)?.map_err(|error| Error::io("wait for", "the pager", error))?;
     }
     match written {
         // The reader has seen enough.
@@ -90,9 +100,9 @@ impl<W: Write> Painter<W> {
         let line = line.trim_end_matches('\n');
         // A line of content starts with a mark, so it cannot pass for one of these.
         let part = match self.part {
-            _ if line.starts_with("diff --git ") => Part::Heading,
+            _ if line.starts_with("diff --") || line.starts_with("commit ") => Part::Heading,
             Part::Binary => return Ok(()),
-            _ if line.starts_with("@@ ") => Part::Hunks,
+            _ if line.starts_with("@@") => Part::Hunks,
             same => same,
         };
         self.part = if line == "GIT binary patch" { Part::Binary } else { part };

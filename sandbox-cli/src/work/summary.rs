@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use cofferdam::text::count;
 use cofferdam::text::printable;
-use cofferdam::{Change, ChangeKind, FileType, RefChange};
+use cofferdam::{Change, ChangeKind, Changes, FileType, RefChange};
 
 /// More changes than this, all alike, under one top directory are counted instead of listed.
 const MOST_ALIKE: usize = 20;
@@ -14,6 +15,7 @@ const MOST_COMMITS: usize = 20;
 pub(crate) struct Line {
     pub(crate) text: String,
     pub(crate) path: PathBuf,
+    is_notable: bool,
 }
 
 /// Whether a change stands for a repository's commits and staged files.
@@ -24,61 +26,80 @@ pub(crate) fn is_repository(change: &Change) -> bool {
         && change.withheld.is_none()
 }
 
+/// Whether a change must be named, however many others there are.
+fn is_notable(change: &Change) -> bool {
+    change.runs_by_itself() || change.leads_out()
+}
+
 pub(crate) fn lines(changes: &[&Change]) -> Vec<Line> {
     fn top(change: &Change) -> &Path {
         change.path.iter().next().map_or(Path::new(""), Path::new)
     }
     let mut lines = Vec::new();
     for group in changes.chunk_by(|first, second| top(first) == top(second)) {
-        let directory = top(group[0]);
-        let is_many =
-            group.len() > MOST_ALIKE && group.iter().all(|change| change.withheld.is_none());
-        let are_all = |kind| group.iter().all(|change| change.kind == kind);
-        let is_ignored = group.iter().all(|change| change.is_ignored);
-        let letter = match () {
-            () if is_many && are_all(ChangeKind::Added) => 'A',
-            () if is_many && are_all(ChangeKind::Deleted) => 'D',
-            () if is_many && is_ignored => 'M',
-            () => {
-                lines.extend(
-                    group
-                        .iter()
-                        .map(|change| Line { text: describe(change), path: change.path.clone() }),
-                );
-                continue;
-            }
-        };
-        let files = count(group.len(), if is_ignored { "ignored file" } else { "file" });
-        lines.push(Line {
-            text: format!("{letter} {}/ ({files})", printable(directory)),
-            path: directory.into(),
-        });
+        let folded = fold(top(group[0]), group);
+        let is_folded = folded.is_some();
+        lines.extend(folded);
+        for change in group.iter().filter(|change| !is_folded || is_notable(change)) {
+            lines.push(Line {
+                text: describe(change),
+                path: change.path.clone(),
+                is_notable: is_notable(change),
+            });
+        }
     }
     lines
 }
 
+/// One line for all the changes under a top directory, if they are many and alike.
+fn fold(directory: &Path, group: &[&Change]) -> Option<Line> {
+    let are_all = |kind| group.iter().all(|change| change.kind == kind);
+    let is_ignored = group.iter().all(|change| change.is_ignored);
+    if group.len() <= MOST_ALIKE || group.iter().any(|change| change.withheld.is_some()) {
+        return None;
+    }
+    let letter = match group[0].kind {
+        ChangeKind::Added if are_all(ChangeKind::Added) => 'A',
+        ChangeKind::Deleted if are_all(ChangeKind::Deleted) => 'D',
+        _ if is_ignored => 'M',
+        _ => return None,
+    };
+    let files = count(group.len(), if is_ignored { "ignored file" } else { "file" });
+    let text = format!("{letter} {}/ ({files})", printable(directory));
+    Some(Line { text, path: directory.into(), is_notable: false })
+}
+
 pub(crate) fn describe(change: &Change) -> String {
+    let target = change.link_target.as_ref().map(|target| format!(" -> {}", printable(target)));
+    let named = format!("{change}{}", target.unwrap_or_default());
     match change.withheld {
-        Some(reason) => format!("{change} ({reason})"),
-        None if change.is_ignored => format!("{change} (ignored)"),
-        None if is_repository(change) => format!("{change} (branches, tags or staged files)"),
-        None => change.to_string(),
+        Some(reason) => format!("{named} ({reason})"),
+        None if change.is_ignored => format!("{named} (ignored)"),
+        None if is_repository(change) => format!("{named} (branches, tags or staged files)"),
+        None if change.runs_by_itself() => format!("{named} (tools act on it by themselves)"),
+        None => named,
     }
 }
 
 /// The lines beneath a heading. `whole_list` says how to see those that do not fit.
 pub(crate) fn table(heading: &str, changes: &[&Change], whole_list: &str) -> String {
-    let mut texts: Vec<String> = lines(changes).into_iter().map(|line| line.text).collect();
-    if texts.len() > MOST_LINES {
-        let more = texts.len() - MOST_LINES;
-        texts.truncate(MOST_LINES);
-        texts.push(format!("and {more} more{whole_list}"));
+    let mut text = format!("{heading}:");
+    let mut more = 0;
+    for (number, line) in lines(changes).into_iter().enumerate() {
+        if number < MOST_LINES || line.is_notable {
+            text += &format!("\n  {}", line.text);
+        } else {
+            more += 1;
+        }
     }
-    format!("{heading}:\n  {}", texts.join("\n  "))
+    if more > 0 {
+        text += &format!("\n  and {more} more{whole_list}");
+    }
+    text
 }
 
-/// A branch or a tag, with the subjects of its new commits.
-pub(crate) fn commits(changed: &RefChange) -> String {
+/// A branch or a tag, with the subjects of its new commits, and the paths that only those touch.
+pub(crate) fn commits(changed: &RefChange, changes: &Changes) -> String {
     let name =
         match (changed.name.strip_prefix("refs/heads/"), changed.name.strip_prefix("refs/tags/")) {
             (Some(branch), _) => printable(branch),
@@ -107,6 +128,13 @@ pub(crate) fn commits(changed: &RefChange) -> String {
     if let Some(more @ 1..) = changed.commits.len().checked_sub(MOST_COMMITS) {
         text += &format!("\n  and {more} more");
     }
+    let beyond = changed.paths_beyond(changes.all());
+    for path in beyond.iter().take(MOST_LINES) {
+        text += &format!("\n  only in commits: {}", printable(path));
+    }
+    if let Some(more @ 1..) = beyond.len().checked_sub(MOST_LINES) {
+        text += &format!("\n  and {more} more; \"cofferdam diff --commits\" shows them all");
+    }
     text
 }
 
@@ -118,8 +146,4 @@ pub(crate) fn without_commits<'a>(
     let is_listed =
         |change: &Change| refs.iter().any(|changed| changed.repository.join(".git") == change.path);
     changes.filter(|change| !(is_repository(change) && is_listed(change))).collect()
-}
-
-pub(crate) fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,7 +1,7 @@
 //! Shows how a slow step is getting on, and stops it at a signal.
 
 use std::future::Future;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use cofferdam::{Error, Result, Signal, WorkProgress, WorkStage};
 
 use super::summary::count;
 use crate::output::say;
+use crate::progress::{clear_progress, show};
 use crate::signals::Signals;
 use crate::status;
 
@@ -50,6 +51,12 @@ impl Watcher {
             .map_or_else(|| status::of_error(error), |signal| status::of_signal(signal.number()))
     }
 
+    /// Says what has failed, and returns the exit status for that.
+    pub(crate) fn fail(&self, error: &Error) -> u8 {
+        say(error);
+        self.status_of(error)
+    }
+
     /// Runs a step that a signal cancels.
     pub(crate) async fn run<T>(&mut self, step: impl Future<Output = Result<T>>) -> Result<T> {
         if self.interruption.is_some() {
@@ -81,7 +88,7 @@ impl Watcher {
                     continue;
                 }
             };
-            line.clear();
+            clear_progress();
             self.interruption = Some(signal);
             self.progress.cancel();
             if let Ok(result) = tokio::time::timeout(CANCEL_TIMEOUT, &mut step).await {
@@ -102,6 +109,22 @@ impl Watcher {
         let is_cancellation =
             self.interruption.is_some() && error.to_string().ends_with("it was cancelled");
         if is_cancellation { interrupted() } else { error }
+    }
+}
+
+/// Shows how a step is getting on, and leaves signals alone.
+pub(crate) async fn showing_progress<T>(
+    progress: &WorkProgress,
+    is_quiet: bool,
+    step: impl Future<Output = T>,
+) -> T {
+    let mut step = pin!(step);
+    let mut line = ProgressLine::new(progress, is_quiet);
+    loop {
+        match tokio::time::timeout(line.pause(), &mut step).await {
+            Ok(result) => return result,
+            Err(_) => line.show(),
+        }
     }
 }
 
@@ -141,29 +164,22 @@ impl ProgressLine {
     fn show(&mut self) {
         let files = self.progress.files();
         let is_news = !self.is_quiet && (self.progress.stage(), files) != self.at_start;
-        let Some(stage) = self.progress.stage().filter(|_| is_news) else { return };
+        if !is_news {
+            return;
+        }
+        let Some(stage) = self.progress.stage() else { return };
         let text = if files == 0 {
             stage.to_string()
         } else {
             format!("{stage}: {}", count(files as usize, "file"))
         };
         self.is_shown = true;
-        match self.is_terminal {
-            // With the terminal closed, there is nobody to show it to.
-            true => drop(write!(std::io::stderr(), "\r\x1b[Kcofferdam: {text}")),
-            false => say(text),
-        }
-    }
-
-    fn clear(&mut self) {
-        if std::mem::take(&mut self.is_shown) && self.is_terminal {
-            write!(std::io::stderr(), "\r\x1b[K").ok();
-        }
+        if self.is_terminal { show(&format!("cofferdam: {text}")) } else { say(text) }
     }
 }
 
 impl Drop for ProgressLine {
     fn drop(&mut self) {
-        self.clear();
+        clear_progress();
     }
 }

@@ -109,6 +109,7 @@ fn claude_code_works_with_a_key_or_a_subscriptions_token_and_keeps_its_home() {
     for (variable, header) in [
         ("ANTHROPIC_API_KEY", "x-api-key: "),
         ("CLAUDE_CODE_OAUTH_TOKEN", "authorization: bearer "),
+        ("ANTHROPIC_AUTH_TOKEN", "authorization: bearer "),
     ] {
         let model = anthropic_model(TASK);
         let variables =
@@ -201,5 +202,76 @@ fn what_keeps_an_agent_from_starting_is_named_and_no_profile_comes_from_a_worksp
     place.sh("cp -r .config ~").expect(0);
     agent("own").expect(0);
     place.sh("echo 'argz = []' >> ~/.config/cofferdam/agents/own.toml").expect(0);
-    agent("own").expect(125).says("own.toml:2: unknown field `argz`");
+    agent("own").expect(125).says("own.toml:2: unknown key \"argz\"");
+}
+
+#[test]
+fn the_real_agents_have_the_users_instructions_and_resume_their_conversation() {
+    let Some(path) = path_with_agents() else { return };
+    let claude = anthropic_model(TASK);
+    let codex = Server::start(responses_model);
+    let place = Place::new(
+        "git init -q; mkdir ~/.claude ~/.codex; echo Speak-briefly | tee ~/.claude/CLAUDE.md > ~/.codex/AGENTS.md",
+    );
+    let agent = format!(
+        "env -i HOME=$HOME TMPDIR=$TMPDIR PATH={path} ANTHROPIC_API_KEY={KEY} OPENAI_API_KEY={KEY} \
+         ANTHROPIC_BASE_URL=http://127.0.0.1:{} OPENAI_BASE_URL=http://127.0.0.1:{}/v1 cofferdam agent",
+        claude.port, codex.port
+    );
+    place.sh(&format!("{agent} claude -- --dangerously-skip-permissions -p first-task")).expect(0);
+    place.sh(&format!("{agent} claude --resume -- -p second-task")).expect(0).says("going on with");
+    place.sh(&format!("{agent} codex -- exec -m mock first-task")).expect(0);
+    for (model, last_task) in [(claude, "second-task"), (codex, "first-task")] {
+        let wanted = ["Speak-briefly", "in a cofferdam sandbox", "first-task", last_task];
+        let has_all = |request: &Request| wanted.iter().all(|text| request.body.contains(text));
+        assert!(model.requests().iter().any(has_all), "{last_task}");
+    }
+}
+
+#[test]
+fn a_profile_carries_settings_in_and_no_secret() {
+    let place = Place::new(
+        r#"mkdir -p ~/.claude/skills ~/dotfiles/skill ~/bin; cd ~
+        echo private > notes; echo skill > dotfiles/skill/SKILL.md; echo 'echo ran' > dotfiles/skill/run; chmod +x dotfiles/skill/run
+        echo A=private > dotfiles/skill/.env; ln -s ~/notes dotfiles/skill/link; ln -s ~/dotfiles/skill .claude/skills/s
+        token=ghp_$(printf private%.0s 1 2 3 4 5)7
+        echo '{"permissions": {"allow": ["Bash(gh '$token')"], "deny": ["Bash(rm:*)"]}, "env": {"A": "private"}}' > .claude/settings.json
+        echo '{"accessToken": "private"}' > .claude/.credentials.json
+        printf '#!/bin/sh\nshift 2; eval "$1"\n' > bin/claude; chmod +x bin/claude"#,
+    );
+    let agent = |script: &str| {
+        place.sh(&format!(
+            "PATH=~/bin:$PATH ANTHROPIC_API_KEY={KEY} cofferdam agent claude -- '{script}'"
+        ))
+    };
+    agent("cd ~/.claude; ! grep -r private . && skills/s/run && cat skills/s/SKILL.md")
+        .prints("ran\nskill\n")
+        .says("stays outside");
+    agent(r#"echo "{\"own\": 1, \"permissions\": {}}" > ~/.claude/settings.json"#).expect(0);
+    agent("cat ~/.claude/settings.json").shows("Bash(rm:*)").shows("\"own\": 1");
+
+    place.sh("echo '{' > ~/.claude/settings.json").expect(0);
+    agent("echo started").expect(125).prints("").says("settings.json");
+}
+
+#[test]
+fn an_agent_goes_on_with_its_unapplied_work() {
+    let place = Place::new(&format!(
+        "{}; mkdir -p ~/.config/cofferdam/agents
+        printf 'program = \"/bin/sh\"\nresume = [\"-x\"]' > ~/.config/cofferdam/agents/own.toml",
+        crate::REPOSITORY
+    ));
+    let agent = |options: &str, script: &str| {
+        place.sh(&format!("cofferdam agent own {options} -- -ec '{script}'")).expect(0)
+    };
+    agent("", "echo w > w; git add w; git commit -qm work; echo loose > loose");
+    agent("", "ls").prints("a.txt\n").says("--resume goes on");
+    let resumed =
+        agent("--resume", "cat loose; echo more >> w").prints("loose\n").says("+ cat loose");
+    let apply = resumed.stderr.split('"').find(|part| part.starts_with("cofferdam apply")).unwrap();
+    place
+        .sh(&format!("{apply}; cat w loose; git log -1 --format=%s"))
+        .prints("w\nmore\nloose\nwork\n");
+    agent("--resume", "cat loose").prints("loose\n").says("no work is waiting");
+    place.sh("cofferdam agent own -p hello").expect(125).says("own options follow --");
 }

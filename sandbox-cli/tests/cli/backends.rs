@@ -31,7 +31,7 @@ fn the_main_job_runs_in_docker_and_doctor_checks_it() {
         .says("M a");
     place.sh(&format!("{run} --policy code-review -- cc")).expect(126);
     place
-        .sh("cofferdam run --image cofferdam-test:absent --pull never -- true")
+        .sh("cofferdam run --backend docker --image cofferdam-test:absent --pull never -- true")
         .expect(125)
         .says("no image named");
     place
@@ -44,7 +44,8 @@ fn the_main_job_runs_in_docker_and_doctor_checks_it() {
         .sh(&format!("{without_namespaces} cofferdam run --backend auto --image {IMAGE} -- true"))
         .expect(0)
         .says("docker backend was picked, because process");
-    let report = place.sh(&format!("cofferdam doctor --image {IMAGE}")).expect(0).stdout;
+    let report =
+        place.sh(&format!("cofferdam doctor --backend docker --image {IMAGE}")).expect(0).stdout;
     assert!(
         report.contains("container with a read-only root") && report.contains("note: Docker "),
         "{report}"
@@ -57,8 +58,10 @@ fn with_no_engine_doctor_says_so_and_the_rest_works() {
     let with =
         |command: &str| place.sh(&format!("DOCKER_HOST=unix://$PWD/absent cofferdam {command}"));
     assert!(with("doctor").expect(0).stdout.contains("start Docker or Podman's socket"));
-    with("doctor --image any").expect(125);
-    with("run --image any -- true").expect(125).says("cannot reach a container engine");
+    with("doctor --backend docker --image any").expect(125);
+    with("run --backend docker --image any -- true")
+        .expect(125)
+        .says("cannot reach a container engine");
     with("run --backend docker -- true").expect(125).says("needs --image");
     with("run --backend process --image any --pull never -- true").expect(125).says("no image");
 }
@@ -73,7 +76,7 @@ fn a_killed_owners_container_removes_itself_and_gc_takes_only_what_the_dead_left
     let Some(place) = with_docker("").filter(|_| crate::hosts::is_root()) else { return };
     let start = |name: &str| {
         format!(
-            "cofferdam run -q --image {IMAGE} -- sh -c \"echo up; sleep 200\" > ../{name} & until test -s ../{name}; do sleep 0.1; done"
+            "cofferdam run -q --backend docker --image {IMAGE} -- sh -c \"echo up; sleep 200\" > ../{name} & until test -s ../{name}; do sleep 0.1; done"
         )
     };
     let script = format!(
@@ -87,7 +90,7 @@ fn a_killed_owners_container_removes_itself_and_gc_takes_only_what_the_dead_left
         start("first"),
         start("second"),
     );
-    place.sh(&apart(&script)).expect(0).prints("6\ncontainer\nvolume\n0\n143\n");
+    place.sh(&apart(&script)).expect(0).prints("7\ncontainer\nvolume\n0\n143\n");
     place.wait_until("! docker ps -a --format '{{.Labels}}' | grep $(cut -d. -f1 ../owner)");
 }
 

@@ -74,7 +74,7 @@ fn run_obeys_the_policy_and_with_nobody_to_ask_says_no() {
         .sh(&format!("{run} --mode rw --audit log -- echo ran"))
         .expect(125)
         .prints("")
-        .says("outside the workspace");
+        .says("could write log; keep it outside");
 }
 
 #[test]

@@ -54,8 +54,8 @@ fn a_sandbox_that_gets_no_network_namespace_never_runs_in_the_hosts() {
 #[test]
 fn without_user_namespaces_the_landlock_tier_runs_and_the_fix_is_named() {
     let place = Place::new("");
-    // This limit belongs to the new namespace, and not to the machine.
-    let forbid = "unshare --map-user=7 --map-group=7 --keep-caps sh -c 'echo 0 > /proc/sys/user/max_user_namespaces; exec \"$@\"' sh";
+    // This limit belongs to the new namespace, and not to the machine. The tier shows no other process there.
+    let forbid = "unshare --map-user=7 --map-group=7 --keep-caps --pid --fork --mount-proc sh -c 'echo 0 > /proc/sys/user/max_user_namespaces; exec \"$@\"' sh";
     place
         .sh(&format!("{forbid} cofferdam run --tier namespaces -- echo ran"))
         .expect(125)
@@ -91,10 +91,27 @@ fn doctor_prints_the_apparmor_profile_where_that_is_the_fix() {
     let ubuntu = "echo 0 > /proc/sys/user/max_user_namespaces; mount -t tmpfs none /proc/sys; mkdir /proc/sys/kernel
                   echo 1 > /proc/sys/kernel/apparmor_restrict_unprivileged_userns; cofferdam doctor";
     let report = Place::new("")
-        .sh(&format!("unshare --map-user=7 --map-group=7 --keep-caps --mount sh -ec '{ubuntu}'"))
+        .sh(&format!("unshare --map-user=7 --map-group=7 --keep-caps --pid --fork --mount-proc sh -ec '{ubuntu}'"))
         .expect(0)
         .stdout;
     assert!(report.contains("/cofferdam\" flags=(unconfined) {\n  userns,\n}"), "{report}");
+    let install = "unshare --map-user=7 cofferdam doctor --install-apparmor-profile";
+    Place::new("").sh(install).expect(125).says("only root can install");
+}
+
+/// A stand-in takes the parser's place, since the test must load nothing into the kernel.
+#[test]
+fn doctor_keeps_an_apparmor_profile_only_if_the_parser_has_taken_it() {
+    let install = |status: u8| {
+        let place = Place::new(&format!(
+            "printf '#!/bin/sh\\ncat > loaded; exit {status}' > apparmor_parser; chmod +x apparmor_parser"
+        ));
+        let script = "mount -t tmpfs none /etc; mkdir /etc/apparmor.d; PATH=$PWD:$PATH cofferdam doctor --install-apparmor-profile
+            grep -c userns loaded /etc/apparmor.d/cofferdam";
+        place.sh(&format!("unshare --map-root-user --mount sh -c '{script}'"))
+    };
+    install(0).prints("loaded:1\n/etc/apparmor.d/cofferdam:1\n");
+    install(1).prints("loaded:1\n").says("AppArmor refuses the profile");
 }
 
 #[test]
@@ -130,13 +147,12 @@ fn each_subcommand_describes_itself_as_the_list_does() {
 }
 
 #[test]
-fn a_workspace_with_a_mount_inside_is_copied() {
+fn a_workspace_with_a_mount_inside_is_frozen_with_it() {
     if is_root() {
         let script = "mount -t tmpfs none inner; echo a > inner/a; cofferdam run -- sh -c \"cat inner/a; rm inner/a\"; ls inner";
         Place::new("mkdir inner")
             .sh(&format!("unshare --mount sh -c '{script}'"))
             .prints("a\na\n")
-            .says("another file system")
             .says("D inner/a");
     }
 }

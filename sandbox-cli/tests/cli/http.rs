@@ -1,5 +1,6 @@
 //! A small HTTP server on loopback.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
@@ -71,7 +72,9 @@ pub(crate) fn of_type(kind: &str, body: impl Into<Vec<u8>>) -> (String, Vec<u8>)
     (format!("content-type: {kind}"), body.into())
 }
 
-/// A port that was free a moment ago.
+/// A port that was free a moment ago. It is below those that the kernel hands out, so no client takes it meanwhile.
 pub(crate) fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    let mut ports =
+        std::iter::repeat_with(|| 10_000 + (RandomState::new().hash_one(()) % 20_000) as u16);
+    ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }

@@ -74,7 +74,7 @@ fn a_sandbox_on_docker_is_committed_and_gc_takes_a_derived_image_once_it_is_long
     let script = format!(
         "PATH=$PATH:$COFFERDAM_TOOLS/debian/bin:$COFFERDAM_TOOLS/debian/usr/bin; mkdir -p ~/root/bin; cp $(command -v busybox) ~/root/bin/sh
         tar -C ~/root -c . | docker import - {name} > /dev/null
-        cofferdam create box --image {name} --root --waive privileges --at /workspace
+        cofferdam create box --backend docker --image {name} --root --waive privileges --at /workspace
         cofferdam exec box --user root -- sh -c 'echo installed > /tool'
         cofferdam image commit box tools:1 > /dev/null; cofferdam rm box > /dev/null
         cofferdam run -q --backend process --image tools:1 -- sh -c 'read word < /tool; echo $word'

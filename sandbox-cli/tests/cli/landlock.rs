@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use crate::Place;
 use crate::agents::{KEY, anthropic_model, path_with_agents};
 use crate::http::{Server, free_port, of_type};
+use crate::tmux::Tmux;
 
 const PROJECT: &str = r#"
 git init -q; echo env > .gitignore
@@ -73,4 +74,24 @@ fn a_named_sandbox_keeps_its_home_and_volume_has_the_users_git_identity_and_publ
     place.wait_until(&format!("curl -fs localhost:{port} | grep page"));
     place.sh("cofferdam stop dev").expect(0);
     assert!(TcpStream::connect(("127.0.0.1", port)).is_err());
+}
+
+#[test]
+fn the_tier_is_no_default_beside_a_secret_until_a_person_agrees() {
+    // Where user namespaces are refused already, as in a default container, this cannot be set up.
+    let place = Place::new("");
+    if place.sh("unshare --user true").code != 0 {
+        return;
+    }
+    // The limit is that of the test's own user namespace, and the processes are those of its own.
+    let refusing = "unshare --user --map-user=1000 --map-group=1000 --keep-caps --pid --fork --mount-proc sh -c \
+        'echo 0 > /proc/sys/user/max_user_namespaces; sh -c \"sleep 9; :\" \"$BESIDE\" & \
+        setpriv --inh-caps=-all --ambient-caps=-all cofferdam run --discard -- echo ran \"in\"side'";
+    std::fs::write(place.path("home/refusing"), refusing).unwrap();
+    let beside_secret = "BESIDE=--password=made-up-123 sh ~/refusing";
+    place.sh("BESIDE=harmless sh ~/refusing").expect(0).says("weaker Landlock tier");
+    place.sh(beside_secret).expect(125).prints("").says("--tier landlock");
+    let tmux = Tmux::start(&place);
+    tmux.open("one").enters(beside_secret).shows("from now on").enters("y").shows("ran inside");
+    place.sh(beside_secret).expect(0).says("weaker Landlock tier");
 }

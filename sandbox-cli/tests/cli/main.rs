@@ -2,26 +2,39 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "these are tests")]
 
 mod agents;
+mod amendments;
 mod backends;
+mod ceiling;
+mod configuration;
+mod content;
 mod day;
 mod faults;
+mod front_ends;
 mod git_url;
 mod governance;
 mod hosts;
 mod http;
 mod images;
 mod landlock;
+mod limits;
 mod mcp;
+mod migration;
 mod model;
 mod named;
 mod network;
 mod ordinary;
+mod paths;
+mod review;
 mod run;
+mod secrets;
 mod spelling;
 mod state;
+mod stores;
 mod terminal;
 mod tmux;
 mod toolchains;
+mod twin;
+mod users_tools;
 mod vault;
 mod work;
 
@@ -31,6 +44,9 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
 
 use tempfile::TempDir;
+
+/// Makes a repository with one commit.
+const REPOSITORY: &str = "git init -q -b main; echo one > a.txt; git add -A; git commit -qm first";
 
 /// A home, a workspace in it and a scratch directory, all of the test's own.
 struct Place(TempDir);
@@ -148,6 +164,11 @@ impl From<Output> for Ran {
     }
 }
 
+/// A number that a longer run sets in the environment.
+fn setting(name: &str, usual: u64) -> u64 {
+    std::env::var(name).map_or(usual, |value| value.parse().unwrap())
+}
+
 /// A seeded source of choices.
 struct Dice(u64);
 
@@ -180,6 +201,12 @@ impl Ran {
             self.stdout,
             self.stderr
         );
+        self
+    }
+
+    #[track_caller]
+    fn never_says(self, part: &str) -> Self {
+        assert!(!self.stderr.contains(part), "{part:?} is in {:?}", self.stderr);
         self
     }
 

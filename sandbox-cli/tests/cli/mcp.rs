@@ -30,15 +30,15 @@ fn play(scenario: &str, setup: &str) -> Option<Place> {
 }
 
 #[test]
-fn the_work_is_saved_as_a_patch_when_the_client_leaves() {
+fn the_work_is_saved_when_the_client_leaves() {
     let Some(place) = play("work", "") else { return };
-    place.sh("ls; git apply ~/.local/state/cofferdam/patches/*.patch; cat new").prints("kept\n");
+    place.sh("ls; cofferdam apply; cat new").prints("kept\n");
 }
 
 #[test]
 fn a_long_call_reports_progress_and_cancelling_it_ends_the_command() {
     let Some(place) = play("cancel", "") else { return };
-    place.sh("ls ~/.local/state/cofferdam/patches").expect(0).prints("");
+    place.sh("cofferdam ls").says("no work is saved");
 }
 
 #[test]

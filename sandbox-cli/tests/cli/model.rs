@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::{Dice, Place};
+use crate::{Dice, Place, setting};
 
 const FILES: [&str; 6] = ["a", "b", "c", "d/a", "d/b", "new"];
 const USUAL_ROUNDS: u64 = 200;
@@ -344,8 +344,6 @@ fn text_beneath(directory: &Path) -> String {
 
 #[test]
 fn nothing_that_either_side_last_wrote_is_ever_lost() {
-    let setting =
-        |name, usual| std::env::var(name).map_or(usual, |value: String| value.parse().unwrap());
     let first = setting("COFFERDAM_FIRST_ROUND", 0);
     let rounds = setting("COFFERDAM_ROUNDS", USUAL_ROUNDS);
     let place = Place::new(

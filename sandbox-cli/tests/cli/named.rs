@@ -36,8 +36,13 @@ fn check_life_cycle(place: &Place, options: &str) {
     place.sh("cofferdam stop dev; sed -i s/^28$/user/ text; echo mine > added").expect(0);
     exec("true").expect(125).says("cofferdam start dev");
     place.sh("cofferdam diff dev -- other").shows("+new");
-    place.sh("cofferdam start dev").expect(0);
-    exec("git log -1 --format=%s; cat other build/b ~/h added").prints("second\nnew\nb\nh\nmine\n");
+    place.sh("cofferdam start dev").expect(0).says("has moved on");
+    exec("git log -1 --format=%s; cat other build/b ~/h; ls")
+        .prints("second\nnew\nb\nh\nbuild\nother\ntext\n");
+    place.sh("cofferdam ls | grep ^dev").shows("2 files, 1 commit, 1 ignored file");
+    place.sh("cofferdam sync dev").expect(0).says("synced 2 files: added, text");
+    exec("cat added").prints("mine\n");
+    place.sh("cofferdam sync dev").expect(0).says("nothing new");
 
     place
         .sh("cofferdam apply dev; grep '[a-z]' text other -h")
@@ -45,7 +50,8 @@ fn check_life_cycle(place: &Place, options: &str) {
         .prints("sandbox\nuser\nnew\n");
     exec("echo newer > later").expect(0);
     place.sh("cofferdam diff dev --stat").prints("A later  +1 -0\n1 change, +1 -0\n");
-    place.sh("cofferdam rm dev; cofferdam ls --json | grep -c '\"name\"'; ls -A ~/.local/state/cofferdam/sandbox-homes | grep dev").prints("0\n");
+    place.sh("cofferdam rm dev; cofferdam ls --json | grep -c '\"name\"'; ls -A ~/.local/state/cofferdam/sandbox-homes | grep dev").prints("0\n").says("its work stays saved");
+    place.sh("cofferdam apply; cat later").prints("newer\n");
 }
 
 #[test]
@@ -56,7 +62,7 @@ fn a_sandbox_is_stopped_started_and_applied_while_it_runs() {
 #[test]
 fn the_same_holds_in_docker() {
     let Some(place) = with_docker(REPOSITORY) else { return };
-    check_life_cycle(&place, &format!("--image {IMAGE}"));
+    check_life_cycle(&place, &format!("--backend docker --image {IMAGE}"));
 }
 
 #[test]
@@ -179,7 +185,7 @@ fn a_mistake_is_named_with_its_fix_and_leaves_nothing() {
         ("create dev", "cofferdam rm dev"),
         ("create ../up", "letters, digits"),
         ("exec absent -- true", "cofferdam create absent"),
-        ("create new --apply", "cofferdam apply new"),
+        ("create new --apply", "unexpected argument '--apply'"),
         ("create new -e API_TOKEN=hush", "write -e API_TOKEN"),
         ("create new --policy absent", "is no preset or file"),
         (&format!("create new -p {}:80", taken.port), "--publish HOST-PORT:80"),
@@ -209,7 +215,7 @@ fn a_client_that_says_nothing_or_a_supervisor_that_is_suspended_stalls_nobody_el
 #[test]
 fn a_start_reads_the_ceiling_and_looks_for_secrets_anew_and_a_time_limit_keeps_the_work() {
     let place = Place::new(
-        "touch ../ceiling.toml; cofferdam create dev --ceiling ../ceiling.toml; cofferdam exec dev -- touch made",
+        "echo version = 1 > ../ceiling.toml; cofferdam create dev --ceiling ../ceiling.toml; cofferdam exec dev -- touch made",
     );
     place.sh("cofferdam stop dev; echo HUSH > .env; printf 'limits.timeout = \"4s\"' > ../ceiling.toml; cofferdam start dev").says(".env");
     place.sh("cofferdam exec dev -- sh -c 'cat .env; touch more; sleep 60'").expect(124).prints("");
@@ -225,7 +231,7 @@ fn version_1_of_a_sandboxs_record_starts_and_a_later_one_is_left_alone() {
     let file = place.path("home/.local/state/cofferdam/sandboxes/kept/sandbox.json");
     let sample = include_str!("../../../tests/it/samples/sandbox-v1.json");
     let sample = sample.replace("/project", place.path("home/work").to_str().unwrap());
-    std::fs::write(&file, sample.replace("\"version\": 1", "\"version\": 2")).unwrap();
+    std::fs::write(&file, sample.replace("\"version\": 1", "\"version\": 3")).unwrap();
     place
         .sh("cofferdam ls; cofferdam start kept")
         .expect(125)
@@ -236,12 +242,56 @@ fn version_1_of_a_sandboxs_record_starts_and_a_later_one_is_left_alone() {
 }
 
 #[test]
-fn a_full_store_gives_up_the_ignored_files_of_a_run_and_not_those_of_a_stopped_sandbox() {
+fn a_large_store_is_named_with_the_command_and_gives_up_nothing() {
     const FILL: &str = "sh -c 'mkdir build; truncate -s 6G build/sparse; touch made'";
     let place = Place::new(&format!(
-        "{REPOSITORY}; cofferdam create dev; cofferdam exec dev -- {FILL}; cofferdam stop dev; cofferdam run -- {FILL}"
+        "{REPOSITORY}; cofferdam create dev; cofferdam exec dev -- {FILL}; cofferdam stop dev"
     ));
-    let count = "cofferdam ls | grep -c '1 ignored'";
-    place.sh(&format!("{count} > /dev/null; cofferdam run -- touch other; {count}")).prints("1\n");
-    place.sh("cofferdam ls | grep ^dev").shows("1 ignored");
+    assert!(!place.sh("cofferdam ls").stderr.contains("GiB"));
+    place
+        .sh(&format!("cofferdam run -- {FILL}"))
+        .says("takes about 12 GiB")
+        .says("cofferdam rm ID");
+    place.sh("cofferdam run -- touch other; cofferdam ls | grep -c '1 ignored'").prints("2\n");
+}
+
+#[test]
+fn an_undo_never_reaches_the_work_of_an_earlier_sandbox_of_the_same_name() {
+    let place = Place::new(
+        "cofferdam create dev; cofferdam exec dev -- touch applied; cofferdam apply dev; cofferdam rm dev
+        mkdir ../other; cd ../other; cofferdam create dev",
+    );
+    place.sh("cofferdam apply dev --undo").expect(125).says("no apply is left");
+    place.sh("ls; cofferdam apply --undo; ls").prints("applied\n");
+}
+
+#[test]
+fn a_sandbox_that_did_nothing_leaves_nothing_and_still_holds_still() {
+    let place = Place::new("echo old > a; cofferdam create dev; cofferdam stop dev; echo new > a");
+    place.sh("cofferdam start dev; cofferdam exec dev -- cat a; cofferdam rm dev; cofferdam ls --json").prints("old\n[]\n");
+}
+
+#[test]
+fn a_stop_keeps_a_file_of_roots_that_holds_a_secret() {
+    let Some(place) = crate::images::with_image() else { return };
+    let script = "export PGPASSWORD=postgres; cofferdam create dev --backend process --image small --root --at /workspace -e PGPASSWORD
+        cofferdam exec dev --user root -- sh -c 'echo postgres > /conf'
+        cofferdam stop dev; cofferdam start dev; cofferdam exec dev -- cat /conf";
+    place.sh(script).prints("postgres\n");
+}
+
+#[test]
+fn a_save_on_the_host_wakes_a_watcher_inside_and_the_watch_ends_with_the_sandbox() {
+    let place = Place::new("echo old > a; cofferdam create dev");
+    let watch = place.started("echo; exec cofferdam sync dev --watch");
+    let wait = "import ctypes, os; libc = ctypes.CDLL(None); events = libc.inotify_init()
+libc.inotify_add_watch(events, b\".\", 0x80); print(flush=True); os.read(events, 999); print(open(\"a\").read(), end=\"\")";
+    let watcher = place.started(&format!("exec cofferdam exec dev -- python3 -c '{wait}'"));
+    place.sh("echo new > ../draft; mv ../draft a");
+    crate::Ran::from(watcher.wait_with_output().unwrap()).prints("new\n");
+    place.sh("cofferdam stop dev").expect(0);
+    crate::Ran::from(watch.wait_with_output().unwrap())
+        .expect(0)
+        .says("synced 1 file: a")
+        .says("dev has stopped");
 }

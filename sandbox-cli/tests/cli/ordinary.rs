@@ -10,7 +10,7 @@ const FULL_SCREEN: &str = r#"cat > full <<'END'
 draw() { printf '\033[2J\033[Hdrawing %s' $((count += 1)); }
 die() { kill -9 $$; }
 printf '\033[?1049h\033[?1000h\033[?25l'; trap draw WINCH; draw
-while :; do if read -t 0.1 line; then $line; fi; done
+while :; do if read -t 0.1 part; then $line$part; line=; else line+=$part; fi; done
 END"#;
 const MODES: &str = "#{alternate_on} #{mouse_any_flag} #{cursor_flag}";
 
@@ -84,13 +84,13 @@ fn git_lfs_works_as_on_the_host_and_its_objects_come_home() {
 #[test]
 fn git_works_beside_a_tracked_and_modified_secret_in_read_write_mode() {
     let place = Place::new(
-        "git init -q; echo a | tee a > .env.local; touch -d yesterday a .env.local; git add -Af; git commit -qm first; echo HUSH=1 > .env.local",
+        "git init -q; echo a | tee a > .env.local; touch -d yesterday a .env.local; git add -Af; git commit -qm first; echo TOKEN=HUSH-1234 > .env.local",
     );
     let script = "echo b > a; git diff --name-only; git stash -q; git stash pop -q; git add -A; git commit -qm second; ! cat .env.local";
     place.sh(&format!("cofferdam run --mode rw -- sh -ec '{script}'")).expect(0).prints("a\n");
     place
         .sh("cat .env.local; git show HEAD:.env.local; git status -s")
-        .prints("HUSH=1\na\n M .env.local\n");
+        .prints("TOKEN=HUSH-1234\na\n M .env.local\n");
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn changes_are_listed_and_then_discarded_saved_or_applied() {
 }
 
 #[test]
-fn a_conflict_changes_nothing_and_names_the_saved_patch() {
+fn a_conflict_changes_nothing_and_names_the_saved_work() {
     let place = Place::new("echo old > a");
     let child = place.started("exec cofferdam run --apply -- sh -c 'echo sandbox | tee a b; cat'");
     place.sh("echo user > a");
@@ -118,14 +118,11 @@ fn a_conflict_changes_nothing_and_names_the_saved_patch() {
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(
         output.status.code() == Some(125)
-            && message.contains("conflict with changes on the host in a;"),
+            && message.contains("conflict with changes on the host in a\n"),
         "{message}"
     );
-    let patch = message.split_whitespace().find(|word| word.ends_with(".patch")).unwrap();
     assert!(message.contains("\"cofferdam apply "), "{message}");
-    place
-        .sh(&format!("cat *; echo old > a; git apply {patch}; cat *"))
-        .prints("user\nsandbox\nsandbox\n");
+    place.sh("cat *; echo old > a; cofferdam apply; cat *").prints("user\nsandbox\nsandbox\n");
 }
 
 #[test]

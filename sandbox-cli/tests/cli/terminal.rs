@@ -154,3 +154,25 @@ fn only_the_person_at_the_terminal_can_approve_and_the_sandbox_cannot_draw_over_
         );
     }
 }
+
+#[test]
+fn a_large_copy_is_asked_about_on_a_terminal_and_else_refused_with_the_options() {
+    let place = Place::new("mkdir data; head -c 3M /dev/urandom > data/set");
+    for command in ["run --copy-limit 1MiB -- true", "create dev --copy-limit 1MiB"] {
+        place
+            .sh(&format!("cofferdam {command}"))
+            .expect(125)
+            .says("most of it in data")
+            .says("--read");
+    }
+    let tmux = crate::tmux::Tmux::start(&place);
+    let window = tmux.open("user");
+    for (command, answer, outcome) in [
+        ("run --copy-limit 1MiB -- ls", "n", "nothing was copied"),
+        ("run --copy-limit 1MiB -- ls data", "y", "^set"),
+        ("create dev --copy-limit 1MiB --hide other", "y", "dev is running"),
+    ] {
+        window.enters(&format!("clear; cofferdam {command}")).shows("copy it all the same.*[?] *$");
+        window.enters(answer).shows(outcome).shows("^prompt> *$");
+    }
+}

@@ -51,6 +51,8 @@ fn cargo_gets_its_downloads_and_mirrors_but_no_token() {
         echo HUSH > .cargo/credentials.toml; printf '[source.a]\nregistry = "https://HUSH@m.test"\n[registry]\ntoken = "HUSH"\n' > .cargo/config.toml"#;
     let expected = "crate\n[source.a]\nregistry = \"https://m.test\"\n";
     check(setup, "~/.cargo/bin", "cd ~/.cargo; cat registry/cache/a config.toml", expected);
+    let without_rustup = setup.replace(".cargo/bin/rustup", "other/cargo");
+    check(&without_rustup, "~/other", "cat ~/.cargo/registry/cache/a", "crate\n");
 }
 
 #[test]
@@ -78,4 +80,18 @@ fn a_toolchain_beneath_a_path_that_is_a_link_inside_works_and_touches_no_host_pa
     );
     Place::new("").sh(&format!("{PROGRAM}{script}")).prints("found\n");
     assert!(!std::path::Path::new("/tmp").join(name).exists());
+}
+
+#[test]
+fn no_secret_beside_or_beneath_a_directory_on_path_is_shown() {
+    let setup = r#"program dotfiles/bin/one 'echo one'; mkdir -p dotfiles/{init.d,.ssh,bin/deploy}; echo HUSH | tee dotfiles/{.ssh/key,bin/deploy/.env}
+        program project/bin/two 'echo two'; touch project/pyvenv.cfg; echo HUSH > project/notes
+        program conda/bin/three 'echo three'; mkdir -p conda/{,envs/a/}conda-meta; echo HUSH | tee conda/{.netrc,envs/a/conda-meta/state}
+        program .pyenv/shims/four 'echo four'; mkdir -p .pyenv/versions/3; echo HUSH > .pyenv/versions/3/pip.conf"#;
+    check(
+        setup,
+        "~/dotfiles/bin:~/project/bin:~/conda/bin:~/.pyenv/shims",
+        "one; two; three; four",
+        "one\ntwo\nthree\nfour\n",
+    );
 }

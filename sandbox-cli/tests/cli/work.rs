@@ -88,15 +88,15 @@ fn a_mistaken_command_names_its_cause_and_changes_nothing() {
 }
 
 #[test]
-fn ignored_files_are_in_an_apply_and_a_patch_unless_they_are_excluded() {
+fn ignored_files_are_in_an_apply_and_a_patch_only_if_they_are_asked_for() {
     let place = Place::new(REPOSITORY);
     let run = |flags: &str| {
         format!(
             "cofferdam run --apply --patch ../p {flags} -- touch a built; grep -c ^diff ../p; ls; rm -f a built"
         )
     };
-    place.sh(&run("")).prints("2\na\nbuilt\nd\n");
-    place.sh(&run("--exclude-ignored")).prints("1\na\nd\n").says("1 ignored file left out");
+    place.sh(&run("--ignored")).prints("2\na\nbuilt\nd\n");
+    place.sh(&run("")).prints("1\na\nd\n").says("1 ignored file left out");
 }
 
 #[test]
@@ -150,8 +150,8 @@ fn a_kill_between_saving_and_clearing_away_leaves_nothing_for_good() {
     child.kill().unwrap();
     child.wait().unwrap();
     place.wait_until("test $(ls $TMPDIR/* | wc -l) = 2");
-    // Putting the layer and the base back after the saving gives the state that such a kill leaves.
-    let leftovers = format!("$TMPDIR/* {STORE}/work/*/base");
+    // Putting the layer and its run back after the saving gives the state that such a kill leaves.
+    let leftovers = format!("$TMPDIR/* {STORE}/work/*/run-*");
     place
         .sh(&format!("tar -cPf ../before {leftovers}; cofferdam ls; tar -xPf ../before"))
         .expect(0);
@@ -162,11 +162,12 @@ fn a_kill_between_saving_and_clearing_away_leaves_nothing_for_good() {
 fn a_kill_in_docker_keeps_the_last_checkpoint() {
     let Some(place) = with_docker("") else { return };
     let mut child = place.started(&format!(
-        "exec cofferdam run --image {IMAGE} -- sh -c 'echo x > y; echo; sleep 300'"
+        "exec cofferdam run --backend docker --image {IMAGE} -- sh -c 'echo x > y; echo; sleep 300'"
     ));
     wait_until(|| {
         std::thread::sleep(Duration::from_millis(500));
-        place.sh(&format!("ls {STORE}/work/*/summary")).code == 0
+        let layer = format!("$(ls {STORE}/layers/*/files/y | awk -F/ '{{ print $(NF - 2) }}')");
+        place.sh(&format!("grep -q -e {layer} {STORE}/work/*/state")).code == 0
     });
     child.kill().unwrap();
     child.wait().unwrap();
@@ -252,7 +253,7 @@ fn a_file_that_the_user_saves_during_a_large_apply_is_a_conflict() {
         .started("exec cofferdam run --apply -- sh -c 'for n in *; do echo new > $n; done; echo'");
     wait_until(|| is_staging(&place) || child.try_wait().unwrap().is_some());
     std::fs::write(place.path("home/work/999"), "user\n").unwrap();
-    ended(child).expect(125).says("conflict with changes on the host in 999;");
+    ended(child).expect(125).says("conflict with changes on the host in 999\n");
     place.sh("cat 999; cat * | sort -u; ls -A | wc -l").prints("user\nold\nuser\n3000\n");
 }
 

@@ -78,14 +78,12 @@ impl HostPattern {
     }
 
     /// The same hosts, on this port.
-    #[doc(hidden)]
     #[must_use]
     pub fn with_port(self, port: u16) -> Self {
         Self { port: Some(port), ..self }
     }
 
     /// The host, if it stands for just one.
-    #[doc(hidden)]
     pub fn exact(&self) -> Option<Host> {
         match &self.hosts {
             Hosts::Name(name) => Some(Host::Name(name.clone())),
@@ -96,8 +94,16 @@ impl HostPattern {
         }
     }
 
+    /// One of the hosts that it stands for.
+    pub fn example(&self) -> Host {
+        match &self.hosts {
+            Hosts::Name(name) => Host::Name(name.clone()),
+            Hosts::EndingIn(ending) => Host::Name(format!("any{ending}")),
+            Hosts::Range(range) => Host::Address(range.addr()),
+        }
+    }
+
     /// The first and the last of its addresses, if it stands for addresses.
-    #[doc(hidden)]
     pub fn addresses(&self) -> Option<std::ops::RangeInclusive<IpAddr>> {
         let Hosts::Range(range) = &self.hosts else { return None };
         Some(range.network()..=range.broadcast())
@@ -119,7 +125,6 @@ impl HostPattern {
     }
 
     /// Of two patterns that cover one host, the narrower has the larger number.
-    #[doc(hidden)]
     pub fn specificity(&self) -> usize {
         match &self.hosts {
             Hosts::Name(_) => usize::MAX,

@@ -34,11 +34,12 @@ pub struct Network {
     pub registries: BTreeMap<Ecosystem, Vec<String>>,
     /// How much traffic there may be.
     pub limits: TrafficLimits,
+    /// Whether a policy that replaces this one may name addresses. The sandbox is then ready for that from its start.
+    pub may_gain_addresses: bool,
 }
 
 impl Network {
     /// The routes to a host.
-    #[doc(hidden)]
     pub fn routes_to<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a Route> {
         self.routes.iter().filter(|route| route.to.matches_host(host))
     }
@@ -74,16 +75,23 @@ pub struct Route {
     pub is_inspected: bool,
     /// Whether its name may resolve to a private address.
     pub may_be_private: bool,
+    /// Whether a rule must know if a request to it is a GraphQL query.
+    pub has_graphql: bool,
 }
 
 impl Route {
     /// An open route that is not inspected. Only an exact name may be private.
     pub fn new(to: HostPattern) -> Self {
-        Self { may_be_private: to.exact().is_some(), to, is_open: true, is_inspected: false }
+        Self {
+            may_be_private: to.exact().is_some(),
+            to,
+            is_open: true,
+            is_inspected: false,
+            has_graphql: false,
+        }
     }
 
     /// The ports that connections may be let through to.
-    #[doc(hidden)]
     pub fn open_ports(&self) -> Vec<u16> {
         match self.to.port() {
             _ if !self.is_open => Vec::new(),
@@ -107,7 +115,6 @@ pub struct TrafficLimits {
 
 impl TrafficLimits {
     /// Takes for each limit the lower of the values that were set.
-    #[doc(hidden)]
     #[must_use]
     pub fn min(self, other: Self) -> Self {
         fn lower<T: Ord>(own: Option<T>, other: Option<T>) -> Option<T> {
@@ -121,7 +128,6 @@ impl TrafficLimits {
     }
 
     /// Takes each limit from this value if it was set, and otherwise from the other.
-    #[doc(hidden)]
     #[must_use]
     pub fn or(self, other: Self) -> Self {
         Self {

@@ -58,6 +58,9 @@ pub struct HttpRequest {
     pub aws_service: Option<String>,
     /// Whether its body asks a Git LFS server for downloads. Uploads use the same method and path.
     pub is_lfs_download: bool,
+    /// Whether it has GraphQL queries and nothing else. That is looked at only on a route that has GraphQL.
+    #[serde(default)]
+    pub is_graphql_query: bool,
 }
 
 impl HttpRequest {
@@ -75,6 +78,7 @@ impl HttpRequest {
             package: None,
             aws_service: None,
             is_lfs_download: false,
+            is_graphql_query: false,
         }
     }
 
@@ -121,11 +125,7 @@ impl Ecosystem {
     }
 }
 
-impl fmt::Display for Ecosystem {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
-}
+crate::display_as_stored!(Ecosystem);
 
 /// A package's name, in one spelling.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,13 +1,14 @@
 //! Wraps a broker, and keeps a receipt for as long as each of its leases is in use.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
 use cofferdam_core::{
     BoxError, CredentialBroker, ExposeSecret, Lease, LeaseRequest, Result, async_trait,
 };
 use cofferdam_leftovers::{LEASE, OwnedDirectory, remove_tree, runtime_directories};
+use cofferdam_runtime::backend::Spec;
+use parking_lot::Mutex;
 
 use super::{FILE, Receipt, has_expired};
 
@@ -48,8 +49,7 @@ impl RecordingBroker {
         match self.write(request, &lease) {
             Ok(receipt) => {
                 self.remove_receipts(replaced);
-                let mut outstanding =
-                    self.outstanding.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut outstanding = self.outstanding.lock();
                 outstanding.extend(receipt.map(|receipt| (lease.clone(), receipt)));
                 Ok(lease)
             }
@@ -64,13 +64,10 @@ impl RecordingBroker {
 
     /// Removes the receipt of this lease, and of any that has expired.
     fn remove_receipts(&self, ended: Option<&Lease>) {
-        self.outstanding.lock().unwrap_or_else(PoisonError::into_inner).retain(
-            |(lease, receipt)| {
-                let is_over =
-                    has_expired(lease) || ended.is_some_and(|ended| is_same(ended, lease));
-                !is_over || remove_tree(receipt).is_err()
-            },
-        );
+        self.outstanding.lock().retain(|(lease, receipt)| {
+            let is_over = has_expired(lease) || ended.is_some_and(|ended| is_same(ended, lease));
+            !is_over || remove_tree(receipt).is_err()
+        });
     }
 }
 

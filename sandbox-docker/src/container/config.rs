@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
 use cofferdam_host::wire::NAME_SERVER;
 use cofferdam_host::wire::contained::{ARGUMENT, CPU_DIRECTORY};
 use cofferdam_image::GUEST_PATH;
 use cofferdam_image::etc::HOSTNAME;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result};
 use cofferdam_workspace::placement::Bind;
 use encoding_rs::UTF_8;
 use serde_json::{Value, json};
@@ -75,12 +75,10 @@ impl ContainerPlan {
         let processors = engine.info.ncpu.unwrap_or(i64::MAX) as f64;
         // An engine refuses a quota that it cannot set. The guest then finds none, and says so.
         let has_cpu_quota = engine.info.cpu_cfs_quota != Some(false);
-        let owned = if engine.is_podman {
-            "notmpcopyup,U".into()
-        } else {
-            let owner = if self.privileges == Privileges::SetUp { user } else { &self.user };
-            format!("uid={}", owner.split(':').next().unwrap_or(owner))
-        };
+        // A loader's volumes have this one among them.
+        let cpu_files = Mount::Volume(CPU_DIRECTORY.into());
+        let own = self.loader.is_none().then_some(&cpu_files);
+        let mounts = self.mounts.iter().chain(own).map(describe);
         let mut config = json!({
             "Image": self.image_id,
             "Entrypoint": [GUEST_PATH, ARGUMENT],
@@ -116,8 +114,7 @@ impl ContainerPlan {
             "MemorySwap": limits.memory().as_u64(),
             "ShmSize": limits.memory().as_u64() / 2,
             "PidsLimit": limits.threads(),
-            "Tmpfs": { CPU_DIRECTORY: format!("size=16k,{owned}") },
-            "Mounts": self.mounts.iter().map(describe).collect::<Result<Vec<_>>>()?,
+            "Mounts": mounts.collect::<Result<Vec<_>>>()?,
             "VolumesFrom": self.loader.as_ref().map(|loader| [format!("{loader}:ro")]),
         });
         Ok(config)

@@ -9,8 +9,8 @@ use bollard::query_parameters::{
     CreateContainerOptionsBuilder, ListVolumesOptionsBuilder, RemoveContainerOptionsBuilder,
     RemoveVolumeOptions, WaitContainerOptionsBuilder,
 };
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -30,7 +30,7 @@ pub(crate) struct Container {
 }
 
 fn joined<T>(result: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
-    result.map_err(|error| Error::Other(error.into()))?
+    result.map_err(Error::other)?
 }
 
 impl Container {
@@ -46,10 +46,8 @@ impl Container {
         let engine = engine.clone();
         let config = from_json(config)?;
         let creating = tokio::spawn(async move {
-            let created = engine
-                .api
-                .create_container(Some(CreateContainerOptionsBuilder::new().build()), config)
-                .await;
+            let options = CreateContainerOptionsBuilder::new().build();
+            let created = engine.api.create_container(Some(options), config).await;
             let created =
                 created.map_err(|error| unavailable(engine.failed("create a container")(error)))?;
             for warning in &created.warnings {
@@ -68,12 +66,8 @@ impl Container {
         let engine = self.engine.clone();
         let id = self.id.clone();
         let starting = async move {
-            engine
-                .api
-                .start_container(&id, None)
-                .await
-                .map(drop)
-                .map_err(|error| unavailable(engine.failed("start the container")(error)))
+            let started = engine.api.start_container(&id, None).await;
+            started.map_err(|error| unavailable(engine.failed("start the container")(error)))
         };
         let started = self.starting.insert(tokio::spawn(starting)).await;
         self.starting = None;
@@ -169,10 +163,8 @@ pub(crate) async fn remove_volumes(
     is_chosen: fn(&str) -> bool,
 ) -> Result<Vec<String>> {
     let filters = HashMap::from([("label", vec![label])]);
-    let listing = engine
-        .api
-        .list_volumes(Some(ListVolumesOptionsBuilder::new().filters(&filters).build()))
-        .await;
+    let options = ListVolumesOptionsBuilder::new().filters(&filters).build();
+    let listing = engine.api.list_volumes(Some(options)).await;
     let mut removed = Vec::new();
     for volume in listing.map_err(engine.failed("list volumes"))?.volumes.unwrap_or_default() {
         if volume.labels.get(OWNER_LABEL).is_some_and(|owner| is_chosen(owner)) {

@@ -5,10 +5,10 @@ mod handle;
 
 use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::query_parameters::AttachContainerOptionsBuilder;
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Result, Sandbox, async_trait};
 use cofferdam_host::contained::{StderrHead, explain};
-use cofferdam_host::{Isolation, Launch, Loss, connect};
+use cofferdam_host::{Isolation, Launch, connect};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Result, Sandbox, async_trait};
 pub(crate) use config::{ContainerPlan, Mount, Privileges};
 use futures_util::StreamExt;
 pub(crate) use handle::{Container, OWNER_LABEL, remove, remove_volumes};
@@ -35,12 +35,12 @@ impl Isolation for RunningContainer {
         }
     }
 
-    async fn explain_loss(&mut self) -> Option<Loss> {
+    async fn explain_loss(&mut self) -> Option<String> {
         // A removal from outside leaves the volumes behind.
         self.defers_removal = false;
         Some(match self.stderr.text().as_str() {
             "" => "its container was killed or removed from outside, or the engine has stopped; create a new one".into(),
-            said => format!("its container has stopped, saying: {said}").into(),
+            said => format!("its container has stopped, saying: {said}"),
         })
     }
 }
@@ -56,24 +56,17 @@ pub(crate) async fn launch(
     engine: &Engine,
     spec: &Spec,
     plan: ContainerPlan,
-    launch: Launch,
+    mut launch: Launch,
 ) -> Result<Launched> {
     let mut container =
         Container::create(engine, spec, plan.config(options, engine, spec)?).await?;
     let id = container.id().to_owned();
     let stderr = StderrHead::default();
     let started = async {
-        let options = AttachContainerOptionsBuilder::new()
-            .stream(true)
-            .stdin(true)
-            .stdout(true)
-            .stderr(true)
-            .build();
-        let attached = engine
-            .api
-            .attach_container(&id, Some(options))
-            .await
-            .map_err(engine.failed("attach to the container"))?;
+        let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true);
+        let options = options.stdout(true).stderr(true).build();
+        let attaching = engine.api.attach_container(&id, Some(options));
+        let attached = attaching.await.map_err(engine.failed("attach to the container"))?;
         container.start().await.map(|()| attached)
     };
     let AttachContainerResults { output, input } = match started.await {
@@ -89,7 +82,9 @@ pub(crate) async fn launch(
         other => std::io::Result::Ok(other.into_bytes()),
     });
     let changes = ContainerChanges { engine: engine.clone(), container: id.clone() };
-    let launch = launch.with_system_changes(std::sync::Arc::new(changes));
+    if let Some(system) = &mut launch.system {
+        system.changes = Some(std::sync::Arc::new(changes));
+    }
     let isolation = RunningContainer { container, stderr, defers_removal: plan.defers_removal };
     connect(spec, launch, (StreamReader::new(output), input), isolation)
         .await

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::text::hex;
-use cofferdam_core::{Error, Result};
 use cofferdam_image::login::config_directory;
+use cofferdam_runtime::{Error, Result};
 use encoding_rs::UTF_8;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -63,7 +62,7 @@ impl Address {
     }
 
     fn of_context(contexts: &Path, name: &str) -> Result<Self> {
-        let id = hex(&Sha256::digest(name));
+        let id = hex::encode(Sha256::digest(name));
         let meta = read_json(&contexts.join("meta").join(&id).join("meta.json"))?;
         let tls = contexts.join("tls").join(id).join("docker");
         let host =

@@ -13,9 +13,9 @@ pub(crate) use address::Address;
 use bollard::errors::Error as ApiError;
 use bollard::models::SystemInfo;
 use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker};
-use cofferdam_core::text::printable;
-use cofferdam_core::{Error, Result};
 use cofferdam_image::{ARCHITECTURE, Guest};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Error, Result};
 use transport::Transport;
 
 const OLDEST_API: (usize, usize) = (1, 41);
@@ -30,6 +30,8 @@ pub(crate) struct Engine {
     pub(crate) info: std::sync::Arc<SystemInfo>,
     pub(crate) is_podman: bool,
 }
+
+cofferdam_runtime::debug_shows!(Engine, address);
 
 impl Engine {
     pub(crate) async fn connect(host: Option<&str>, certificates: Option<&Path>) -> Result<Self> {
@@ -176,5 +178,5 @@ impl fmt::Display for Engine {
 }
 
 pub(crate) fn from_json<T: serde::de::DeserializeOwned>(value: serde_json::Value) -> Result<T> {
-    serde_json::from_value(value).map_err(|error| Error::Other(error.into()))
+    serde_json::from_value(value).map_err(Error::other)
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use bollard::BollardRequest;
 use bollard::errors::Error as ApiError;
 use bytes::Bytes;
-use cofferdam_core::{BoxError, Error, Result};
+use cofferdam_runtime::{BoxError, Error, Result};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Response, header};

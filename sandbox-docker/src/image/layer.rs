@@ -5,12 +5,13 @@ use std::io::{self, Read};
 use bollard::query_parameters::{
     DownloadFromContainerOptionsBuilder, UploadToContainerOptionsBuilder,
 };
-use cofferdam_core::{Error, Result};
+use cofferdam_host::wire::contained::{CPU_DIRECTORY, CPU_FILES};
 use cofferdam_image::etc::{self, ACCOUNT_FILES, Etc, HOME, User};
 use cofferdam_image::{GUEST_PATH, SUDO_PATH};
-use cofferdam_workspace::LINKED_GIT;
+use cofferdam_runtime::{Error, Result, WORKSPACE};
+use cofferdam_workspace::{LINKED_GIT, tar_header};
 use futures_util::StreamExt;
-use tar::{EntryType, Header};
+use tar::EntryType;
 
 use crate::engine::{Engine, status};
 
@@ -19,7 +20,13 @@ const LARGEST_FILE: usize = 4 << 20;
 #[derive(Debug)]
 pub(super) enum Layer {
     GuestOnly,
-    Whole { user: Option<User>, directories: Vec<String>, has_gateway: bool },
+    /// The workspace is the first of the directories.
+    Whole {
+        user: Option<User>,
+        directories: Vec<String>,
+        links_workspace: bool,
+        has_gateway: bool,
+    },
 }
 
 impl Layer {
@@ -65,8 +72,11 @@ impl Layer {
         // Docker mounts its own over it. Podman does not, where there is no network.
         let (path, content) = etc::resolv_conf();
         archive.add(path, 0o644, User::ROOT, Some(content.as_bytes()))?;
+        for (name, target) in CPU_FILES {
+            archive.add_link(&format!("{CPU_DIRECTORY}/{name}"), target)?;
+        }
         let mut chosen = None;
-        if let Self::Whole { user, has_gateway, .. } = self {
+        if let Self::Whole { user, directories, links_workspace, has_gateway } = self {
             let [users, groups, git] = ACCOUNT_FILES.map(|path| read_file(engine, container, path));
             let (users, groups, git) = tokio::try_join!(users, groups, git)?;
             let user = user.unwrap_or_else(|| unprivileged(named_user, &users, &groups));
@@ -74,6 +84,9 @@ impl Layer {
             let generator = Etc { user, ..Etc::default() };
             let files = generator.account_files([&users, &groups, &git]);
             archive.add_link(SUDO_PATH, GUEST_PATH)?;
+            if *links_workspace {
+                archive.add_link(WORKSPACE, &directories[0])?;
+            }
             for (path, content) in files.into_iter().chain([etc::roots_apt_settings(*has_gateway)])
             {
                 archive.add(path, 0o644, User::ROOT, Some(content.as_bytes()))?;
@@ -150,32 +163,16 @@ impl Archive {
     }
 
     fn add_link(&mut self, path: &str, target: &str) -> Result<()> {
-        let mut header = Header::new_gnu();
-        header.set_entry_type(EntryType::Symlink);
-        header.set_size(0);
-        header.set_mode(0o777);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(1);
+        let mut header = tar_header(EntryType::Symlink, 0o777, (0, 0), 0);
         self.0.append_link(&mut header, path.trim_start_matches('/'), target).map_err(cannot_pack)
     }
 
     /// Adds a file or, if there is no content, a directory.
     fn add(&mut self, path: &str, mode: u32, owner: User, content: Option<&[u8]>) -> Result<()> {
-        let mut header = Header::new_gnu();
-        header.set_entry_type(if content.is_some() {
-            EntryType::Regular
-        } else {
-            EntryType::Directory
-        });
-        header.set_size(content.unwrap_or_default().len() as u64);
-        header.set_mode(mode);
-        header.set_uid(owner.uid.into());
-        header.set_gid(owner.gid.into());
-        header.set_mtime(1);
-        self.0
-            .append_data(&mut header, path.trim_start_matches('/'), content.unwrap_or_default())
-            .map_err(cannot_pack)
+        let kind = if content.is_some() { EntryType::Regular } else { EntryType::Directory };
+        let content = content.unwrap_or_default();
+        let mut header = tar_header(kind, mode, (owner.uid, owner.gid), content.len() as u64);
+        self.0.append_data(&mut header, path.trim_start_matches('/'), content).map_err(cannot_pack)
     }
 }
 

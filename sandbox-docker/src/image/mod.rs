@@ -7,10 +7,10 @@ mod store;
 
 use std::path::Path;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
 use cofferdam_image::etc::User;
 use cofferdam_image::{GUEST_PATH, name};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result};
 use futures_util::StreamExt;
 use layer::Layer;
 use serde_json::json;
@@ -51,6 +51,7 @@ pub(crate) async fn prepare(
     let layer = Layer::Whole {
         user,
         directories,
+        links_workspace: spec.needs_workspace_link(),
         has_gateway: spec.allows_root() && spec.traffic().is_some(),
     };
     Ok((add(options, engine, spec, &image, &layer).await?, image.id))

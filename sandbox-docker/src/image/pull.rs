@@ -1,12 +1,13 @@
 //! Pulls an image, with the login that Docker's configuration has for its registry.
 
+use cofferdam_workspace::blocking::run_blocking;
 use std::collections::HashMap;
 use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
 use bollard::query_parameters::CreateImageOptionsBuilder;
-use cofferdam_core::{Error, Result};
 use cofferdam_image::login::{self, DockerCredential};
+use cofferdam_runtime::{Error, Result};
 use futures_util::StreamExt;
 
 use crate::engine::Engine;
@@ -26,18 +27,16 @@ fn parts(name: &str) -> (Option<&str>, &str, &str) {
     (registry, repository, tag)
 }
 
-/// This may run a credential helper, so it blocks.
-fn login(server: String) -> Result<Option<DockerCredentials>> {
-    let found = login::find(&server)?;
+fn for_the_engine(found: Option<DockerCredential>, server: String) -> Option<DockerCredentials> {
     let known = DockerCredentials { serveraddress: Some(server), ..DockerCredentials::default() };
-    Ok(found.map(|found| match found {
+    found.map(|found| match found {
         DockerCredential::UsernamePassword(user, password) => {
             DockerCredentials { username: Some(user), password: Some(password), ..known }
         }
         DockerCredential::IdentityToken(token) => {
             DockerCredentials { identitytoken: Some(token), ..known }
         }
-    }))
+    })
 }
 
 pub(super) async fn pull(options: &Options, engine: &Engine, name: &str) -> Result<()> {
@@ -52,9 +51,9 @@ pub(super) async fn pull(options: &Options, engine: &Engine, name: &str) -> Resu
     };
     let server =
         registry.filter(|registry| !is_default(registry)).map_or(default.clone(), String::from);
-    let credentials = tokio::task::spawn_blocking(|| login(server))
-        .await
-        .map_err(|error| Error::Other(error.into()))??;
+    let wanted = server.clone();
+    let login::Login { credential, trouble } = run_blocking(move || login::find(&wanted)).await?;
+    let credentials = for_the_engine(credential, server);
 
     let request = CreateImageOptionsBuilder::new()
         .from_image(repository)
@@ -63,9 +62,12 @@ pub(super) async fn pull(options: &Options, engine: &Engine, name: &str) -> Resu
         .build();
     let mut reports = std::pin::pin!(engine.api.create_image(Some(request), None, credentials));
     let mut layers = HashMap::new();
-    let failed = |cause: String| Error::Unavailable {
-        reason: format!("{cause} ({name})"),
-        fix: "check the image's name, and \"docker login\"".into(),
+    let failed = |cause: String| {
+        let fix = "check the image's name, and \"docker login\"".into();
+        login::explain(
+            Error::Unavailable { reason: format!("{cause} ({name})"), fix },
+            trouble.as_deref(),
+        )
     };
     options.observer.pulling(0, 0);
     while let Some(report) = tokio::time::timeout(LONGEST_SILENCE, reports.next())

@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -11,10 +10,10 @@ use bollard::models::ImageInspect;
 use bollard::query_parameters::{
     CommitContainerOptionsBuilder, ListImagesOptionsBuilder, RemoveImageOptions,
 };
-use cofferdam_core::text::hex;
-use cofferdam_core::{Error, Result};
+use cofferdam_host::wire::contained::CPU_DIRECTORY;
 use cofferdam_image::cache;
 use cofferdam_image::etc::User;
+use cofferdam_runtime::{Error, Result};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
@@ -26,11 +25,11 @@ use crate::engine::{Engine, from_json, status};
 const REPOSITORY: &str = "localhost/cofferdam-cache";
 
 /// Raise it when what is put into an image changes.
-const CACHE_VERSION: u32 = 2;
+const CACHE_VERSION: u32 = 3;
 
 /// Sandboxes that start together must not each derive the same image.
-static DERIVING: std::sync::Mutex<BTreeMap<String, std::sync::Arc<Mutex<()>>>> =
-    std::sync::Mutex::new(BTreeMap::new());
+static DERIVING: parking_lot::Mutex<BTreeMap<String, std::sync::Arc<Mutex<()>>>> =
+    parking_lot::Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 pub(crate) struct Image {
@@ -69,7 +68,8 @@ impl Image {
             id: found.id.unwrap_or_default(),
             user: config.user.clone().unwrap_or_default(),
             env: env.collect(),
-            volumes: volumes.collect(),
+            // Podman commits our own volume as one of the image's.
+            volumes: volumes.filter(|path| path != CPU_DIRECTORY).collect(),
         }
     }
 }
@@ -87,18 +87,13 @@ pub(super) async fn cached<F: Future<Output = Result<()>>>(
     key: Value,
     make: impl FnOnce(String) -> F,
 ) -> Result<Image> {
-    let tag = hex(&Sha256::digest(json!([CACHE_VERSION, key]).to_string())[..16]);
+    let tag = hex::encode(&Sha256::digest(json!([CACHE_VERSION, key]).to_string())[..16]);
     let name = format!("{REPOSITORY}:{tag}");
     note_use(&tag);
     if let Some(found) = inspect(engine, &name).await? {
         return Ok(Image::read(found));
     }
-    let turn = DERIVING
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-        .entry(tag.clone())
-        .or_default()
-        .clone();
+    let turn = DERIVING.lock().entry(tag.clone()).or_default().clone();
     let _turn = turn.lock().await;
     if inspect(engine, &name).await?.is_none() {
         make(tag).await?;
@@ -117,8 +112,7 @@ fn use_file(tag: &str) -> Option<PathBuf> {
 fn note_use(tag: &str) {
     // At worst, the image is pruned early, and derived again.
     if let Some(file) = use_file(tag) {
-        let mut private = std::fs::DirBuilder::new();
-        private.recursive(true).mode(0o700).create(file.parent().unwrap_or(&file)).ok();
+        cofferdam_leftovers::make_private(file.parent().unwrap_or(&file)).ok();
         std::fs::File::create(file).and_then(|file| file.set_modified(SystemTime::now())).ok();
     }
 }

@@ -1,6 +1,6 @@
 //! Checks the head of a request, and takes out what was meant for one hop only.
 
-use cofferdam_core::network::{Host, HttpRequest};
+use cofferdam_runtime::network::{Host, HttpRequest};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
@@ -128,4 +128,77 @@ pub(super) fn settle_host(head: &mut Parts, link: &Link) -> Result<(), hyper::ht
         head.headers.insert(header::HOST, link.endpoint.to_string().parse()?);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn head(method: &str, target: &str, headers: &[(&str, &str)]) -> Parts {
+        let mut request = hyper::Request::builder().method(method).uri(target);
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        request.body(()).unwrap().into_parts().0
+    }
+
+    #[test]
+    fn a_request_that_servers_could_read_in_two_ways_has_a_flaw() {
+        let large = "a".repeat(LARGEST_HEAD);
+        let chunked = ("transfer-encoding", "Chunked");
+        for (request, cause) in [
+            (head("POST", "/a", &[("host", "a.test"), chunked]), None),
+            (head("CONNECT", "a.test:443", &[]), Some("no proxy")),
+            (head("OPTIONS", "*", &[]), Some("needs a path")),
+            (head("GET", "/", &[("host", "a.test"), ("host", "b.test")]), Some("several Host")),
+            (head("POST", "/", &[chunked, ("content-length", "0")]), Some("lengths conflict")),
+            (
+                head("POST", "/", &[("transfer-encoding", "gzip, chunked")]),
+                Some("not plain chunked"),
+            ),
+            (head("GET", "/", &[("x", &large)]), Some("exceed 64 KiB")),
+        ] {
+            match (flaw(&request), cause) {
+                (Some(flaw), Some(cause)) => assert!(flaw.message.contains(cause), "{flaw:?}"),
+                (found, _) => {
+                    assert!(found.is_none() && cause.is_none(), "{found:?}, not {cause:?}")
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn another_host_is_found_in_the_header_and_in_the_target() {
+        let own: Host = "a.test".parse().unwrap();
+        let foreign = |target, host| foreign_host(&head("GET", target, &[("host", host)]), &own);
+        assert_eq!(foreign("/", "A.test:8443"), None);
+        assert_eq!(foreign("/", "b.test").unwrap(), "b.test");
+        assert_eq!(foreign("/", "b.test@a.test").unwrap(), "b.test@a.test");
+        assert_eq!(foreign("http://b.test/", "a.test").unwrap(), "b.test");
+    }
+
+    #[test]
+    fn every_method_that_a_server_could_take_is_listed() {
+        let request = head("POST", "/?a=1&%5Fmethod=put", &[("x-http-method-override", " delete")]);
+        assert_eq!(other_methods(&request), ["DELETE", "PUT"]);
+    }
+
+    #[test]
+    fn a_hop_cannot_take_away_the_host_or_a_length_or_upgrade_to_more_requests() {
+        for (protocol, is_kept) in [("WebSocket", true), ("h2c", false)] {
+            let listed = ("connection", "upgrade, x-hop, host, content-length");
+            let others = [
+                ("x-hop", "1"),
+                ("host", "a.test"),
+                ("content-length", "1"),
+                ("proxy-authorization", "a"),
+            ];
+            let mut request =
+                head("GET", "/", &[&[listed, ("upgrade", protocol)], &others[..]].concat());
+            assert_eq!(strip_hop_headers(&mut request.headers).is_some(), is_kept);
+            let mut left: Vec<_> = request.headers.keys().map(HeaderName::as_str).collect();
+            left.sort_unstable();
+            assert_eq!(left, ["content-length", "host"]);
+        }
+    }
 }

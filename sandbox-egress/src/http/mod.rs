@@ -19,6 +19,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
 pub(crate) use upstream::Upstream;
 
 use crate::dial::DIAL_TIMEOUT;
@@ -40,11 +41,8 @@ pub(crate) async fn serve_tls(
     let wanted: &[u8] = if is_version_2 { b"h2" } else { b"http/1.1" };
     let link = &service.link;
     let protocol = hello.protocols.iter().any(|offered| offered == wanted).then_some(wanted);
-    let config = link
-        .state
-        .authority
-        .server_config(&link.endpoint.host, protocol)
-        .map_err(Refusal::upstream)?;
+    let config = link.state.authority.server_config(&link.endpoint.host, protocol);
+    let config = config.map_err(Refusal::upstream)?;
     let accepted = timeout(DIAL_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await;
     let untrusted = |error| {
         Refusal::upstream(format_args!(
@@ -61,7 +59,8 @@ pub(crate) async fn serve(
     stream: impl Duplex,
     is_version_2: bool,
 ) -> Result<(), Refusal> {
-    let tapped = tap::Tapped(stream, service.tap.clone());
+    let tap = service.tap.clone();
+    let tapped = InspectReader::new(stream, move |read: &[u8]| tap.note(read));
     let link = service.link.clone();
     let stream = TokioIo::new(Box::new(tapped) as Box<dyn Duplex>);
     let handler = service_fn({

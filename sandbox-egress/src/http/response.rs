@@ -1,7 +1,7 @@
 //! A response on its way back: searched for secrets and, from an index, for what it points to.
 
 use bytes::Bytes;
-use cofferdam_core::network::HttpRequest;
+use cofferdam_runtime::network::HttpRequest;
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderValue};
@@ -13,7 +13,7 @@ use url::Url;
 use super::head;
 use crate::Scrubber;
 use crate::aws::AwsRequest;
-use crate::body::{Body, Scrubbed, Unzipped, full, read_whole, scrub_headers};
+use crate::body::{Body, full, read_whole, scrub_headers, scrubbed, unzipped};
 use crate::link::Link;
 use crate::packages::Download;
 use crate::refusal::Refusal;
@@ -146,11 +146,11 @@ impl ResponsePlan {
             || kind.contains("grpc")
             || kind.contains("x-git-");
         if counts_bytes || (!is_text && !is_small && length.is_some()) {
-            return Ok(Scrubbed::wrap(body, scrubber.keeping_length(true)));
+            return Ok(scrubbed(body, scrubber.keeping_length(true)));
         }
         head.headers.remove(header::CONTENT_LENGTH);
         if !is_small {
-            return Ok(Scrubbed::wrap(body, scrubber));
+            return Ok(scrubbed(body, scrubber));
         }
         Ok(full(scrubber.whole(body.collect().await.map_err(Refusal::upstream)?.to_bytes())))
     }
@@ -175,7 +175,7 @@ fn decoded(head: &mut response::Parts, body: Body) -> Result<Body, Refusal> {
             {
                 head.headers.remove(name);
             }
-            Ok(Unzipped::wrap(body))
+            Ok(unzipped(body))
         }
         _ => Err(Refusal::upstream(
             "the response is in an encoding that was not asked for, and cannot be searched",

@@ -5,8 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use cofferdam_core::BoxError;
-use cofferdam_core::network::Host;
+use cofferdam_runtime::BoxError;
+use cofferdam_runtime::network::Host;
 use futures_util::FutureExt;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
@@ -175,7 +175,8 @@ impl Upstream {
                 .connect(name, BufReader::with_capacity(64 << 10, stream))
                 .await?;
             let is_version_2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            (Box::new(EagerReader(stream, None)), is_version_2)
+            let (reader, writer) = tokio::io::split(stream);
+            (Box::new(tokio::io::join(EagerReader(reader, None), writer)), is_version_2)
         } else {
             (Box::new(stream), self.is_version_2)
         };
@@ -275,5 +276,3 @@ impl<S: AsyncRead + Unpin> AsyncRead for EagerReader<S> {
         Poll::Ready(self.1.take_if(|_| !has_data).map_or(Ok(()), Err))
     }
 }
-
-crate::duplex::write_through!(EagerReader.0);

@@ -1,10 +1,11 @@
 //! Puts a real value into the head of a request, and knows each form that it takes there.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use cofferdam_core::{Attach, BoxError, ExposeSecret, Lease, SecretString};
+use base64::engine::general_purpose::{STANDARD, URL_SAFE};
+use cofferdam_runtime::{Attach, BoxError, ExposeSecret, Lease, SecretString};
 use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue, USER_AGENT};
 use hyper::http::request::Parts;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -154,6 +155,42 @@ fn as_parameter(secret: &str, name: &str, head: &mut Parts) -> Result<(), BoxErr
     Ok(())
 }
 
+/// The secret as the usual libraries write it into a URL, JSON or HTML. Each escapes other characters.
+fn spellings(secret: &str) -> BTreeSet<String> {
+    let escaped = |text: &str, letters: &str, escape: &dyn Fn(u32) -> String| -> String {
+        text.chars()
+            .map(|it| if letters.contains(it) { escape(it.into()) } else { it.into() })
+            .collect()
+    };
+    let quoted = serde_json::Value::from(secret).to_string();
+    let in_json = &quoted[1..quoted.len() - 1];
+    let in_html = secret.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let mut all = BTreeSet::from([
+        secret.into(),
+        in_json.into(),
+        in_json.replace('/', "\\/"),
+        in_html.clone(),
+    ]);
+    let punctuation: String =
+        ('!'..='~').filter(|it| it.is_ascii_punctuation() && !"-._~".contains(*it)).collect();
+    for kept in ["", "/", "!'()*", "/+=:@,;$&!'()*"] {
+        let letters = punctuation.replace(|it| kept.contains(it), "");
+        all.insert(escaped(secret, &letters, &|code| format!("%{code:02X}")));
+        all.insert(escaped(secret, &letters, &|code| format!("%{code:02x}")));
+    }
+    all.insert(in_url(secret));
+    for letters in ["<>&", "<>&='", "<>&+'`", "=", "+"] {
+        all.insert(escaped(in_json, letters, &|code| format!("\\u{code:04x}")));
+        all.insert(escaped(in_json, letters, &|code| format!("\\u{code:04X}")));
+    }
+    for letters in ["'", "'+", "'/", "'/=`", "'=`"] {
+        let text = in_html.replace('"', "&quot;");
+        all.insert(escaped(&text, letters, &|code| format!("&#{code};")));
+        all.insert(escaped(&text, letters, &|code| format!("&#x{code:X};")));
+    }
+    all
+}
+
 /// Each way that a server may echo a lease, and what the sandbox gets instead.
 pub(super) fn forms(slot: &Slot, lease: &Lease) -> Vec<(SecretString, String)> {
     let stand_in =
@@ -163,22 +200,17 @@ pub(super) fn forms(slot: &Slot, lease: &Lease) -> Vec<(SecretString, String)> {
     for secret in
         [&lease.secret].into_iter().chain(&lease.session_token).map(ExposeSecret::expose_secret)
     {
-        let in_json = serde_json::Value::from(secret).to_string();
-        let in_json = &in_json[1..in_json.len() - 1];
-        forms.extend(
-            [secret.into(), in_url(secret), in_json.into(), in_json.replace('/', "\\/")]
-                .map(|form| (form, stand_in.into())),
-        );
+        forms.extend(spellings(secret).into_iter().map(|form| (form, stand_in.into())));
         // Within longer base64, it can stand at three offsets.
-        let in_base64 = |text: &str, skipped| {
-            let rest = text.as_bytes().get(skipped..).unwrap_or_default();
-            STANDARD.encode(&rest[..rest.len() / 3 * 3])
-        };
-        forms.extend(
-            (0..3)
-                .map(|skipped| (in_base64(secret, skipped), in_base64(stand_in, skipped)))
-                .filter(|(form, _)| form.len() >= 8),
-        );
+        for alphabet in [STANDARD, URL_SAFE] {
+            let in_base64 = |text: &str, skipped| {
+                let rest = text.as_bytes().get(skipped..).unwrap_or_default();
+                alphabet.encode(&rest[..rest.len() / 3 * 3])
+            };
+            let offsets =
+                (0..3).map(|skipped| (in_base64(secret, skipped), in_base64(stand_in, skipped)));
+            forms.extend(offsets.filter(|(form, _)| form.len() >= 8));
+        }
     }
     let is_searchable = lease.secret.expose_secret().len() >= 4;
     forms

@@ -10,9 +10,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cofferdam_core::backend::{Spec, Traffic};
-use cofferdam_core::network::Endpoint;
-use cofferdam_core::{
+use cofferdam_runtime::backend::{Spec, Traffic};
+use cofferdam_runtime::network::Endpoint;
+use cofferdam_runtime::{
     Action, Attach, BoxError, Credential, CredentialBroker, Error, ExposeSecret, Lease, Outcome,
     Result, SecretString, Verdict,
 };
@@ -24,7 +24,6 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::scrub::Secrets;
-use crate::sync::lock;
 
 /// How long one call to a broker may take.
 const BROKER_TIMEOUT: Duration = Duration::from_secs(40);
@@ -152,7 +151,7 @@ impl Leases {
         // The lease is issued in a task of its own, so that it is never lost with the request that
         // caused it.
         let lease = tokio::spawn(self.clone().first_issue(slot.clone(), approved, permit)).await;
-        let lease = lease.map_err(|error| Error::Other(error.into()))??;
+        let lease = lease.map_err(Error::other)??;
         if slot.revoked.is_cancelled() { Err(self.revoked(&action).await) } else { Ok(lease) }
     }
 
@@ -164,7 +163,7 @@ impl Leases {
         self: Arc<Self>,
         slot: Arc<Slot>,
         _turn: OwnedMutexGuard<T>,
-        permit: Option<cofferdam_core::Permit>,
+        permit: Option<cofferdam_runtime::Permit>,
     ) -> Result<Arc<Lease>> {
         let issued = match with_timeout(slot.broker.issue(&slot.request())).await {
             Ok(lease) => self.keep(&slot, lease, false).await,
@@ -294,11 +293,11 @@ impl Leases {
         slot.revoked.cancel();
         let _turn = slot.turn.lock().await;
         let mut result = Ok(());
-        let issued_leases = lock(&slot.issued_leases).clone();
+        let issued_leases = slot.issued_leases.lock().clone();
         for issued in issued_leases {
             // A lease that could not be revoked stays, to be tried again at the end.
             match self.give_back(slot, &issued).await {
-                Ok(()) => lock(&slot.issued_leases).retain(|other| other.number != issued.number),
+                Ok(()) => slot.issued_leases.lock().retain(|other| other.number != issued.number),
                 failed => result = failed,
             }
         }
@@ -316,7 +315,7 @@ impl Leases {
     pub(crate) async fn revoke_all(&self) -> Result<()> {
         let results = join_all(self.slots.iter().map(|slot| self.revoke_slot(slot))).await;
         for slot in &self.slots {
-            lock(&slot.issued_leases).clear();
+            slot.issued_leases.lock().clear();
         }
         results.into_iter().collect()
     }
@@ -325,14 +324,14 @@ impl Leases {
 /// Leases are left only if the runtime shut down first, as when `main` returns with a live sandbox.
 impl Drop for Leases {
     fn drop(&mut self) {
-        if self.slots.iter().all(|slot| lock(&slot.issued_leases).is_empty()) {
+        if self.slots.iter().all(|slot| slot.issued_leases.lock().is_empty()) {
             return;
         }
         let revoke = || {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()
-                .map_err(|error| Error::Other(error.into()))?;
+                .map_err(Error::other)?;
             runtime.block_on(self.revoke_all())
         };
         if let Ok(Err(error)) = std::thread::scope(|scope| scope.spawn(revoke).join()) {

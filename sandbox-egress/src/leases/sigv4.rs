@@ -8,7 +8,7 @@ use aws_sigv4::http_request::{
     UriPathNormalizationMode,
 };
 use aws_sigv4::sign::v4::SigningParams;
-use cofferdam_core::{BoxError, ExposeSecret, Lease};
+use cofferdam_runtime::{BoxError, ExposeSecret, Lease};
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 

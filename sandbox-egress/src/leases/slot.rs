@@ -1,20 +1,19 @@
 //! One credential, and its leases that are out.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use cofferdam_core::backend::{Approved, Spec};
-use cofferdam_core::network::Endpoint;
-use cofferdam_core::{
+use cofferdam_runtime::backend::{Approved, Spec};
+use cofferdam_runtime::network::Endpoint;
+use cofferdam_runtime::{
     Action, Attach, BoxError, Credential, CredentialBroker, Error, ExposeSecret, Gate, Lease,
-    LeaseRequest, Result, async_trait, text,
+    LeaseRequest, Result, async_trait,
 };
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-
-use crate::sync::lock;
 
 pub(super) const KEY_ID_PLACEHOLDER: &str = "AKIACOFFERDAMSANDBOX";
 /// How many leases that were given back are still searched for in responses.
@@ -86,7 +85,7 @@ impl Slot {
         let mut random = [0; 15];
         getrandom::fill(&mut random).map_err(|error| Error::Other(error.to_string().into()))?;
         Ok(Self {
-            placeholder: format!("cofferdam_{}", text::hex(&random)),
+            placeholder: format!("cofferdam_{}", hex::encode(random)),
             gate: spec.gate().clone(),
             credential,
             broker,
@@ -143,7 +142,7 @@ impl Slot {
     }
 
     pub(super) fn latest(&self) -> Option<IssuedLease> {
-        lock(&self.issued_leases).last().cloned()
+        self.issued_leases.lock().last().cloned()
     }
 
     pub(super) fn usable(&self) -> Option<Arc<Lease>> {
@@ -158,7 +157,7 @@ impl Slot {
         issued: IssuedLease,
         is_renewal: bool,
     ) -> (Option<IssuedLease>, Option<IssuedLease>) {
-        let mut issued_leases = lock(&self.issued_leases);
+        let mut issued_leases = self.issued_leases.lock();
         let is_same = |old: &IssuedLease| {
             old.lease.secret.expose_secret() == issued.lease.secret.expose_secret()
         };
@@ -171,7 +170,7 @@ impl Slot {
 
     /// Returns the number of a lease that is now too old to be searched for.
     pub(super) fn retire(&self, number: u64) -> Option<u64> {
-        let mut retired = lock(&self.retired);
+        let mut retired = self.retired.lock();
         retired.push_back(number);
         (retired.len() > MOST_RETIRED_LEASES).then(|| retired.pop_front())?
     }

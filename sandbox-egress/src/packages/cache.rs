@@ -2,11 +2,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_core::network::Ecosystem;
+use cofferdam_leftovers::{Readers, make_private, write_whole};
+use cofferdam_runtime::network::Ecosystem;
 
 /// A client has more sources of settings than are watched here, so it is asked again now and then.
 const LONGEST_USE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -59,11 +60,11 @@ impl CachedIndexes {
             return Ok(());
         }
         let directory = self.file.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-        let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        writeln!(file, "{}\n{}", self.settings, addresses.join("\n"))?;
-        file.persist(&self.file)?;
-        Ok(())
+        make_private(directory)?;
+        let addresses = addresses.join("\n");
+        write_whole(&self.file, Readers::Owner, |mut file| {
+            writeln!(file, "{}\n{addresses}", self.settings)
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which paths each kind of index has. No I/O.
 
-use cofferdam_core::network::{Ecosystem, Package};
+use cofferdam_runtime::network::{Ecosystem, Package};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Download {
@@ -52,6 +52,25 @@ pub(super) fn read(ecosystem: Ecosystem, path: &str) -> Option<Download> {
         }
         _ => None,
     }
+}
+
+/// What a path beside a Python index is. Poetry reads the JSON there.
+pub(super) fn read_python_api(path: &str) -> Option<Download> {
+    match path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
+        ["pypi", name, "json"] | ["pypi", name, _, "json"] => {
+            download(Ecosystem::Pypi, Some(name), true)
+        }
+        _ => None,
+    }
+}
+
+/// The name of a wheel or of an archive of sources starts with its project, and goes on with a version.
+pub(super) fn python_project_of(file: &str) -> Option<Package> {
+    let (project, _) =
+        if file.contains(".whl") { file.split_once('-')? } else { file.rsplit_once('-')? };
+    let is_name =
+        project.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    (is_python_file(file) && is_name).then(|| Package::new(Ecosystem::Pypi, project))
 }
 
 fn is_python_file(name: &str) -> bool {

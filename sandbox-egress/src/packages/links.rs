@@ -3,14 +3,16 @@
 
 use std::collections::HashMap;
 
-use cofferdam_core::network::Ecosystem;
+use cofferdam_runtime::network::Ecosystem;
 use encoding_rs::UTF_8;
+use html5gum::{Token, Tokenizer};
 use serde::Deserialize;
 
-/// The few fields of PEP 691, an npm packument or version, and Cargo's `config.json`.
+/// The few fields of PEP 691, the JSON beside it, an npm packument or version, and Cargo's `config.json`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Simple {
+    #[serde(alias = "urls")]
     files: Vec<File>,
 }
 
@@ -51,7 +53,7 @@ pub(super) fn find(ecosystem: Ecosystem, page: &[u8]) -> Vec<String> {
         Ecosystem::Pypi if page.trim_ascii_start().starts_with(b"{") => {
             json::<Simple>(page).files.into_iter().map(|file| file.url).collect()
         }
-        Ecosystem::Pypi => anchors(&String::from_utf8_lossy(page)),
+        Ecosystem::Pypi => anchors(page),
         Ecosystem::Npm => {
             let Packument { versions, dist } = json(page);
             versions
@@ -66,27 +68,15 @@ pub(super) fn find(ecosystem: Ecosystem, page: &[u8]) -> Vec<String> {
     }
 }
 
-/// The `href` of each `<a>`. Other attributes, such as the reason for a yank, are stepped over.
-fn anchors(page: &str) -> Vec<String> {
-    let href = |tag: &str| {
-        let mut rest = tag.strip_prefix(['a', 'A'])?.strip_prefix(char::is_whitespace)?;
-        loop {
-            let (name, value) = rest.split_once('=').filter(|(name, _)| !name.contains('>'))?;
-            let value = value.trim_start();
-            let (value, after) = match value.strip_prefix(['"', '\'']) {
-                Some(quoted) => quoted.split_once(&value[..1])?,
-                None => value.split_at(value.find([' ', '\n', '>'])?),
-            };
-            if name.split_whitespace().last().is_some_and(|name| name.eq_ignore_ascii_case("href"))
-            {
-                return Some(
-                    value.replace("&#43;", "+").replace("&#x2F;", "/").replace("&amp;", "&"),
-                );
-            }
-            rest = after;
+/// The `href` of each `<a>`.
+fn anchors(page: &[u8]) -> Vec<String> {
+    let href = |token| match token {
+        Token::StartTag(tag) if tag.name == b"a" => {
+            Some(String::from_utf8_lossy(tag.attributes.get(&b"href"[..])?).into())
         }
+        _ => None,
     };
-    page.split('<').filter_map(href).collect()
+    Tokenizer::new(page).flatten().filter_map(href).collect()
 }
 
 #[cfg(test)]
@@ -113,7 +103,7 @@ mod tests {
 
         #[test]
         fn any_link_found_is_in_the_page(page in r#"(<a |href|=|"|'|>|é| ){0,12}"#) {
-            prop_assert!(anchors(&page).iter().all(|link| page.contains(link)));
+            prop_assert!(anchors(page.as_bytes()).iter().all(|link| page.contains(link)));
         }
     }
 }

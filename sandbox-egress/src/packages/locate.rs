@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
 
-use cofferdam_core::network::Ecosystem;
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::network::Ecosystem;
+use cofferdam_runtime::{Error, Result};
 use encoding_rs::UTF_8;
+use parking_lot::Mutex;
 use url::Url;
 
 use super::cache::CachedIndexes;
 use crate::Setup;
-use crate::sync::lock;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -23,6 +22,9 @@ pub(super) enum Role {
 }
 
 type Found = Vec<(String, Role)>;
+
+/// Runs a client's command line, and returns its output if it succeeds.
+pub(crate) type Ask<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Starting a client takes longer than starting a sandbox.
 static ASKED: Mutex<BTreeMap<Ecosystem, Found>> = Mutex::new(BTreeMap::new());
@@ -50,22 +52,13 @@ pub(super) fn indexes(
     if let Some(addresses) = cached.as_ref().and_then(CachedIndexes::read) {
         return Ok(configured(addresses));
     }
-    let mut asked = lock(&ASKED);
+    let mut asked = ASKED.lock();
     let is_fresh = !asked.contains_key(&ecosystem);
-    let found = asked.get(&ecosystem).cloned().or_else(|| match ecosystem {
-        Ecosystem::Pypi => pip(),
-        Ecosystem::Npm => Some(configured([variable("npm_config_registry")
-            .or(variable("NPM_CONFIG_REGISTRY"))
-            .or_else(|| ask("npm config get registry"))?])),
-        Ecosystem::Crates => cargo(),
-        Ecosystem::Go => go(),
-        Ecosystem::Debian => apt(),
-        _ => None,
-    });
-    let found = found.filter(|found| !found.is_empty()).ok_or_else(|| Error::Unavailable {
-        reason: format!("no client on this host says where the index for {ecosystem} is"),
-        fix: format!("set packages.{ecosystem}.index in the policy"),
-    })?;
+    let found = asked
+        .get(&ecosystem)
+        .cloned()
+        .or_else(|| of_clients(ecosystem, &ask_on_the_host, &variable));
+    let found = found.ok_or_else(|| not_found(ecosystem, "on this host"))?;
     if let Some(cached) = cached.filter(|_| is_fresh) {
         let addresses: Vec<&str> = found.iter().map(|(address, _)| address.as_str()).collect();
         // Without the file, the next start is only slower.
@@ -74,20 +67,46 @@ pub(super) fn indexes(
     Ok(asked.entry(ecosystem).or_insert(found).clone())
 }
 
+/// Where the clients in an image go by themselves.
+pub(super) fn in_image(ecosystem: Ecosystem, ask: Ask<'_>) -> Result<Found> {
+    let found =
+        if ecosystem == Ecosystem::Crates { None } else { of_clients(ecosystem, ask, &|_| None) };
+    found.ok_or_else(|| not_found(ecosystem, "on this host or in the image"))
+}
+
+fn of_clients(ecosystem: Ecosystem, ask: Ask<'_>, variable: Ask<'_>) -> Option<Found> {
+    let found = match ecosystem {
+        Ecosystem::Pypi => pip(ask, variable),
+        Ecosystem::Npm => npm(ask, variable),
+        Ecosystem::Crates => cargo(),
+        Ecosystem::Go => go(ask, variable),
+        Ecosystem::Debian => apt(ask),
+        _ => None,
+    };
+    found.filter(|found| !found.is_empty())
+}
+
+fn not_found(ecosystem: Ecosystem, place: &str) -> Error {
+    Error::Unavailable {
+        reason: format!("no client {place} says where the index for {ecosystem} is"),
+        fix: format!("set packages.{ecosystem}.index in the policy"),
+    }
+}
+
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
 /// The client runs in `/`, so that a repository's own configuration cannot grant the sandbox a
 /// host.
-fn ask(line: &str) -> Option<String> {
+fn ask_on_the_host(line: &str) -> Option<String> {
     let mut words = line.split(' ');
     let mut client = Command::new(words.next()?);
     client.args(words).current_dir("/").env("COLUMNS", "1000").stdin(Stdio::null());
     String::from_utf8(client.output().ok().filter(|output| output.status.success())?.stdout).ok()
 }
 
-fn pip() -> Option<Found> {
+fn pip(ask: Ask<'_>, variable: Ask<'_>) -> Option<Found> {
     let pip = |arguments| {
         ["pip", "pip3", "python3 -m pip"].iter().find_map(|pip| ask(&format!("{pip} {arguments}")))
     };
@@ -98,7 +117,7 @@ fn pip() -> Option<Found> {
         let within = |section| {
             settings.lines().find_map(|line| line.strip_prefix(&format!("{section}.{key}=")))
         };
-        ["install", "global"]
+        [":env:", "install", "global"]
             .into_iter()
             .find_map(within)
             .map(|value| value.trim_matches('\'').replace("\\n", " "))
@@ -121,6 +140,14 @@ fn pip() -> Option<Found> {
     let more =
         variable("PIP_EXTRA_INDEX_URL").or_else(|| setting("extra-index-url")).unwrap_or_default();
     Some(configured([&*main].into_iter().chain(more.split_whitespace())))
+}
+
+/// The first is npm's. Yarn 1 knows the public registry by another name, which it writes into lock files.
+fn npm(ask: Ask<'_>, variable: Ask<'_>) -> Option<Found> {
+    let named = variable("npm_config_registry").or(variable("NPM_CONFIG_REGISTRY"));
+    let of_npm = named.or_else(|| ask("npm config get registry"));
+    let of_yarn = ask("yarn config get registry");
+    Some(configured(of_npm.into_iter().chain(of_yarn)))
 }
 
 fn cargo() -> Option<Found> {
@@ -156,7 +183,7 @@ fn cargo() -> Option<Found> {
     Some(vec![(format!("https://{host}/"), Role::BuiltIn)])
 }
 
-fn go() -> Option<Found> {
+fn go(ask: Ask<'_>, variable: Ask<'_>) -> Option<Found> {
     let settings = ask("go env GOPROXY GOSUMDB").or_else(|| variable("GOPROXY"))?;
     let mut lines = settings.lines();
     let mut found = configured(lines.next()?.split([',', '|']));
@@ -172,7 +199,7 @@ fn go() -> Option<Found> {
     Some(found)
 }
 
-fn apt() -> Option<Found> {
+fn apt(ask: Ask<'_>) -> Option<Found> {
     let sources = ask("apt-get indextargets --no-release-info --format $(REPO_URI)")?;
     Some(configured(std::collections::BTreeSet::from_iter(sources.lines())))
 }

@@ -1,36 +1,43 @@
 //! Knows which requests are downloads from a package index, and of which package.
 
+mod ahead;
 mod cache;
-mod cargo;
 mod layout;
 mod links;
 mod locate;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
-pub(crate) use cargo::read_cargo_settings;
-use cofferdam_core::network::{Ecosystem, Endpoint, Host, HostPattern, HttpRequest, Network};
-use cofferdam_core::{Attach, Credential, Error, Lease, Result};
+pub(crate) use ahead::{learn_file, learn_hosts};
+use cofferdam_runtime::network::{Ecosystem, Endpoint, Host, HostPattern, HttpRequest, Network};
+use cofferdam_runtime::{Attach, Credential, Error, Lease, Result};
 pub(crate) use layout::Download;
+use locate::Ask;
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use tokio::sync::{OnceCell, Semaphore};
 use url::Url;
 
 use crate::Setup;
 use crate::meter::Breach;
-use crate::sync::lock;
+use crate::setup::needs_a_start;
 
 /// Past this, all links are forgotten, and an index must be read again.
 const MOST_LINKS: usize = 1_000_000;
 const MOST_HOSTS: usize = 256;
 
 pub(crate) struct Registries {
-    indexes: Vec<Index>,
+    of_host: Vec<Index>,
+    /// The ecosystems that the image's clients must be asked about, once it runs.
+    pub(crate) left_to_image: Vec<Ecosystem>,
+    of_image: OnceLock<Vec<Index>>,
+    /// The indexes that a later policy has opened, for each ecosystem that the first did not.
+    later: BTreeMap<Ecosystem, OnceLock<Vec<Index>>>,
     learned: Mutex<KnownLinks>,
     hasher: RandomState,
-    cargo_settings: OnceCell<()>,
+    hosts_learned: Mutex<Arc<OnceCell<()>>>,
     /// Each listing is read whole, so only a few are at once.
     pub(crate) listings: Semaphore,
 }
@@ -98,27 +105,87 @@ impl CanonicalUrl {
     }
 }
 
+impl Index {
+    fn all(ecosystem: Ecosystem, found: Vec<(String, locate::Role)>) -> Result<Vec<Self>> {
+        let read = |(address, role): (String, locate::Role)| {
+            let url = Url::parse(address.trim_start_matches("sparse+")).ok()?;
+            let mut place = CanonicalUrl::of_url(&url)?;
+            place.path = format!("{}/", place.path.trim_end_matches('/'));
+            Some(Self { ecosystem, url, place, role })
+        };
+        let all: Option<_> = found.into_iter().map(read).collect();
+        all.ok_or_else(|| {
+            Error::invalid("index", format!("the address of one for {ecosystem} is no URL"))
+        })
+    }
+}
+
 impl Registries {
-    pub(crate) fn locate(network: &Network, cache: Option<&std::path::Path>) -> Result<Self> {
-        let mut indexes = Vec::new();
+    /// An image installs from its own APT sources. For other packages it follows the host, which may have a mirror.
+    pub(crate) fn locate(
+        network: &Network,
+        cache: Option<&std::path::Path>,
+        has_image: bool,
+    ) -> Result<Self> {
+        let mut of_host = Vec::new();
+        let mut left_to_image = Vec::new();
         for (&ecosystem, named) in &network.registries {
-            for (address, role) in locate::indexes(ecosystem, named, cache)? {
-                let url = Url::parse(address.trim_start_matches("sparse+")).ok();
-                let located = url.and_then(|url| Some((CanonicalUrl::of_url(&url)?, url)));
-                let (mut place, url) = located.ok_or_else(|| {
-                    Error::invalid("index", format!("the address of one for {ecosystem} is no URL"))
-                })?;
-                place.path = format!("{}/", place.path.trim_end_matches('/'));
-                indexes.push(Index { ecosystem, url, place, role });
+            if has_image && ecosystem == Ecosystem::Debian && named.is_empty() {
+                left_to_image.push(ecosystem);
+                continue;
+            }
+            match locate::indexes(ecosystem, named, cache) {
+                Err(_) if has_image => left_to_image.push(ecosystem),
+                found => of_host.extend(Index::all(ecosystem, found?)?),
             }
         }
+        let closed =
+            Ecosystem::all().filter(|ecosystem| !network.registries.contains_key(ecosystem));
         Ok(Self {
-            indexes,
+            of_host,
+            left_to_image,
+            of_image: OnceLock::new(),
+            later: closed.map(|ecosystem| (ecosystem, OnceLock::new())).collect(),
             learned: Mutex::default(),
             hasher: RandomState::new(),
-            cargo_settings: OnceCell::new(),
+            hosts_learned: Mutex::default(),
             listings: Semaphore::new(4),
         })
+    }
+
+    pub(crate) fn locate_in_image(&self, ask: Ask<'_>) -> Result<()> {
+        let mut indexes = Vec::new();
+        for &ecosystem in &self.left_to_image {
+            indexes.extend(Index::all(ecosystem, locate::in_image(ecosystem, ask)?)?);
+        }
+        self.of_image.get_or_init(|| indexes);
+        Ok(())
+    }
+
+    /// Finds the indexes of the ecosystems that a later policy opens.
+    pub(crate) fn add(&self, network: &Network, cache: Option<&std::path::Path>) -> Result<()> {
+        for (&ecosystem, named) in &network.registries {
+            let Some(place) = self.later.get(&ecosystem) else { continue };
+            if place.get().is_some() {
+                continue;
+            }
+            // Cargo's home and APT's sources are laid out when a sandbox starts.
+            if matches!(ecosystem, Ecosystem::Crates | Ecosystem::Debian) {
+                return Err(needs_a_start(&format!("open the index for {ecosystem}")));
+            }
+            let indexes = Index::all(ecosystem, locate::indexes(ecosystem, named, cache)?)?;
+            if indexes.iter().any(|index| index.url.authority().contains('@')) {
+                return Err(needs_a_start(&format!("get the login of the index for {ecosystem}")));
+            }
+            place.get_or_init(|| indexes);
+            *self.hosts_learned.lock() = Arc::default();
+        }
+        Ok(())
+    }
+
+    fn indexes(&self) -> impl Iterator<Item = &Index> {
+        let later = self.later.values().chain([&self.of_image]).filter_map(OnceLock::get);
+        self.of_host.iter().chain(later.flatten())
     }
 
     /// The logins in the indexes' addresses, which stay on the host like any credential.
@@ -141,12 +208,12 @@ impl Registries {
             lease.user = Some(user).filter(|user| !user.is_empty());
             index.url.authority().contains('@').then_some((credential, lease))
         };
-        self.indexes.iter().filter_map(login).collect()
+        self.indexes().filter_map(login).collect()
     }
 
     pub(crate) fn describe(&self, setup: &mut Setup) {
         for ecosystem in Ecosystem::all() {
-            let own = self.indexes.iter().filter(|index| {
+            let own = self.indexes().filter(|index| {
                 index.ecosystem == ecosystem && index.role == locate::Role::Configured
             });
             let public = |index: &Index| {
@@ -154,7 +221,7 @@ impl Registries {
             };
             locate::configure(ecosystem, &own.map(public).collect::<Vec<_>>(), setup);
         }
-        for Index { place, .. } in &self.indexes {
+        for Index { place, .. } in self.indexes() {
             if let Host::Address(address) = place.host {
                 setup.addresses.push((address..=address, place.port));
             }
@@ -162,27 +229,26 @@ impl Registries {
     }
 
     pub(crate) fn is_index(&self, endpoint: &Endpoint) -> bool {
-        self.indexes.iter().any(|index| index.place.is_at(endpoint))
+        self.indexes().any(|index| index.place.is_at(endpoint))
     }
 
     pub(crate) fn ecosystem_at(&self, endpoint: &Endpoint) -> Option<Ecosystem> {
-        let index = self.indexes.iter().find(|index| index.place.is_at(endpoint));
+        let index = self.indexes().find(|index| index.place.is_at(endpoint));
         index.map(|index| index.ecosystem).or_else(|| {
-            lock(&self.learned).hosts.get(&(endpoint.host.clone(), endpoint.port)).copied()
+            self.learned.lock().hosts.get(&(endpoint.host.clone(), endpoint.port)).copied()
         })
     }
 
     pub(crate) fn ports_at(&self, host: &Host) -> Vec<u16> {
-        let learned = lock(&self.learned);
-        let known = self.indexes.iter().map(|index| (&index.place.host, index.place.port));
+        let learned = self.learned.lock();
+        let known = self.indexes().map(|index| (&index.place.host, index.place.port));
         let all = known.chain(learned.hosts.keys().map(|(host, port)| (host, *port)));
         all.filter(|(other, _)| *other == host).map(|(_, port)| port).collect()
     }
 
     /// Marks a request that is a download, for the policy to decide on by its package.
     pub(crate) fn recognise(&self, request: &mut HttpRequest) -> Result<Option<Download>, Breach> {
-        if self.indexes.is_empty()
-            || !["GET", "HEAD"].contains(&&*request.method)
+        if !["GET", "HEAD"].contains(&&*request.method)
             || self.ecosystem_at(&request.endpoint).is_none()
         {
             return Ok(None);
@@ -193,7 +259,7 @@ impl Registries {
             place.path =
                 place.path.split('/').filter(|name| *name != ".").collect::<Vec<_>>().join("/");
         }
-        let learned = lock(&self.learned);
+        let learned = self.learned.lock();
         let file =
             CanonicalUrl { path: place.path.trim_end_matches(".metadata").into(), ..place.clone() };
         let linked = [&place, &file]
@@ -216,8 +282,19 @@ impl Registries {
                 Ok(None)
             };
         }
+        let in_json_api = |index: &Index| {
+            let top = index
+                .place
+                .path
+                .strip_suffix("simple/")
+                .filter(|_| index.ecosystem == Ecosystem::Pypi)?;
+            layout::read_python_api(
+                place.path.strip_prefix(top).filter(|_| index.place.shares_server(&place))?,
+            )
+        };
+        let in_index = |index: &Index| layout::read(index.ecosystem, beneath(index)?);
         let by_layout =
-            || self.indexes.iter().find_map(|index| layout::read(index.ecosystem, beneath(index)?));
+            || self.indexes().find_map(|index| in_index(index).or_else(|| in_json_api(index)));
         let by_template = || {
             let mut templates =
                 learned.templates.iter().filter(|template| template.shares_server(&place));
@@ -239,7 +316,7 @@ impl Registries {
     pub(crate) fn learn(&self, download: impl Into<Arc<Download>>, url: &Url) {
         let Some(place) = CanonicalUrl::of_url(url) else { return };
         let download = download.into();
-        let mut learned = lock(&self.learned);
+        let mut learned = self.learned.lock();
         if learned.links.len() >= MOST_LINKS {
             learned.links.clear();
         }
@@ -254,7 +331,7 @@ impl Registries {
         {
             match CanonicalUrl::of_url(&target).filter(|_| listing.ecosystem == Ecosystem::Crates) {
                 Some(template) => {
-                    let mut learned = lock(&self.learned);
+                    let mut learned = self.learned.lock();
                     learned.note_host(&template, Ecosystem::Crates);
                     if !learned.templates.contains(&template)
                         && learned.templates.len() < MOST_HOSTS

@@ -1,45 +1,38 @@
 //! The certificate authority of one sandbox. Its key never leaves this process's memory.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cofferdam_core::network::Host;
-use cofferdam_core::{BoxError, Error, Result, SandboxId};
+use cofferdam_runtime::network::Host;
+use cofferdam_runtime::{BoxError, Error, Result, SandboxId};
+use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyIdMethod, KeyUsagePurpose,
+    Issuer, KeyPair, KeyUsagePurpose,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::server::NoServerSessionStorage;
 
-use super::key::Key;
 use super::provider;
-use crate::sync::lock;
 
 const DAY: Duration = Duration::from_secs(86_400);
 const MOST_CACHED: usize = 256;
 
 pub(crate) struct Authority {
-    issuer: Issuer<'static, Key>,
+    issuer: Issuer<'static, KeyPair>,
     certificate: CertificateDer<'static>,
     issued: Mutex<HashMap<Host, ServerConfig>>,
 }
 
 /// A certificate is valid for a little longer than a sandbox can live.
-fn parameters(
-    key: &Key,
-    common_name: &str,
-    names: Vec<String>,
-) -> Result<CertificateParams, BoxError> {
+fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams, BoxError> {
     let mut parameters = CertificateParams::new(names)?;
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, format!("{common_name:.64}"));
     parameters.not_before = (SystemTime::now() - DAY).into();
     parameters.not_after = (SystemTime::now() + 370 * DAY).into();
-    parameters.serial_number = Some(key.identifier().into());
-    parameters.key_identifier_method = KeyIdMethod::PreSpecified(key.identifier());
     // Python's strict checks want it.
     parameters.use_authority_key_identifier_extension = true;
     Ok(parameters)
@@ -48,8 +41,8 @@ fn parameters(
 impl Authority {
     pub(crate) fn new(sandbox: SandboxId) -> Result<Self> {
         let create = || -> Result<Self, BoxError> {
-            let (key, _) = Key::generate()?;
-            let mut own = parameters(&key, &format!("cofferdam sandbox {sandbox}"), Vec::new())?;
+            let key = KeyPair::generate()?;
+            let mut own = parameters(&format!("cofferdam sandbox {sandbox}"), Vec::new())?;
             own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             own.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
             let certificate = own.self_signed(&key)?.into();
@@ -69,7 +62,7 @@ impl Authority {
         host: &Host,
         protocol: Option<&[u8]>,
     ) -> Result<Arc<ServerConfig>, BoxError> {
-        let mut issued = lock(&self.issued);
+        let mut issued = self.issued.lock();
         if !issued.contains_key(host) {
             if issued.len() >= MOST_CACHED {
                 issued.clear();
@@ -89,16 +82,15 @@ impl Authority {
             }
             Host::Address(address) => vec![address.to_string()],
         };
-        let (key, private_key) = Key::generate()?;
-        let mut leaf = parameters(&key, &host.to_string(), names)?;
+        let key = KeyPair::generate()?;
+        let mut leaf = parameters(&host.to_string(), names)?;
         leaf.is_ca = IsCa::ExplicitNoCa;
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let chain = vec![leaf.signed_by(&key, &self.issuer)?.into()];
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
-        let mut config =
-            builder.with_no_client_auth().with_single_cert(chain, private_key.into())?;
+        let mut config = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(config)

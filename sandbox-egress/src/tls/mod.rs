@@ -1,7 +1,6 @@
 //! Both sides of an inspected connection.
 
 mod authority;
-mod key;
 mod trust;
 mod verifier;
 

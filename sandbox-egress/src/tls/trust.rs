@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 use encoding_rs::UTF_8;
 use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;

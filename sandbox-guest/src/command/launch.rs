@@ -32,6 +32,7 @@ pub(super) struct Launched {
     pub(super) tag: u64,
     pub(super) started: Instant,
     pub(super) stdio: Stdio,
+    pub(super) is_suspendable: bool,
 }
 
 pub(crate) struct Launcher {
@@ -79,14 +80,15 @@ impl Launcher {
         let (stdio, inside) = stdio::open(request.terminal, request.has_input)
             .cannot("open the command's input and output")?;
         let started = Instant::now();
-        let (pid, tag) = self.start(stream, request, &inside, largest_file, watch)?;
-        Ok(Launched { pid, tag, started, stdio })
+        let is_suspendable = request.is_suspendable;
+        let (pid, tag) = self.start((stream, true), request, &inside, largest_file, watch)?;
+        Ok(Launched { pid, tag, started, stdio, is_suspendable })
     }
 
-    /// Starts a process of the command on this stream. Returns its id and its tag.
+    /// Starts a process of the command on this stream: its first, or one for `sudo`. Returns its id and its tag.
     pub(super) fn start(
         &mut self,
-        stream: u32,
+        (stream, is_first): (u32, bool),
         mut request: Spawn,
         inside: &[OwnedFd; 3],
         largest_file: u64,
@@ -98,7 +100,7 @@ impl Launcher {
         let account = self.account_for(&mut request)?;
         let take_identity = || {
             let Some(users) = &self.users else { return Ok(()) };
-            users.assume(account.as_ref())?;
+            users.assume(account.as_ref(), is_first)?;
             // Another user may have other mounts, in which the directory must be found anew.
             account.as_ref().map_or(Ok(()), |_| chdir(request.directory.as_path()))
         };

@@ -12,13 +12,15 @@ use std::time::Instant;
 use cofferdam_wire::{CONTROL, Event, Fault, Limit, Spawn, Status, Usage};
 pub(crate) use launch::{Launcher, Watch, aliases};
 pub(crate) use running::RunningCommand;
+use rustix::process::{Pid, getpgid};
 use watched::WatchedCommands;
 
 use crate::channel::Outbox;
 use crate::error::{Result, failure};
-use crate::monitor::{Breach, Monitor, kill_everything, live_tags, signal_tagged};
+use crate::monitor::{Breach, Monitor, Target, live_tags, signal_everything, signal_tagged};
 use crate::sys::exempt;
 use crate::sys::process::{self, Children};
+use crate::sys::seccomp::Call;
 
 pub(crate) struct Commands {
     pub(crate) running: BTreeMap<u32, RunningCommand>,
@@ -63,7 +65,7 @@ impl Commands {
     ) -> Result<i32> {
         self.check_room()?;
         let largest_file = self.monitor.disks.largest_file();
-        let (pid, _) = self.launcher.start(stream, request, stdio, largest_file, watch)?;
+        let (pid, _) = self.launcher.start((stream, false), request, stdio, largest_file, watch)?;
         self.has_children = true;
         self.elevated.insert(pid, None);
         Ok(pid)
@@ -107,6 +109,17 @@ impl Commands {
         Some((stream, self.running.get(&stream).is_some_and(|command| command.waits_for(pid))))
     }
 
+    /// The stream and the process group of the command that this call stops, if the caller is in that group.
+    pub(crate) fn job_stopped_by(&self, call: &Call, signal: i32) -> Option<(u32, i32)> {
+        let group = getpgid(Pid::from_raw(call.thread)).ok()?.as_raw_pid();
+        let target = match call.arguments[0] as i32 {
+            0 => group,
+            named => named,
+        };
+        let (stream, command) = self.running.iter().find(|(_, command)| command.pid == group)?;
+        command.is_stopped_by(target, signal).then_some((*stream, group))
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         !self.has_children && self.running.is_empty()
     }
@@ -127,11 +140,13 @@ impl Commands {
             return;
         }
         // A command can pass a limit and end between two samples.
-        if self.has_children && self.monitor.may_have_too_many_processes() {
+        let hits = self.monitor.hits();
+        if self.monitor.has_unseen_kills(hits)
+            || (self.has_children && self.monitor.may_have_too_many_processes())
+        {
             self.sample();
         }
         let disk = self.monitor.disks.have_overflowed().then_some(Limit::Disk);
-        let hits = self.monitor.hits();
         for stream in ended {
             if let Some(command) = self.running.get_mut(&stream) {
                 command.name_limit(hits, disk);
@@ -183,17 +198,33 @@ impl Commands {
             let resident = memory.get(&command.tag).copied().unwrap_or(0);
             command.usage.peak_memory = command.usage.peak_memory.max(resident);
         }
-        let Some(Breach { limit, tag }) = breach else { return };
+        let Some(Breach { limit, tags, targets }) = breach else { return };
         for command in self.running.values_mut() {
-            if tag.is_none_or(|tag| tag == command.tag) {
-                command.kill(Some(limit));
+            if tags.is_empty() || tags.contains(&command.tag) {
+                command.note_limit(limit);
             }
         }
-        // What a finished command left behind has no entry above.
-        match tag {
-            Some(tag) => drop(signal_tagged(tag, libc::SIGKILL)),
-            None => kill_everything(),
+        for target in targets {
+            match target {
+                Target::Process(pid) => exempt::kill(pid, libc::SIGKILL),
+                Target::Group(group) => exempt::kill(-group, libc::SIGKILL),
+                Target::Command(tag) => drop(signal_tagged(tag, libc::SIGKILL)),
+                Target::Everything => signal_everything(libc::SIGKILL),
+            }
         }
+    }
+
+    /// Sends every process SIGTERM.
+    pub(crate) fn ask_all_to_end(&mut self) {
+        if !self.has_children {
+            return;
+        }
+        // An interactive shell ignores SIGTERM, and ends when its terminal is hung up.
+        let on_terminals =
+            self.running.values_mut().filter(|it| it.stdio.foreground_group().is_some());
+        on_terminals.for_each(|command| command.signal(libc::SIGHUP));
+        signal_everything(libc::SIGTERM);
+        signal_everything(libc::SIGCONT);
     }
 
     /// Ends every process, and waits until all are gone.
@@ -202,7 +233,7 @@ impl Commands {
             command.set_reached_limit(limit);
         }
         while self.has_children {
-            kill_everything();
+            signal_everything(libc::SIGKILL);
             self.reap();
             if self.has_children {
                 std::thread::sleep(std::time::Duration::from_micros(200));

@@ -7,15 +7,19 @@ use cofferdam_wire::{Exit, Limit, Status, Usage};
 use super::launch::Launched;
 use super::stdio::Stdio;
 use crate::channel::Outbox;
-use crate::monitor::{Hits, ignores_signal, signal_tagged};
-use crate::sys::signals;
+use crate::monitor::{Hits, catches_signal, ignores_signal, is_draining_a_pipe, signal_tagged};
+use crate::sys::exempt;
 
 /// The time from SIGTERM to SIGKILL.
 const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How often to look whether the processes of a stopping command are gone.
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// How long output may trail the command's end, as that of `tee` in a process substitution does.
+/// How long the output of any process may trail the command's end.
 const TRAILING_OUTPUT_TIME: Duration = Duration::from_millis(50);
+/// A filter that is working off its input, as `tee` in a process substitution does, is waited for. It could be
+/// a server all the same, so the wait ends after this long a silence, or this long in all.
+const FILTER_SILENCE: Duration = Duration::from_secs(10);
+const FILTER_TIME: Duration = Duration::from_secs(300);
 /// More than two pipes hold: past this, output comes from a background process.
 const MOST_TRAILING_OUTPUT: usize = 4 << 20;
 
@@ -26,6 +30,7 @@ pub(crate) struct RunningCommand {
     /// No other command has run beside it, so whatever happened meanwhile was its doing.
     pub(super) alone: bool,
     pub(super) pid: i32,
+    is_suspendable: bool,
     /// Up to when its waiting has been added to its time-out.
     excused: Instant,
     started: Instant,
@@ -35,6 +40,8 @@ pub(crate) struct RunningCommand {
     next_check: Instant,
     ended: Option<(Status, Instant)>,
     trailing_output: usize,
+    /// Until when more output is waited for, once it has ended.
+    linger: Instant,
     hits_at_start: Hits,
     limit: Option<Limit>,
     reported: bool,
@@ -54,6 +61,7 @@ impl RunningCommand {
             usage: Usage::default(),
             alone,
             pid: launched.pid,
+            is_suspendable: launched.is_suspendable,
             started,
             excused: started,
             timeout: timeout.and_then(|timeout| started.checked_add(timeout)),
@@ -61,6 +69,7 @@ impl RunningCommand {
             next_check: started,
             ended: None,
             trailing_output: 0,
+            linger: started,
             hits_at_start: hits,
             limit: None,
             reported: false,
@@ -70,9 +79,9 @@ impl RunningCommand {
     /// SIGKILL ends the whole command; another signal goes to its process group, as from a terminal.
     pub(crate) fn signal(&mut self, signal: i32) {
         if signal == libc::SIGKILL {
-            self.kill(None);
+            self.kill();
         } else if self.ended.is_none() {
-            signals::send(-self.pid, signal);
+            exempt::kill(-self.pid, signal);
         }
     }
 
@@ -84,9 +93,19 @@ impl RunningCommand {
             && self.stdio.foreground_group() == Some(self.pid)
             && !ignores_signal(self.pid, libc::SIGTSTP);
         if is_job {
-            signals::send(-self.pid, libc::SIGSTOP);
+            exempt::kill(-self.pid, libc::SIGSTOP);
         }
         is_job
+    }
+
+    /// Whether this signal would stop the command, were it a shell's job. `target` is as for `kill`.
+    pub(super) fn is_stopped_by(&self, target: i32, signal: i32) -> bool {
+        self.is_suspendable
+            && self.ended.is_none()
+            && target.unsigned_abs() == self.pid.unsigned_abs()
+            && self.stdio.foreground_group() == Some(self.pid)
+            && !ignores_signal(self.pid, signal)
+            && !catches_signal(self.pid, signal)
     }
 
     /// Stops its clock from a moment in the past until shortly after now.
@@ -102,15 +121,19 @@ impl RunningCommand {
 
     /// The host has lost interest.
     pub(crate) fn cancel(&mut self) {
-        self.kill(None);
+        self.kill();
         self.stdio.discard();
         self.reported = true;
     }
 
-    pub(super) fn kill(&mut self, limit: Option<Limit>) {
-        self.limit = self.limit.or(limit);
+    fn kill(&mut self) {
         self.stopping = Some(Instant::now());
         self.next_check = Instant::now();
+    }
+
+    /// One of its processes has passed a limit.
+    pub(super) fn note_limit(&mut self, limit: Limit) {
+        self.limit.get_or_insert(limit);
     }
 
     /// Names the limit that is about to end it, unless it has ended by itself.
@@ -129,6 +152,7 @@ impl RunningCommand {
         self.next_check = Instant::now();
         if is_first {
             self.ended = Some((status, self.next_check));
+            self.linger = self.next_check + TRAILING_OUTPUT_TIME;
             self.timeout = None;
         }
         is_first
@@ -145,7 +169,7 @@ impl RunningCommand {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let linger = self.ended.filter(|_| !self.reported).map(|(_, at)| at + TRAILING_OUTPUT_TIME);
+        let linger = (self.ended.is_some() && !self.reported).then_some(self.linger);
         // Once that time has passed, only credit or room on the channel can help, and those wake
         // us.
         let linger = linger.filter(|&until| until > self.next_check);
@@ -178,6 +202,11 @@ impl RunningCommand {
         }
         let (status, ended) = self.ended.filter(|_| !self.reported)?;
         self.next_check = now;
+        // This is looked at before the pipes, so that the last words of a filter are not missed.
+        if now >= self.linger && self.has_a_filter_at_work(ended) {
+            self.linger = now + TRAILING_OUTPUT_TIME;
+            self.trailing_output = 0;
+        }
         loop {
             let count = self.stdio.pump(stream, outbox, buffer)?;
             self.trailing_output += count;
@@ -185,7 +214,7 @@ impl RunningCommand {
                 break;
             }
         }
-        if !self.stdio.is_closed() && now < ended + TRAILING_OUTPUT_TIME {
+        if !self.stdio.is_closed() && now < self.linger {
             return None;
         }
         self.reported = true;
@@ -197,9 +226,17 @@ impl RunningCommand {
         })
     }
 
+    fn has_a_filter_at_work(&self, ended: Instant) -> bool {
+        let silent_since = self.stdio.last_output.map_or(ended, |last| last.max(ended));
+        !self.stdio.is_closed()
+            && silent_since.elapsed() < FILTER_SILENCE
+            && ended.elapsed() < FILTER_TIME
+            && is_draining_a_pipe(self.tag, self.stdio.input_inode)
+    }
+
     /// Whether [`advance`](Self::advance) stopped only for want of room on the channel.
     pub(crate) fn can_finish(&self, outbox: &Outbox) -> bool {
-        let overdue = self.ended.is_some_and(|(_, at)| Instant::now() >= at + TRAILING_OUTPUT_TIME);
+        let overdue = self.ended.is_some() && Instant::now() >= self.linger;
         overdue && !self.reported && self.stopping.is_none() && self.stdio.can_send(outbox)
     }
 

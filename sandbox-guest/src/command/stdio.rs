@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
 
 use cofferdam_wire::{Event, Lane, MAX_DATA, TerminalSize, Window};
 use rustix::event::PollFlags;
@@ -19,6 +20,7 @@ const FULL_PIPE: usize = 64 << 10;
 const END_OF_TRANSMISSION: u8 = 4;
 
 /// Our ends.
+#[derive(Default)]
 pub(crate) struct Stdio {
     input: Option<OwnedFd>,
     /// Frames for the command, and how much of the first one it has taken.
@@ -30,6 +32,8 @@ pub(crate) struct Stdio {
     is_terminal: bool,
     /// Nobody listens any more. We read on, so that a background process gets no SIGPIPE.
     discarding: bool,
+    pub(super) last_output: Option<Instant>,
+    pub(super) input_inode: u64,
 }
 
 struct Output {
@@ -68,18 +72,14 @@ pub(super) fn open(
     for ours in input.iter().chain(outputs.iter().map(|(pipe, _)| pipe)) {
         fcntl_setfl(ours, OFlags::NONBLOCK)?;
     }
+    let outputs = outputs.into_iter().map(|(pipe, lane)| Output { pipe, lane, enlarged: false });
     let mut stdio = Stdio {
         input,
-        queue: Default::default(),
-        input_ended: false,
-        input_window: Window::default(),
-        outputs: outputs
-            .into_iter()
-            .map(|(pipe, lane)| Output { pipe, lane, enlarged: false })
-            .collect(),
-        output_window: Window::default(),
+
+        outputs: outputs.collect(),
         is_terminal: terminal.is_some(),
-        discarding: false,
+        input_inode: rustix::fs::fstat(&inside[0])?.st_ino,
+        ..Stdio::default()
     };
     if !has_input {
         stdio.end_input();
@@ -166,6 +166,7 @@ impl Stdio {
                 Ok(0) | Err(_) => continue,
                 Ok(count) => {
                     total += count;
+                    self.last_output = Some(Instant::now());
                     if count >= FULL_PIPE && !std::mem::replace(&mut output.enlarged, true) {
                         // With a smaller pipe, output is only slower.
                         fcntl_setpipe_size(&output.pipe, 4 * MAX_DATA).ok();

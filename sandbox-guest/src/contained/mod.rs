@@ -7,13 +7,12 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
 
-use cofferdam_wire::contained::{CPU_DIRECTORY, Contained, Findings};
-use cofferdam_wire::{Decoder, Event, Fault, OsBytes, VERSION};
+use cofferdam_wire::contained::{CPU_DIRECTORY, CPU_FILES, Contained, Findings};
+use cofferdam_wire::{Event, Fault, OsBytes, VERSION};
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use rustix::process::{self, DumpableBehavior, Resource};
 use rustix::thread::{
-    CpuSet, sched_getaffinity, sched_setaffinity, set_keep_capabilities, set_no_new_privs,
-    set_thread_groups,
+    CpuSet, sched_getaffinity, set_keep_capabilities, set_no_new_privs, set_thread_groups,
 };
 use rustix::time::{ClockId, clock_gettime};
 
@@ -24,11 +23,10 @@ use crate::files::layer::System;
 use crate::landlock_tier::writable::Writable;
 use crate::monitor::{Area, Sources};
 use crate::namespaces::identity;
-use crate::server::Sealer;
-use crate::server::{self, ServerResources};
+use crate::server::{self, Sealer, ServerResources};
 use crate::sys::signals;
 use crate::users::{ROOT_RIGHTS, Users};
-use crate::{channel, seccomp};
+use crate::{channel, limits, seccomp};
 
 /// An engine can lose an attachment without closing our input. Until the host speaks, no lifetime runs.
 pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(120);
@@ -50,49 +48,40 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>, upper: Option<OwnedFd
     process::umask(Mode::WGRP | Mode::WOTH);
     channel::send_now(&Event::Hello(VERSION))?;
     channel::wait_for_input(GREETING_TIMEOUT)?;
-    let mut decoder = Decoder::new();
-    let config = server::handshake(&mut decoder)?;
+    let (decoder, config) = server::handshake()?;
     let plan =
         config.contained.clone().ok_or_else(|| failure(Fault::Other, "the host sent no plan"))?;
 
-    // Once our memory is hidden, this file is no longer ours to open.
-    let oom_score =
-        std::fs::File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
+    let oom_score = limits::open_oom_score();
     let root = plan.user_beside_root.map(|user| step_down(user, upper)).transpose()?;
     let (mut findings, counters) = cgroup::read(look_around(known));
-    findings.has_thread_rlimit = plan.has_own_user && cap_threads(plan.threads).is_ok();
+    // The process that holds a pod's namespaces has our user too.
+    findings.has_thread_rlimit =
+        plan.has_own_user && limits::set(Resource::Nproc, plan.threads + 1).is_ok();
     let cpus = pin(&plan);
     findings.pinned = cpus.count();
-    let resources = confine(&plan, &mut findings).and_then(|listener| {
-        let started = clock_gettime(ClockId::Realtime).try_into().unwrap_or_default();
-        let mut areas = areas(&plan, started)?;
-        if let Some(upper) = root.as_ref().and_then(|(_, system)| system.upper.as_ref()) {
-            areas.push(Area::new(upper.try_clone().bare()?, None));
-        }
-        let sources = Sources {
-            counters,
-            areas,
-            threads: plan.threads,
-            cpus: findings.cpus.is_none().then_some(cpus),
-            kills_all_at_once: cgroup::kills_all_at_once(),
-        };
-        let tracker = Tracker::since(if plan.is_direct { started } else { Duration::ZERO });
-        Ok(ServerResources {
-            tracker,
-            other_trackers: Vec::new(),
-            sources,
-            listener,
-            oom_score,
-            watch_execs: plan.watch_execs,
-            sealer,
-            rules: None,
-            socket_places: findings.confines_sockets.then(Writable::everywhere),
-            has_sudo: plan.has_sudo,
-            root,
-        })
-    })?;
+    let listener = confine(&plan, &mut findings)?;
+    let started = clock_gettime(ClockId::Realtime).try_into().unwrap_or_default();
+    let mut areas = areas(&plan, started)?;
+    if let Some(upper) = root.as_ref().and_then(|(_, system)| system.upper.as_ref()) {
+        areas.push(Area::new(upper.try_clone().bare()?, None));
+    }
+    let cpus = findings.cpus.is_none().then_some(cpus);
+    let kills_all_at_once = cgroup::kills_all_at_once();
+    let resources = ServerResources {
+        tracker: plan.is_direct.then(|| Tracker::since(started)),
+        sources: Sources { counters, areas, threads: plan.threads, cpus, kills_all_at_once },
+        listener,
+        oom_score,
+        watch_execs: plan.watch_execs,
+        sealer,
+        socket_places: findings.confines_sockets.then(Writable::everywhere),
+        has_sudo: plan.has_sudo,
+        root,
+        ..Default::default()
+    };
     channel::send_now(&Event::Found(findings))?;
-    server::serve(resources, decoder, config)
+    server::serve(resources, (decoder, config))
 }
 
 /// Turns from root into the sandbox's user, and keeps what it takes to start and to watch the others.
@@ -136,31 +125,19 @@ fn look_around(known: Findings) -> Findings {
     }
 }
 
-fn cap_threads(threads: u64) -> rustix::io::Result<()> {
-    // The process that holds a pod's namespaces has our user too.
-    let most = Some(threads + 1);
-    process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })
-}
-
 /// Pins the guest to as many processors as the limit, so that programs size their pools to it.
 fn pin(plan: &Contained) -> CpuSet {
     let allowed = sched_getaffinity(None).unwrap_or_default();
-    let all: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    let all: Vec<_> =
+        (0..CpuSet::MAX_CPU as u32).filter(|&cpu| allowed.is_set(cpu as usize)).collect();
     let count = all.len().min(plan.cpus.0 as usize);
     let spread = plan.cpus.1 as usize % all.len().max(1);
-    let mut list: Vec<_> = all.iter().cycle().skip(spread).take(count).collect();
-    let mut chosen = CpuSet::new();
+    let mut list: Vec<u32> = all.iter().copied().cycle().skip(spread).take(count).collect();
     list.sort_unstable();
-    for cpu in list.iter() {
-        chosen.set(**cpu);
-    }
-    if sched_setaffinity(None, &chosen).is_err() {
-        return allowed;
-    }
+    let Ok(chosen) = limits::pin_to(&list) else { return allowed };
     let online = list.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-    for (name, content) in
-        [("online", online), ("possible", format!("0-{}", all.last().unwrap_or(&0)))]
-    {
+    let possible = format!("0-{}", all.last().unwrap_or(&0));
+    for ((name, _), content) in CPU_FILES.into_iter().zip([online.clone(), online, possible]) {
         // Not every runtime makes this directory writable.
         std::fs::write(Path::new(CPU_DIRECTORY).join(name), content + "\n").ok();
     }
@@ -171,9 +148,7 @@ fn confine(
     plan: &Contained,
     findings: &mut Findings,
 ) -> Result<Option<crate::sys::seccomp::Listener>> {
-    // A core dump could be piped to a collector on the host.
-    process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
-        .cannot("forbid core dumps")?;
+    limits::forbid_core_dumps()?;
     set_no_new_privs(true).cannot("set no_new_privs")?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .cannot("hide the guest's memory")?;

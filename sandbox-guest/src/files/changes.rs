@@ -84,7 +84,6 @@ impl Candidates {
     pub(crate) fn next(&mut self) -> Result<Option<Entry>> {
         let Some(found) = self.walker.next()? else { return Ok(None) };
         let mut entry = found.entry()?;
-        entry.modified = (found.stat.st_ctime, found.stat.st_ctime_nsec as u32);
         let refined = match self.mark.clone() {
             None => in_layer(&found),
             Some(mark) => self.by_time(&found, &mark),
@@ -96,7 +95,8 @@ impl Candidates {
             // The host fetches a file again only if its change time moves, so the next write must move it.
             wait_for_a_tick_after(changed_at(&found.stat));
             let allocated = found.stat.st_blocks as u64 * 512;
-            entry.kind = EntryKind::WrittenFile { inode: found.stat.st_ino, allocated };
+            let changed = (found.stat.st_ctime, found.stat.st_ctime_nsec as u32);
+            entry.kind = EntryKind::WrittenFile { inode: found.stat.st_ino, changed, allocated };
         }
         Ok(Some(entry))
     }

@@ -28,7 +28,7 @@ pub(crate) struct System {
     pub(crate) has_real_ids: bool,
 }
 
-pub(super) struct LayerReader {
+pub(crate) struct LayerReader {
     pub(super) walker: Walker,
     /// The first name of each file that has several.
     first_names: BTreeMap<u64, OsBytes>,
@@ -36,12 +36,12 @@ pub(super) struct LayerReader {
 }
 
 impl LayerReader {
-    pub(super) fn of_system(system: &System) -> Result<Self> {
+    pub(crate) fn of_system(system: &System) -> Result<Self> {
         let walker = Walker::whole(system.upper.as_ref().ok_or(Errno::NOENT).bare()?)?;
         Ok(Self { walker, first_names: BTreeMap::new(), is_overlay: true })
     }
 
-    pub(super) fn of_directory(path: &Path) -> Result<Self> {
+    pub(crate) fn of_directory(path: &Path) -> Result<Self> {
         let walker = Walker::whole(&open_path(path).bare()?)?.within_its_mount();
         Ok(Self { walker, first_names: BTreeMap::new(), is_overlay: false })
     }
@@ -125,6 +125,15 @@ impl LayerWriter {
         let parent = self.open_directory(parent)?;
         let is_directory = matches!(entry.kind, EntryKind::Directory | EntryKind::WholeDirectory);
         let existing = fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).ok();
+        // A home has an empty file wherever a file is mounted over it, and that cannot be replaced.
+        let is_empty_file = |stat: fs::Stat| kind(&stat).is_file() && stat.st_size == 0;
+        if !self.is_system
+            && entry.kind == EntryKind::File
+            && entry.size == 0
+            && existing.is_some_and(is_empty_file)
+        {
+            return Ok(());
+        }
         let stays = is_directory && existing.is_some_and(|stat| kind(&stat).is_dir());
         if existing.is_some() && !stays {
             remove_tree(&parent, name)?;

@@ -1,5 +1,6 @@
 //! Writes the file or the tree that the host sends.
 
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -7,7 +8,7 @@ use cofferdam_wire::{Entry, EntryKind, Fault, Lane, Window, decode};
 use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
-use super::directory::{make_path, open_parent, open_path, resolve, split};
+use super::directory::{make_path, names, open_child, open_parent, open_path, resolve, split};
 use super::kind;
 use super::layer::{LayerWriter, System};
 use super::remove::remove_tree;
@@ -21,6 +22,8 @@ pub(crate) struct Receiver {
     is_uncounted: bool,
     /// The file being written, and the entry whose mode and time it gets at the end.
     file: Option<(Replacement, Option<Entry>)>,
+    /// What the next entry, or the file being written, may replace.
+    expected: Option<Entry>,
     /// The directory of the last entry, which most often is that of the next.
     parent: Option<(PathBuf, OwnedFd)>,
     /// New directories. They stay writable until the end.
@@ -95,12 +98,20 @@ impl Receiver {
     }
 
     fn create(&mut self, path: &Path, entry: Entry) -> Result<()> {
+        if matches!(entry.kind, EntryKind::ExpectFile | EntryKind::ExpectNoFile) {
+            self.expected = Some(entry);
+            return Ok(());
+        }
         let (parent_path, name) = split(path);
         self.parent.take_if(|(cached, _)| cached != parent_path);
         let (_, parent) = match &mut self.parent {
             Some(cached) => cached,
             empty => empty.insert((parent_path.into(), make_path(parent_path).bare()?)),
         };
+        // A file is checked when it is whole, just before it takes the old one's place.
+        if let Some(expected) = self.expected.take_if(|_| entry.kind != EntryKind::File) {
+            check_unwritten(parent, name, &expected)?;
+        }
         let replacing = |create: &dyn Fn() -> rustix::io::Result<()>| match create() {
             Err(Errno::EXIST) => {
                 fs::unlinkat(&*parent, name, AtFlags::empty()).and_then(|()| create()).bare()
@@ -145,6 +156,9 @@ impl Receiver {
             && let Some(entry) = &entry
         {
             set_attributes(&temporary.file, entry)?;
+            if let Some((expected, (_, parent))) = self.expected.take().zip(self.parent.as_ref()) {
+                check_unwritten(parent, split(entry.path.as_path()).1, &expected)?;
+            }
         }
         file.finish()
     }
@@ -157,6 +171,27 @@ impl Receiver {
         let mut deepest_first = self.directories.iter().rev();
         deepest_first.try_for_each(|(path, entry)| set_attributes(open_path(path).bare()?, entry))
     }
+}
+
+/// Fails if a command has written at this name since the host last looked.
+fn check_unwritten(parent: &OwnedFd, name: &OsStr, expected: &Entry) -> Result<()> {
+    let found = match fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::NOENT) => None,
+        other => Some(other.bare()?),
+    };
+    let is_unwritten = match (&expected.kind, found) {
+        (EntryKind::ExpectFile, Some(stat)) => {
+            let modified = (stat.st_mtime, stat.st_mtime_nsec as u32);
+            kind(&stat).is_file()
+                && (stat.st_size as u64, modified) == (expected.size, expected.modified)
+        }
+        (EntryKind::ExpectFile, None) => false,
+        (_, Some(stat)) if kind(&stat).is_dir() => {
+            names(&open_child(parent, name).bare()?).bare()?.is_empty()
+        }
+        (_, found) => found.is_none_or(|stat| !kind(&stat).is_file()),
+    };
+    if is_unwritten { Ok(()) } else { Err(Errno::STALE).bare() }
 }
 
 fn set_attributes(opened: impl AsFd, entry: &Entry) -> Result<()> {

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::changes::Candidates;
 use super::directory::{open_parent, open_path, split};
-use super::layer::{LayerReader, System};
+use super::layer::LayerReader;
 use super::open_regular;
 use super::rights::as_command;
 use super::unlock::Unlocked;
@@ -85,12 +85,8 @@ impl Sender {
         Self::new(Entries::Changes(Box::new(candidates)))
     }
 
-    pub(crate) fn system_layer(system: &System) -> Result<Self> {
-        Ok(Self::new(Entries::Layer(Box::new(LayerReader::of_system(system)?))))
-    }
-
-    pub(crate) fn directory_as_layer(path: &Path) -> Result<Self> {
-        Ok(Self::new(Entries::Layer(Box::new(LayerReader::of_directory(path)?))))
+    pub(crate) fn layer(reader: LayerReader) -> Self {
+        Self::new(Entries::Layer(Box::new(reader)))
     }
 
     /// Sends at most one frame. Returns whether there may be more.
@@ -176,15 +172,8 @@ fn next_named(
         };
         let mut found = find();
         if let Err(Errno::ACCESS) = found {
-            unlocked.extend(
-                parent
-                    .ancestors()
-                    .into_iter()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .rev()
-                    .filter_map(|above| Unlocked::new(root, above)),
-            );
+            let above: Vec<&Path> = parent.ancestors().collect();
+            unlocked.extend(above.into_iter().rev().filter_map(|above| Unlocked::new(root, above)));
             found = find();
         }
         match found {

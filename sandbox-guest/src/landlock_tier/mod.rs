@@ -11,14 +11,12 @@ use std::os::unix::fs::{DirBuilderExt, chown, symlink};
 
 use cofferdam_wire::landlock_tier::{LandlockPlan, tags};
 use cofferdam_wire::namespaces::{Item, Node};
-use cofferdam_wire::{Decoder, Event, VERSION, decode};
-use rustix::fs::{CWD, Mode};
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
-use rustix::thread::{self, CpuSet};
+use rustix::fs::CWD;
+use rustix::process::{self, DumpableBehavior, Resource, Signal};
+use rustix::thread;
 
 use crate::child::Child;
-use crate::error::{Context, Result, bad_frame};
-use crate::files::changes::Tracker;
+use crate::error::{Context, Result};
 use crate::files::directory::open_path;
 use crate::files::remove::remove_tree;
 use crate::kept::{self, KeptDirectory};
@@ -26,15 +24,11 @@ use crate::monitor::{self, Area, Sources};
 use crate::namespaces::identity;
 use crate::server::{self, Sealer, ServerResources};
 use crate::sys::process::Children;
-use crate::{channel, seccomp, sys};
+use crate::{channel, limits, seccomp, sys};
 
 /// The supervisor. Whatever the guest leaves falls to it.
 pub(crate) fn supervise() -> Result<()> {
-    sys::process::close_inherited().cannot("close inherited descriptors")?;
-    sys::signals::reset_and_block();
-    process::umask(Mode::WGRP | Mode::WOTH);
-    channel::send_now(&Event::Hello(VERSION))?;
-    let plan: LandlockPlan = decode(&channel::read_part()?).map_err(bad_frame)?;
+    let plan: LandlockPlan = channel::greet()?;
     // Without this range of tags, killing everything would kill the host's processes.
     let top = *tags(plan.sandbox).end();
     monitor::own_only_tags_below(top);
@@ -57,7 +51,7 @@ pub(crate) fn supervise() -> Result<()> {
         Child(guest).wait_for_the_end()
     });
     loop {
-        monitor::kill_everything();
+        monitor::signal_everything(libc::SIGKILL);
         match sys::process::peek_children() {
             Children::None => break,
             Children::Ended(pid) => _ = sys::process::reap(pid),
@@ -69,10 +63,6 @@ pub(crate) fn supervise() -> Result<()> {
         rustix::io::write(rustix::stdio::stdout(), &[0]).ok();
     }
     result
-}
-
-fn set_limit(resource: Resource, value: u64) -> rustix::io::Result<()> {
-    process::setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })
 }
 
 fn prepare(plan: &LandlockPlan, top: u64) -> Result<()> {
@@ -93,7 +83,7 @@ fn prepare(plan: &LandlockPlan, top: u64) -> Result<()> {
     .cannot("drop capabilities")?;
     process::set_child_subreaper(Some(process::getpid())).bare()?;
 
-    set_limit(*sys::exempt::TAG, top)
+    limits::set(*sys::exempt::TAG, top)
         .cannot("tag commands; raise the limit on file locks (ulimit -x)")?;
 
     let place = |Item { path, node }: &Item| {
@@ -113,22 +103,17 @@ fn serve(plan: &LandlockPlan) -> Result<()> {
     process::set_parent_process_death_signal(Some(Signal::KILL)).bare()?;
     process::set_child_subreaper(Some(process::getpid())).bare()?;
     process::set_dumpable_behavior(DumpableBehavior::Dumpable).bare()?;
-    let oom_score =
-        fs::File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
+    let oom_score = limits::open_oom_score();
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .cannot("hide the guest's memory")?;
 
-    let mut cpus = CpuSet::new();
-    for &cpu in plan.cpus.iter() {
-        cpus.set(cpu as usize);
-    }
-    thread::sched_setaffinity(None, &cpus).bare()?;
+    let cpus = Some(limits::pin_to(&plan.cpus).bare()?);
     // The kernel counts all of the user's threads, so this only stops a runaway between two samples.
     let everybodys = monitor::read_small("/proc/loadavg")
         .and_then(|text| text.split(['/', ' ']).nth(4)?.parse::<u64>().ok());
     // This is only a backstop, since the monitor counts threads too.
-    set_limit(Resource::Nproc, 2 * (everybodys.unwrap_or(0) + plan.threads)).ok();
-    set_limit(Resource::Core, 0).cannot("forbid core dumps")?;
+    limits::set(Resource::Nproc, 2 * (everybodys.unwrap_or(0) + plan.threads)).ok();
+    limits::forbid_core_dumps()?;
     thread::set_no_new_privs(true).cannot("set no_new_privs")?;
 
     let rules = rules::Rules::restrict_the_guest(plan)?;
@@ -145,25 +130,14 @@ fn serve(plan: &LandlockPlan) -> Result<()> {
         areas.push(Area::new(open_path(directory.as_path()).bare()?, None));
     }
     let resources = ServerResources {
-        has_sudo: false,
-        root: None,
-        tracker: Tracker::since(std::time::Duration::ZERO),
-        other_trackers: Vec::new(),
-        sources: Sources {
-            counters: Vec::new(),
-            areas,
-            threads: plan.threads,
-            cpus: Some(cpus),
-            kills_all_at_once: false,
-        },
+        sources: Sources { areas, threads: plan.threads, cpus, ..Default::default() },
         listener: seccomp::install(options)?,
         oom_score,
         watch_execs: plan.watch_execs,
         sealer: plan.has_read_only_copies.then(|| Sealer::Landlock(rules.clone())),
         socket_places: Some(rules.writable.clone()),
         rules: Some(rules),
+        ..Default::default()
     };
-    let mut decoder = Decoder::new();
-    let config = server::handshake(&mut decoder)?;
-    server::serve(resources, decoder, config)
+    server::serve(resources, server::handshake()?)
 }

@@ -32,6 +32,18 @@ fn refused(cause: impl std::fmt::Display) -> cofferdam_wire::Failure {
     failure(Fault::Other, format!("cannot apply Landlock: {cause}"))
 }
 
+/// Fails unless the kernel enforces a ruleset that was just applied.
+pub(crate) fn check_enforced<E: std::fmt::Display>(
+    applied: std::result::Result<landlock::RestrictionStatus, E>,
+) -> Result<()> {
+    match applied.map_err(refused)?.ruleset {
+        RulesetStatus::NotEnforced => {
+            Err(refused("add landlock to the kernel's lsm= boot parameter"))
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Rules {
     /// The guest may write all of the scratch directory at first, to fill what is read-only to commands.
     pub(super) fn restrict_the_guest(plan: &LandlockPlan) -> Result<Self> {
@@ -57,10 +69,7 @@ impl Rules {
                 .add_rules(path_beneath_rules(also_writable, AccessFs::from_all(TARGET)))?
                 .restrict_self()
         };
-        match restrict().map_err(refused)?.ruleset {
-            RulesetStatus::NotEnforced => Err(refused("the kernel does not enforce it")),
-            _ => Ok(()),
-        }
+        check_enforced(restrict())
     }
 
     pub(crate) fn for_a_command(&self, terminal: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {

@@ -4,8 +4,8 @@ use rustix::io::Errno;
 use rustix::process::{Pid, getpgid};
 
 use crate::monitor::{is_ours, own_processes};
+use crate::sys::exempt;
 use crate::sys::seccomp::{Answer, Call};
-use crate::sys::signals;
 
 /// The first argument of these calls is a process or a thread, or 0 for the caller. It is in a
 /// register, so it cannot change once we have looked.
@@ -27,7 +27,7 @@ pub(crate) fn judge(call: &Call) -> Answer {
     if is_kill && target == -1 {
         let others = own_processes().into_iter().filter(|pid| *pid != call.thread);
         for pid in others {
-            signals::send(pid, call.arguments[1] as i32);
+            exempt::kill(pid, call.arguments[1] as i32);
         }
         return Answer::Return(Ok(()));
     }

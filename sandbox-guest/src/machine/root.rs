@@ -84,7 +84,7 @@ fn add_sudo(machine: &Machine, guest: OwnedFd) -> io::Result<()> {
     let [path, link] = machine.sudo.each_ref().map(|path| path.as_path());
     File::create(path)?;
     move_mount(guest, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-    restrict(CWD, path, Attributes { read_only: true, ..Attributes::default() })?;
+    restrict(CWD, path, Attributes::READ_ONLY)?;
     fs::create_dir_all(link.parent().unwrap_or(link))?;
     // The image may not have this file.
     fs::remove_file(link).ok();
@@ -114,7 +114,7 @@ fn remove_devices() -> io::Result<()> {
 pub(super) fn lock_kernel_settings() -> io::Result<()> {
     for path in KERNEL_SETTINGS.into_iter().filter(|path| Path::new(path).exists()) {
         mount_bind(path, path)?;
-        restrict(CWD, path, Attributes { read_only: true, ..Attributes::default() })?;
+        restrict(CWD, path, Attributes::READ_ONLY)?;
     }
     Ok(())
 }
@@ -143,6 +143,11 @@ fn furnish(machine: &Machine) -> io::Result<()> {
         fs::remove_file(path.as_path()).ok();
         fs::write(path.as_path(), [start.as_bytes(), &own].concat())?;
     }
+    if let Some([link, target]) = &machine.link {
+        // The image may have a directory there.
+        fs::remove_dir_all(link.as_path()).ok();
+        symlink(target.as_path(), link.as_path())?;
+    }
     fs::create_dir(SCRATCH)?;
     mount_scratch_disk(SCRATCH)?;
     let staging = (!machine.sealed.is_empty()).then_some(Path::new(STAGING));
@@ -151,10 +156,8 @@ fn furnish(machine: &Machine) -> io::Result<()> {
     {
         let source = format!("{SCRATCH}/{number}");
         fs::create_dir(&source)?;
-        fs::set_permissions(
-            &source,
-            Permissions::from_mode(if path == Path::new("/tmp") { 0o1777 } else { 0o755 }),
-        )?;
+        let mode = if path == Path::new("/tmp") { 0o1777 } else { 0o755 };
+        fs::set_permissions(&source, Permissions::from_mode(mode))?;
         chown(&source, Some(SANDBOX_ID), Some(SANDBOX_ID))?;
         fs::create_dir_all(path)?;
         mount_bind(&source, path)?;
@@ -176,9 +179,7 @@ pub(super) fn seal(machine: &Machine) -> Result<()> {
     for path in machine.sealed.iter().map(|(path, _)| path.as_path()) {
         let source = Path::new(STAGING).join(path.strip_prefix("/").unwrap_or(path));
         mount_bind(source, path)
-            .and_then(|()| {
-                restrict(CWD, path, Attributes { read_only: true, ..Attributes::default() })
-            })
+            .and_then(|()| restrict(CWD, path, Attributes::READ_ONLY))
             .cannot(format_args!("show {}", path.display()))?;
     }
     withdraw(STAGING).cannot("seal what is read-only")

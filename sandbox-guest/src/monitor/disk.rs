@@ -11,8 +11,8 @@ use cofferdam_wire::{Fault, Limit};
 use rustix::fs::{AtFlags, OFlags, Stat, StatFs, fstatfs, statat};
 
 use super::allocations::Allocations;
-use super::processes::{self, Process};
-use super::{Breach, by_tag};
+use super::processes::{self, Process, Written};
+use super::{Breach, Target};
 use crate::error::{Result, failure};
 use crate::files::walk::{Found, Walker};
 use crate::files::{changed_at, kind, open_regular};
@@ -91,7 +91,10 @@ pub(crate) struct Disk {
     free: Vec<u64>,
     /// The bytes written by the processes that have ended since the last measurement.
     written_since: u64,
-    written: BTreeMap<u64, u64>,
+    /// What each process had written at the last measurement.
+    written: BTreeMap<i32, Written>,
+    /// Whether use has passed the limit, and no writer was left to kill.
+    has_missed_the_writer: bool,
     next_walk: Instant,
     unmeasurable: bool,
     /// Files with no name cannot be told apart by area, so only the sandbox's own limit has them.
@@ -114,6 +117,7 @@ impl Disk {
             written,
             next_walk,
             unmeasurable: false,
+            has_missed_the_writer: false,
             counts_nameless: true,
             allocations: Allocations::default(),
         }
@@ -126,8 +130,17 @@ impl Disk {
         disk
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.used >= self.limit || self.unmeasurable
+    }
+
+    /// Room may have been freed since the last measurement, as when the holder of a removed file ends.
+    pub(super) fn is_still_full(&self) -> bool {
+        if !self.is_full() {
+            return false;
+        }
+        let nameless = self.nameless_use(&processes::sample());
+        !self.named_use().is_ok_and(|named| named + nameless < self.limit)
     }
 
     /// Whether use has passed the limit since the last look. For when no sample is due.
@@ -203,18 +216,39 @@ impl Disk {
         let growth = used.saturating_sub(std::mem::replace(&mut self.used, used));
         self.next_walk = began + (began.elapsed() * 30).max(Duration::from_secs(1));
 
-        let earlier = std::mem::replace(&mut self.written, by_tag(sample, Process::bytes_written));
-        let wrote = |(&tag, &total): (&u64, &u64)| {
-            (total.saturating_sub(earlier.get(&tag).copied().unwrap_or(0)), tag)
+        let written = sample.iter().map(|process| (process.pid, process.bytes_written())).collect();
+        let earlier = std::mem::replace(&mut self.written, written);
+        let has_written = |process: &Process, bytes: fn(&Written) -> u64| {
+            let [now, before] =
+                [&self.written, &earlier].map(|all| all.get(&process.pid).map_or(0, bytes));
+            now.saturating_sub(before)
         };
-        let writer = self.written.iter().map(wrote).max().filter(|(bytes, _)| *bytes > growth / 4);
-
-        let breached = used >= self.ceiling || (self.unmeasurable && writer.is_some());
+        let writer = sample.iter().max_by_key(|process| has_written(process, |it| it.own));
+        let writer = writer.filter(|process| has_written(process, |it| it.own) > growth / 4);
+        // Writers that live only for a moment leave their count with the program that starts them.
+        let starters =
+            sample.iter().filter(|process| has_written(process, |it| it.in_all) > growth / 4);
+        let starter = starters.max_by_key(|process| (process.started, process.pid));
+        let culprit = writer.or(starter);
+        let breached = used >= self.ceiling || (self.unmeasurable && culprit.is_some());
+        self.has_missed_the_writer &= used >= self.limit;
         self.ceiling = match used < self.limit {
             true => self.limit,
             false if breached => used + CLEANUP_ALLOWANCE,
             false => self.ceiling.min(used + CLEANUP_ALLOWANCE),
         };
-        breached.then(|| Breach { limit: Limit::Disk, tag: writer.map(|(_, tag)| tag) })
+        if !breached {
+            return None;
+        }
+        // A writer that has ended does no more harm. Only if use goes on growing must another be killed.
+        let has_missed_before =
+            std::mem::replace(&mut self.has_missed_the_writer, writer.is_none());
+        let target = match culprit {
+            _ if writer.is_none() && !has_missed_before => None,
+            Some(process) => Some(Target::Process(process.pid)),
+            None => Some(Target::Everything),
+        };
+        let tags = culprit.iter().map(|process| process.tag).collect();
+        Some(Breach { limit: Limit::Disk, tags, targets: Vec::from_iter(target) })
     }
 }

@@ -56,7 +56,7 @@ impl Disks {
 
     /// The largest file that a new command may write. While any is full, that is only enough to clean up.
     pub(crate) fn largest_file(&mut self) -> u64 {
-        let is_any_full = self.all().any(|disk| disk.is_full());
+        let is_any_full = self.all().any(|disk| disk.is_still_full());
         let largest = self.all().map(|disk| disk.limit).max().unwrap_or(0);
         if is_any_full { CLEANUP_ALLOWANCE.min(largest) } else { largest }
     }

@@ -14,20 +14,38 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::disk::is_fuse;
 use super::field;
+use super::offenders::Share;
 use crate::files::directory::{names, open_child};
 use crate::files::kind;
-use crate::sys::{exempt, signals};
+use crate::sys::exempt;
 
 /// This is set if `/proc` has the host's processes too. Ours have the 2^32 tags below it.
 static TOP_TAG: OnceLock<u64> = OnceLock::new();
 
+/// A process that has taken less than this since the last sample is not growing.
+const LEAST_GROWTH: u64 = 1 << 20;
+
 pub(crate) struct Process {
-    pid: i32,
+    pub(super) pid: i32,
+    group: i32,
+    /// When it started, in clock ticks.
+    pub(super) started: u64,
+    /// How much more is resident than at the last sample.
+    pub(super) growth: u64,
+    is_new: bool,
     pub(super) tag: u64,
     pub(super) threads: u64,
     pub(super) resident: u64,
     /// The process's own time, and that of the children it has reaped.
     pub(super) cpu: Duration,
+}
+
+/// The bytes that a process has written to storage.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Written {
+    pub(super) own: u64,
+    /// This has those of the children that it has reaped, too.
+    pub(super) in_all: u64,
 }
 
 fn numbers_in(directory: &str) -> Vec<i32> {
@@ -42,8 +60,16 @@ pub(crate) fn read(path: &str) -> Option<String> {
 }
 
 pub(crate) fn ignores_signal(pid: i32, signal: i32) -> bool {
+    is_in_mask(pid, "SigIgn:", signal)
+}
+
+pub(crate) fn catches_signal(pid: i32, signal: i32) -> bool {
+    is_in_mask(pid, "SigCgt:", signal)
+}
+
+fn is_in_mask(pid: i32, key: &str, signal: i32) -> bool {
     let status = read(&format!("/proc/{pid}/status")).unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = status.lines().find_map(|line| line.strip_prefix(key));
     let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
     mask.is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
 }
@@ -73,40 +99,97 @@ pub(crate) fn is_ours(pid: i32) -> bool {
 }
 
 /// Without a PID namespace, one round can miss a process that is forking.
-pub(crate) fn kill_everything() {
+pub(crate) fn signal_everything(signal: i32) {
     match TOP_TAG.get() {
-        None => signals::send(-1, libc::SIGKILL),
-        Some(_) => _ = signal_each(is_ours, libc::SIGKILL),
+        None => exempt::kill(-1, signal),
+        Some(_) => _ = signal_each(is_ours, signal),
     }
 }
 
 /// Every live process but the guest.
 pub(super) fn sample() -> Vec<Process> {
-    ids().into_iter().filter_map(Process::read).collect()
+    let mut sample: Vec<_> = ids().into_iter().filter_map(Process::read).collect();
+    sample.sort_unstable_by_key(|process| process.pid);
+    sample
+}
+
+/// The fields of `/proc/PID/stat`, from the third on. The name before them may hold anything.
+pub(crate) struct ProcessStat(String);
+
+impl ProcessStat {
+    pub(crate) fn of(pid: i32) -> Option<Self> {
+        Some(Self(read(&format!("/proc/{pid}/stat"))?.rsplit_once(") ")?.1.into()))
+    }
+
+    /// Fields are numbered as in proc(5).
+    pub(crate) fn number<T: std::str::FromStr>(&self, position: usize) -> Option<T> {
+        self.0.split(' ').nth(position - 3)?.parse().ok()
+    }
 }
 
 impl Process {
     fn read(pid: i32) -> Option<Self> {
-        let stat = read(&format!("/proc/{pid}/stat"))?;
-        // The name before these fields is the program's to choose, and may hold anything.
-        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-        let number = |index: usize| fields.get(index - 3)?.parse::<u64>().ok();
-        let threads = number(20)?;
-        if fields.first() == Some(&"Z") {
+        let stat = ProcessStat::of(pid)?;
+        let number = |position| stat.number::<u64>(position);
+        // One that has been killed is about to give back all that it has.
+        if number(31)? & (1 << (libc::SIGKILL - 1)) != 0 {
+            return None;
+        }
+        if stat.0.starts_with('Z') {
             // If other threads remain, only the process's first thread has ended.
             let thread =
                 numbers_in(&format!("/proc/{pid}/task")).into_iter().find(|&id| id != pid)?;
             let resident =
                 read(&format!("/proc/{thread}/statm"))?.split(' ').nth(1)?.parse().ok()?;
-            return Self::new(thread, threads, resident, 0);
+            return Self::new(thread, &stat, resident, 0);
         }
-        Self::new(pid, threads, number(24)?, (14..=17).filter_map(number).sum())
+        Self::new(pid, &stat, number(24)?, (14..=17).filter_map(number).sum())
     }
 
-    fn new(pid: i32, threads: u64, pages: u64, ticks: u64) -> Option<Self> {
+    fn new(pid: i32, stat: &ProcessStat, pages: u64, ticks: u64) -> Option<Self> {
         let cpu = Duration::from_millis(ticks * 1000 / clock_ticks_per_second());
         let resident = pages * page_size() as u64;
-        Some(Self { pid, tag: exempt::tag_of(pid)?, threads, resident, cpu })
+        Some(Self {
+            pid,
+            group: stat.number(5)?,
+            started: stat.number(22)?,
+            growth: resident,
+            is_new: true,
+            tag: exempt::tag_of(pid)?,
+            threads: stat.number(20)?,
+            resident,
+            cpu,
+        })
+    }
+
+    /// `earlier` is the sample before this one.
+    pub(super) fn compare_with(&mut self, earlier: &[Self]) {
+        let found = earlier.binary_search_by_key(&self.pid, |process| process.pid).ok();
+        if let Some(before) = found.map(|at| &earlier[at]).filter(|it| it.started == self.started) {
+            self.growth = self.resident.saturating_sub(before.resident);
+            self.is_new = false;
+        }
+    }
+
+    /// A new process counts pages as its own that it only shares, so its growth is at most its amount.
+    pub(super) fn share(&self, amount: u64, growth: u64) -> Share {
+        let Self { pid, group, tag, started, .. } = *self;
+        Share { pid, group, tag, started, amount, growth: growth.min(amount) }
+    }
+
+    /// Whether it has taken more since the last sample than the mere start of a program does.
+    pub(super) fn has_grown(&self) -> bool {
+        !self.is_new && self.growth >= 2 << 20
+    }
+
+    /// Tells the kernel how soon to kill it for want of memory. The guest comes last in any case.
+    pub(super) fn rank_by_growth(&self, may_lower: bool) {
+        let is_suspect = self.is_new || self.growth >= LEAST_GROWTH;
+        if is_suspect || may_lower {
+            let score = if is_suspect { "1000" } else { "100" };
+            // If this fails, the limit still holds.
+            std::fs::write(format!("/proc/{}/oom_score_adj", self.pid), score).ok();
+        }
     }
 
     /// Memory that the kernel cannot drop, with shared pages split among their users.
@@ -121,9 +204,19 @@ impl Process {
             * 1024
     }
 
-    pub(super) fn bytes_written(&self) -> u64 {
-        let text = read(&format!("/proc/{}/io", self.pid)).unwrap_or_default();
-        field(&text, "write_bytes:").unwrap_or(0)
+    pub(super) fn bytes_written(&self) -> Written {
+        let in_file =
+            |path: String| field(&read(&path).unwrap_or_default(), "write_bytes:").unwrap_or(0);
+        let pid = self.pid;
+        let in_all = in_file(format!("/proc/{pid}/io"));
+        if in_all == 0 {
+            return Written::default();
+        }
+        let threads = numbers_in(&format!("/proc/{pid}/task")).into_iter();
+        Written {
+            own: threads.map(|thread| in_file(format!("/proc/{pid}/task/{thread}/io"))).sum(),
+            in_all,
+        }
     }
 
     /// Moves back any thread that has given itself other processors.
@@ -229,7 +322,7 @@ fn signal_each(is_meant: impl Fn(i32) -> bool, signal: i32) -> bool {
     for _ in 0..64 {
         for pid in pids {
             if is_meant(pid) {
-                signals::send(pid, signal);
+                exempt::kill(pid, signal);
                 found = true;
             }
         }

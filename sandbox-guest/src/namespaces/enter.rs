@@ -1,6 +1,5 @@
 //! The child's way from a bare user namespace to a confined PID 1.
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,8 +8,8 @@ use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, ShellPlan};
 use cofferdam_wire::root::Ids;
 use cofferdam_wire::{Fault, Limit, decode};
 use rustix::fs::CWD;
-use rustix::process::{self, Resource, Rlimit, Signal};
-use rustix::thread::{CapabilitySet, CpuSet, sched_setaffinity};
+use rustix::process::{self, Resource, Signal};
+use rustix::thread::{CapabilitySet, CpuSet};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::handover::Handover;
@@ -22,7 +21,7 @@ use crate::files::directory::open_child;
 use crate::monitor::{Area, Sources};
 use crate::server::{self, ServerResources};
 use crate::users::{ROOT_RIGHTS, Users};
-use crate::{seccomp, sys};
+use crate::{limits, seccomp, sys};
 
 pub(super) fn run(
     shell: &ShellPlan,
@@ -31,7 +30,7 @@ pub(super) fn run(
 ) -> Result<()> {
     isolate(shell).cannot("create namespaces").map_err(with_fault(Fault::Namespaces))?;
     // Once our memory is hidden, these files are no longer ours to open.
-    let oom_score = File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok();
+    let oom_score = limits::open_oom_score();
     let own = |path| sys::process::own_namespace(path).bare();
     supervisor.send(&[own(c"/proc/self/ns/user")?, own(c"/proc/self/ns/mnt")?])?;
     let has_real_ids = matches!(shell.root, Some(Ids::Range(_)));
@@ -46,6 +45,7 @@ pub(super) fn run(
     let counters = cgroup::join(&plan, supervisor.receive()?)?;
     network::join(&plan, supervisor.receive()?.pop())?;
     drop(supervisor);
+    limits::forbid_core_dumps()?;
     let cpus = limit(&plan).cannot("set resource limits")?;
     sys::process::unshare(libc::CLONE_NEWCGROUP).cannot("create a cgroup namespace")?;
     let root = image::open_for_root(shell, &items, &scratch).cannot("prepare for root inside")?;
@@ -55,16 +55,20 @@ pub(super) fn run(
     if plan.landlock {
         landlock::apply(&items, &scratch)?;
     }
+    let has_overlay = matches!(workspace.tracker, Some(Tracker::Layer(_)));
     let listener = seccomp::install(seccomp::Options {
-        assist_renames: matches!(workspace.tracker, Tracker::Layer(_)) || root.is_some(),
+        assist_renames: has_overlay || root.is_some(),
         watch_execs: plan.watch_execs,
         refuse_set_id: items.iter().any(writes_to_the_host),
-        keep_inspectable: false,
+
         watch_connects: plan.watch_connects,
-        has_no_namespaces: false,
-        confine_sockets: false,
+
         has_root_on_a_single_id: matches!(users, Some(Users::SingleId(_))),
-    })?;
+        ..Default::default()
+    });
+    // A process can have one listener, and an ancestor may hold it. A copied workspace needs none.
+    let listener =
+        if has_overlay { listener.map_err(with_fault(Fault::Layering)) } else { listener }?;
 
     let areas = [Some(Area::new(scratch, None)), workspace.on_host].into_iter().flatten().collect();
     let sources =
@@ -78,15 +82,12 @@ pub(super) fn run(
         listener,
         oom_score,
         watch_execs: plan.watch_execs,
-        sealer: None,
-        socket_places: None,
-        rules: None,
+
         has_sudo,
         root,
+        ..Default::default()
     };
-    let mut decoder = cofferdam_wire::Decoder::new();
-    let config = server::handshake(&mut decoder)?;
-    server::serve(resources, decoder, config)
+    server::serve(resources, server::handshake()?)
 }
 
 /// The sandbox that the shell is to become.
@@ -153,29 +154,22 @@ fn limit(plan: &NamespacePlan) -> rustix::io::Result<Option<CpuSet>> {
         .flat_map(|group| &group.counters)
         .any(|counter| counter.0 == Limit::Processes);
     let threads = if has_cgroup { 2 * plan.threads } else { plan.threads };
-    // A core dump could be piped to a collector on the host.
-    for (resource, value) in [(Resource::Core, 0), (Resource::Nproc, threads)] {
-        let value =
-            Some(process::getrlimit(resource).maximum.map_or(value, |hard| hard.min(value)));
-        process::setrlimit(resource, Rlimit { current: value, maximum: value })?;
-    }
+    let hard = process::getrlimit(Resource::Nproc).maximum;
+    limits::set(Resource::Nproc, hard.map_or(threads, |hard| hard.min(threads)))?;
     if plan.cpus.is_empty() {
         return Ok(None);
     }
-    let mut cpus = CpuSet::new();
-    for &cpu in plan.cpus.iter() {
-        cpus.set(cpu as usize);
-    }
-    sched_setaffinity(None, &cpus)?;
+    let cpus = limits::pin_to(&plan.cpus)?;
     Ok(plan.watch_cpus.then_some(cpus))
 }
 
 fn writes_to_the_host(item: &Item) -> bool {
-    matches!(&item.node, Node::Tree(tree) if tree.writable && tree.layer.is_none())
+    matches!(&item.node, Node::Tree(tree) if tree.writable && tree.overlay.is_none())
 }
 
+#[derive(Default)]
 struct Workspace {
-    tracker: Tracker,
+    tracker: Option<Tracker>,
     other_layers: Vec<(PathBuf, Tracker)>,
     /// This is set if writes go straight to a host directory.
     on_host: Option<Area>,
@@ -183,26 +177,22 @@ struct Workspace {
 
 impl Workspace {
     fn find(items: &[Item], scratch: &OwnedFd, started: Duration) -> Result<Self> {
-        let mut found = Self {
-            tracker: Tracker::since(Duration::ZERO),
-            other_layers: Vec::new(),
-            on_host: None,
-        };
+        let mut found = Self::default();
         for (index, item) in items.iter().enumerate() {
             let Node::Tree(tree) = &item.node else { continue };
             if !tree.writable || image::is_image(item) {
                 continue;
             }
-            if tree.layer.is_some() {
+            if tree.overlay.is_some() {
                 let tracker = Tracker::Layer(open_child(scratch, Slot(index).data()).bare()?);
                 if tree.workspace {
-                    found.tracker = tracker
+                    found.tracker = Some(tracker)
                 } else {
                     found.other_layers.push((item.path.as_path().into(), tracker))
                 }
             } else if tree.workspace {
                 let directory = open_child(CWD, item.path.as_path()).bare()?;
-                found.tracker = Tracker::since(started);
+                found.tracker = Some(Tracker::since(started));
                 found.on_host = Some(Area::new(directory, Some(started)));
             }
         }

@@ -1,21 +1,15 @@
 //! Passes descriptors between the supervisor and its child. Each message also means "go on".
 
+use crate::descriptors;
 use std::fs::File;
-use std::io::{IoSlice, IoSliceMut, Read, Seek, Write};
-use std::mem::MaybeUninit;
+use std::io::{Read, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_wire::Fault;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
-};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::error::{Context, Result, failure};
-
-/// The kernel's limit for one message.
-const SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 
 pub(super) struct Handover(OwnedFd);
 
@@ -27,16 +21,12 @@ pub(super) fn pair() -> Result<(Handover, Handover)> {
 }
 
 impl Handover {
-    pub(super) fn send(&self, descriptors: &[OwnedFd]) -> Result<()> {
-        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); SPACE];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
+    pub(super) fn send(&self, files: &[OwnedFd]) -> Result<()> {
+        if files.len() > descriptors::MOST {
             return Err(failure(Fault::Other, "cannot show more than 250 host directories"));
         }
-        sendmsg(&self.0, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
-            .map(drop)
-            .cannot("reach the guest")
+        let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        descriptors::send(&self.0, &[0], &files).cannot("reach the guest")
     }
 
     /// Through a memory file, so that there is no limit on their length.
@@ -55,20 +45,7 @@ impl Handover {
     }
 
     pub(super) fn receive(&self) -> Result<Vec<OwnedFd>> {
-        let mut space = [MaybeUninit::uninit(); SPACE];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let mut byte = [0];
-        let buffers = &mut [IoSliceMut::new(&mut byte)];
-        let received = recvmsg(&self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC).bare()?;
-        if received.bytes == 0 || received.flags.contains(rustix::net::ReturnFlags::CTRUNC) {
-            return Err(failure(Fault::Other, "cannot receive descriptors from the supervisor"));
-        }
-        let mut descriptors = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                descriptors.extend(rights);
-            }
-        }
-        Ok(descriptors)
+        let received = descriptors::receive(&self.0, &mut [0], descriptors::MOST);
+        Ok(received.cannot("receive descriptors from the supervisor")?.1)
     }
 }

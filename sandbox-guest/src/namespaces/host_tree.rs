@@ -6,7 +6,7 @@ use std::path::Path;
 use cofferdam_wire::Fault;
 use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, ShellPlan, Tree};
 use rustix::fs::CWD;
-use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::mount::open_tree;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::identity;
@@ -46,7 +46,7 @@ impl OwnerMap {
     }
 }
 
-/// The scratch directory, then each tree in order. `owner_map` is one that was made ahead.
+/// The scratch directory, then each directory of each tree in order. `owner_map` is one that was made ahead.
 pub(super) fn open_all(
     shell: &ShellPlan,
     plan: &NamespacePlan,
@@ -54,16 +54,18 @@ pub(super) fn open_all(
     mut owner_map: Option<OwnerMap>,
 ) -> Result<Vec<OwnedFd>> {
     let mut opened = vec![open(plan.scratch.as_path(), Attributes::default())?];
-    for tree in trees(items) {
-        let read_only = !tree.writable || tree.layer.is_some();
-        let mount = open(tree.source.as_path(), Attributes { read_only, ..Attributes::default() })?;
+    let directories =
+        trees(items).flat_map(|tree| tree.directories().map(move |path| (tree, path)));
+    for (tree, path) in directories {
+        let read_only = !tree.writable || tree.overlay.is_some();
+        let mount = open(path.as_path(), Attributes { read_only, ..Attributes::default() })?;
         if let Some((owner, host_id)) = tree.owner.zip(shell.host_id) {
             if owner_map.as_ref().is_none_or(|map| map.owner != owner) {
                 owner_map = Some(OwnerMap::new(owner, host_id)?);
             }
             let id_map = owner_map.as_ref().map(|map| map.namespace.as_fd());
             restrict(&mount, "", Attributes { id_map, recursive: true, read_only })
-                .cannot(format_args!("map file owners on {:?}", tree.source))
+                .cannot(format_args!("map file owners on {path:?}"))
                 .map_err(with_fault(Fault::Layering))?;
         }
         opened.push(mount);
@@ -79,10 +81,7 @@ fn trees(items: &[Item]) -> impl Iterator<Item = &Tree> {
 }
 
 fn open(path: &Path, attributes: Attributes<'_>) -> Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE;
-    open_tree(CWD, path, flags)
+    open_tree(CWD, path, super::mounts::CLONE_TREE)
         .and_then(|mount| {
             restrict(&mount, "", Attributes { recursive: true, ..attributes }).map(|()| mount)
         })

@@ -5,11 +5,10 @@
 //! system layer above both holds nothing but what root has written.
 
 use std::ffi::CString;
-use std::fs;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
+use std::{fs, io};
 
 use cofferdam_wire::Fault;
 use cofferdam_wire::namespaces::{Item, Node, ShellPlan, Tree};
@@ -25,8 +24,6 @@ use crate::files::layer::System;
 use crate::sys::mount::{Attributes, restrict};
 use crate::sys::process;
 use crate::users::Users;
-
-const READ_ONLY: Attributes<'_> = Attributes { read_only: true, recursive: false, id_map: None };
 
 pub(super) fn is_image(item: &Item) -> bool {
     item.path.as_path() == Path::new("/")
@@ -103,12 +100,12 @@ fn carry_mounts_over(items: &[Item], combined: &str, has_root: bool) -> io::Resu
         let path = path.strip_prefix("/").unwrap_or(path);
         mount_bind_recursive(Path::new(ROOT).join(path), Path::new(combined).join(path))?;
     }
-    restrict(CWD, format!("{combined}/dev"), READ_ONLY)?;
+    restrict(CWD, format!("{combined}/dev"), Attributes::READ_ONLY)?;
     if has_root {
         // Some of the settings of a namespace can be written by its root, with no capability.
         let settings = format!("{combined}/proc/sys");
         mount_bind(&settings, &settings)?;
-        restrict(CWD, settings, READ_ONLY)?;
+        restrict(CWD, settings, Attributes::READ_ONLY)?;
     }
     Ok(())
 }
@@ -131,6 +128,6 @@ pub(super) fn open_for_root(
     }
     let writable_mounts = process::own_namespace(c"/proc/self/ns/mnt")?;
     process::unshare(libc::CLONE_NEWNS)?;
-    restrict(CWD, "/", READ_ONLY)?;
+    restrict(CWD, "/", Attributes::READ_ONLY)?;
     Ok(Some((Users::with_single_id(writable_mounts), system)))
 }

@@ -3,33 +3,25 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use cofferdam_wire::Fault;
 use cofferdam_wire::namespaces::{Item, Node};
 use landlock::{
     ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    RulesetStatus, Scope,
+    Scope,
 };
 
-use crate::error::{Result, failure};
+use crate::error::Result;
 
 /// The newest rights that we ask for. An older kernel enforces those that it knows.
 const TARGET: ABI = ABI::V6;
 
 pub(super) fn apply(items: &[Item], scratch: &OwnedFd) -> Result<()> {
-    let refused = |cause: &dyn std::fmt::Display| {
-        failure(Fault::Other, format!("cannot apply Landlock: {cause}"))
-    };
-    match restrict(items, scratch) {
-        Ok(RulesetStatus::NotEnforced) => Err(refused(&"the kernel does not enforce it")),
-        Ok(_) => Ok(()),
-        Err(error) => Err(refused(&error)),
-    }
+    crate::landlock_tier::rules::check_enforced(restrict(items, scratch))
 }
 
 fn restrict(
     items: &[Item],
     scratch: &OwnedFd,
-) -> std::result::Result<RulesetStatus, Box<dyn std::error::Error>> {
+) -> std::result::Result<landlock::RestrictionStatus, Box<dyn std::error::Error>> {
     let read = AccessFs::from_read(TARGET);
     let all = AccessFs::from_all(TARGET);
     let write_files = AccessFs::WriteFile | AccessFs::Truncate;
@@ -54,5 +46,5 @@ fn restrict(
     for (path, access) in rules {
         ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(path)?, access))?;
     }
-    Ok(ruleset.restrict_self()?.ruleset)
+    Ok(ruleset.restrict_self()?)
 }

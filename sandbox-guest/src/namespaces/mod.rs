@@ -6,6 +6,7 @@
 mod cgroup;
 mod enter;
 mod handover;
+mod home;
 mod host_tree;
 pub(crate) mod identity;
 mod image;

@@ -20,8 +20,8 @@ use rustix::mount::{
 };
 use rustix::process::{chdir, pivot_root};
 
-use super::image;
 use super::scratch::Slot;
+use super::{home, image};
 use crate::error::{Context, Result, with_fault};
 use crate::files::kind;
 use crate::sys::mount::{Attributes, restrict};
@@ -33,6 +33,10 @@ pub(super) const ROOT: &str = "/dev/pts/root";
 pub(super) const SCRATCH: &str = "/dev/pts/scratch";
 pub(super) const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const READ_ONLY: Attributes<'_> = Attributes { read_only: true, recursive: true, id_map: None };
+
+pub(super) const CLONE_TREE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
+    .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
+    .union(OpenTreeFlags::AT_RECURSIVE);
 
 /// Mounts what every sandbox has.
 pub(super) fn begin(shell: &ShellPlan) -> Result<()> {
@@ -82,6 +86,12 @@ pub(super) fn finish(
         None => ROOT.into(),
     };
     enter(&root, shell.root.is_some()).cannot("switch to the new root")?;
+    for item in items {
+        if let Node::Home(own) = &item.node {
+            home::show_at(own.as_path(), item.path.as_path(), items)
+                .cannot("set up the home directory")?;
+        }
+    }
     Ok(scratch)
 }
 
@@ -95,8 +105,11 @@ fn place_all(items: Vec<(usize, &Item)>, trees: &mut dyn Iterator<Item = OwnedFd
         };
         let opened = trees.next().ok_or(Errno::BADF).cannot(action)?;
         let is_directory = kind(&fstat(&opened).cannot(action)?).is_dir();
-        if is_directory { make_directory(&target) } else { make_file(&target) }.cannot(action)?;
-        place_tree(tree, &opened, Slot(index), &target)?;
+        if is_directory { fs::create_dir_all(&target) } else { make_file(&target) }
+            .cannot(action)?;
+        let beneath = trees.take(tree.directories().count() - 1);
+        let layers: Vec<OwnedFd> = std::iter::once(opened).chain(beneath).collect();
+        place_tree(tree, &layers, Slot(index), &target)?;
     }
     Ok(())
 }
@@ -168,15 +181,15 @@ fn place(item: &Item, slot: Slot, target: &Path) -> io::Result<()> {
     };
     let spare = || Path::new(STAGE).join(slot.data());
     match &item.node {
-        Node::Directory | Node::Tree(_) => make_directory(target),
+        Node::Directory | Node::Home(_) | Node::Tree(_) => fs::create_dir_all(target),
         Node::File(content) => with_parents(target, || File::create(target))?.write_all(content),
         Node::Symlink(link) => with_parents(target, || symlink(link.as_path(), target)),
         Node::SystemDirectory(source) => {
-            make_directory(target).and_then(|()| show(source.as_path()))
+            fs::create_dir_all(target).and_then(|()| show(source.as_path()))
         }
         Node::SystemFile(source) => make_file(target).and_then(|()| show(source.as_path())),
         Node::Scratch => {
-            make_directory(target)?;
+            fs::create_dir_all(target)?;
             Ok(mount_bind(Path::new(SCRATCH).join(slot.data()), target)?)
         }
         Node::Mask => {
@@ -195,9 +208,13 @@ fn place(item: &Item, slot: Slot, target: &Path) -> io::Result<()> {
             fchmod(&file, if *is_executable { Mode::XUSR } else { Mode::empty() })?;
             cover(&open_exactly(target)?, &open_exactly(&spare())?, true)
         }
-        Node::Cover(content) => {
+        Node::Cover(content) | Node::WritableCover(content) => {
             fs::write(spare(), content)?;
-            cover(&open_exactly(target)?, &open_exactly(&spare())?, true)
+            cover(
+                &open_exactly(target)?,
+                &open_exactly(&spare())?,
+                matches!(item.node, Node::Cover(_)),
+            )
         }
         Node::Keep(_) => Ok(()),
         Node::Pin { read_only } => {
@@ -209,38 +226,36 @@ fn place(item: &Item, slot: Slot, target: &Path) -> io::Result<()> {
 
 /// Paths inside a workspace are not ours, so a link that has appeared in one is an error.
 fn open_exactly(path: &Path) -> io::Result<OwnedFd> {
-    Ok(openat2(
-        CWD,
-        path,
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?)
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    Ok(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }
 
 fn cover(covered: &OwnedFd, with: &OwnedFd, read_only: bool) -> io::Result<()> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE
-        | OpenTreeFlags::AT_EMPTY_PATH;
-    let mount = open_tree(with, "", flags)?;
+    let mount = open_tree(with, "", CLONE_TREE | OpenTreeFlags::AT_EMPTY_PATH)?;
     restrict(&mount, "", Attributes { read_only, ..READ_ONLY })?;
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(move_mount(&mount, "", covered, "", flags)?)
+    Ok(attach_on(&mount, covered)?)
 }
 
-fn place_tree(tree: &Tree, opened: &OwnedFd, slot: Slot, target: &Path) -> Result<()> {
-    let action = format_args!("mount {}", tree.source.as_path().display());
-    let Some(edits) = &tree.layer else { return attach(opened, target).cannot(action) };
+pub(super) fn attach_on(mount: &OwnedFd, point: &OwnedFd) -> rustix::io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    move_mount(mount, "", point, "", flags)
+}
 
-    // Under a name of ours, commas and colons in the host's path cannot confuse the options.
-    let lower = format!("{STAGE}/{}", slot.data());
-    make_directory(lower.as_ref()).and_then(|()| attach(opened, lower.as_ref())).cannot(action)?;
-    let mut options = "userxattr,xino=on,lowerdir=".to_owned();
-    if !edits.is_empty() {
-        options += &format!("{SCRATCH}/{}:", slot.edits());
+fn place_tree(tree: &Tree, layers: &[OwnedFd], slot: Slot, target: &Path) -> Result<()> {
+    let action = format_args!("mount {}", tree.source.as_path().display());
+    // An overlay that takes no writes needs two layers, and one alone shows the same without it.
+    if let ([only], false) = (layers, tree.writable && tree.overlay.is_some()) {
+        return attach(only, target).cannot(action);
     }
-    options += &lower;
+
+    // Under names of ours, commas and colons in the host's paths cannot confuse the options.
+    let mut lower = Vec::new();
+    for (number, layer) in layers.iter().enumerate() {
+        let path = format!("{STAGE}/{}.{number}", slot.data());
+        fs::create_dir_all(&path).and_then(|()| attach(layer, path.as_ref())).cannot(action)?;
+        lower.push(path);
+    }
+    let mut options = format!("userxattr,xino=on,lowerdir={}", lower.join(":"));
     if tree.writable {
         // `volatile` spares a sync of the host's disk. The host syncs a layer that it keeps.
         let upper = slot.data();
@@ -256,10 +271,6 @@ pub(super) fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
     Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
-fn make_directory(path: &Path) -> io::Result<()> {
-    fs::create_dir_all(path)
-}
-
 fn make_file(path: &Path) -> io::Result<()> {
     with_parents(path, || Ok(mknodat(CWD, path, FileType::RegularFile, Mode::RUSR, 0)?))
 }
@@ -267,7 +278,7 @@ fn make_file(path: &Path) -> io::Result<()> {
 fn with_parents<T>(path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match (create(), path.parent()) {
         (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
-            make_directory(parent).and_then(|()| create())
+            fs::create_dir_all(parent).and_then(|()| create())
         }
         (result, _) => result,
     }

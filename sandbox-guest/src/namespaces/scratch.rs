@@ -1,15 +1,15 @@
 //! The host directory that holds all that the sandbox writes.
 
 use std::fs::{self, DirBuilder, File, FileTimes, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
 use cofferdam_wire::OsBytes;
-use cofferdam_wire::namespaces::{Edit, Item, NamespacePlan, Node, ShellPlan, Tree};
+use cofferdam_wire::namespaces::{Item, NamespacePlan, Node, ShellPlan, Tree};
 use cofferdam_wire::root::{Handover, IdRange, Ids};
-use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::fs::CWD;
 
 use crate::error::{Context, Result};
 use crate::files::remove::remove_and_hold;
@@ -28,16 +28,12 @@ impl Slot {
     pub(super) fn work(self) -> String {
         format!("{}-work", self.0)
     }
-
-    pub(super) fn edits(self) -> String {
-        format!("{}-edits", self.0)
-    }
 }
 
 pub(super) struct Scratch {
     owner: Option<u32>,
     has_root_inside: bool,
-    to_remove: Vec<PathBuf>,
+    to_remove: Option<PathBuf>,
     removed: Vec<OwnedFd>,
     root: PathBuf,
     kept: Vec<KeptDirectory>,
@@ -47,11 +43,10 @@ pub(super) struct Scratch {
 
 impl Scratch {
     pub(super) fn new(shell: &ShellPlan, plan: &NamespacePlan) -> Self {
-        let to_remove = plan.temporary.iter().map(|path| path.as_path().into()).collect();
         Self {
             owner: shell.host_id,
             has_root_inside: shell.root.is_some(),
-            to_remove,
+            to_remove: None,
             removed: Vec::new(),
             root: plan.scratch.as_path().into(),
             kept: Vec::new(),
@@ -65,7 +60,7 @@ impl Scratch {
     pub(super) fn create_root(&mut self) -> Result<()> {
         let root = &self.root;
         self.directory(root, 0o700).cannot(format_args!("create {}", root.display()))?;
-        self.to_remove.push(root.into());
+        self.to_remove = Some(root.into());
         Ok(())
     }
 
@@ -78,7 +73,9 @@ impl Scratch {
                 fs::set_permissions(path, Permissions::from_mode(0o1777))
             }
             Node::Scratch => self.directory(&root.join(Slot(index).data()), 0o755),
-            Node::Tree(tree) => self.layers(root, Slot(index), tree),
+            Node::Tree(tree) if tree.writable && tree.overlay.is_some() => {
+                self.upper_layer(root, Slot(index), tree)
+            }
             Node::Keep(keep) => {
                 let slot = items.iter().position(|earlier| earlier.path == item.path);
                 let path = root.join(Slot(slot.unwrap_or(index)).data());
@@ -102,7 +99,7 @@ impl Scratch {
             .ok();
         }
         if kept::secure_all(&self.root, &std::mem::take(&mut self.kept)) {
-            self.to_remove.retain(|path| *path != self.root);
+            self.to_remove = None;
         }
     }
 
@@ -110,61 +107,25 @@ impl Scratch {
     /// two would otherwise remove it at once. Returns whether the host has nothing more to wait for.
     pub(super) fn set_aside(&mut self, new_path: &Path) -> bool {
         self.secure_the_work();
-        let Some(position) = self.to_remove.iter().position(|path| *path == self.root) else {
-            return false;
-        };
-        if fs::rename(&self.root, new_path).is_err() {
-            return false;
+        let is_set_aside = self.to_remove.is_some() && fs::rename(&self.root, new_path).is_ok();
+        if is_set_aside {
+            self.to_remove = Some(new_path.into());
         }
-        self.to_remove.remove(position);
-        let others_are_gone = self.remove();
-        self.to_remove.push(new_path.into());
-        others_are_gone
+        is_set_aside
     }
 
     /// Returns whether all is gone. If not, the host looks for what is left, and reports it.
     pub(super) fn remove(&mut self) -> bool {
         self.secure_the_work();
-        let stays = |path: &PathBuf| remove_and_hold(CWD, path, &mut self.removed).is_err();
-        self.to_remove.drain(..).filter(stays).count() == 0
+        self.to_remove
+            .take()
+            .is_none_or(|path| remove_and_hold(CWD, path, &mut self.removed).is_ok())
     }
 
-    fn layers(&self, root: &Path, slot: Slot, tree: &Tree) -> io::Result<()> {
-        let Some(edits) = &tree.layer else { return Ok(()) };
-        let source = tree.source.as_path();
-        if tree.writable {
-            self.directory(&root.join(slot.work()), 0o700)?;
-            self.directory(&root.join(slot.data()), 0o700)?;
-            copy_attributes(source, &root.join(slot.data()))?;
-        }
-        if edits.is_empty() { Ok(()) } else { self.edits(source, &root.join(slot.edits()), edits) }
-    }
-
-    /// A layer between the host's tree and the sandbox's writes, which so hold only real changes.
-    fn edits(&self, source: &Path, layer: &Path, edits: &[Edit]) -> io::Result<()> {
-        let mut imitations = Vec::new();
-        for edit in edits {
-            let path = edit.path.as_path();
-            for parent in path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
-                match self.directory(&layer.join(parent), 0o700) {
-                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                    created => imitations.push(created.map(|()| parent)?),
-                }
-            }
-            let target = layer.join(path);
-            if let Some(content) = &edit.content {
-                File::create_new(&target)?.write_all(content)?;
-                self.chown_to_sandbox(&target)?;
-                imitations.push(path);
-            } else {
-                // Device 0:0 is the overlay's mark for "not here".
-                mknodat(CWD, &target, FileType::CharacterDevice, Mode::empty(), 0)?;
-            }
-        }
-        imitations
-            .iter()
-            .rev()
-            .try_for_each(|path| copy_attributes(&source.join(path), &layer.join(path)))
+    fn upper_layer(&self, root: &Path, slot: Slot, tree: &Tree) -> io::Result<()> {
+        self.directory(&root.join(slot.work()), 0o700)?;
+        self.directory(&root.join(slot.data()), 0o700)?;
+        copy_attributes(tree.source.as_path(), &root.join(slot.data()))
     }
 
     fn directory(&self, path: &Path, mode: u32) -> io::Result<()> {

@@ -4,10 +4,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_wire::namespaces::{Item, NamespacePlan, ShellPlan};
-use cofferdam_wire::{Event, Fault, VERSION, decode};
-use rustix::fs::Mode;
+use cofferdam_wire::{Fault, decode};
 use rustix::io::Errno;
-use rustix::process::{Pid, umask};
+use rustix::process::Pid;
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::cgroup::Cgroups;
@@ -18,14 +17,10 @@ use super::{enter, host_tree, identity, network};
 use crate::channel;
 use crate::child::Child;
 use crate::error::{Context, Result, bad_frame, with_fault};
-use crate::sys::{process, signals};
+use crate::sys::process;
 
 pub(crate) fn supervise() -> Result<()> {
-    process::close_inherited().cannot("close inherited descriptors (Linux 5.14 is needed)")?;
-    signals::reset_and_block();
-    umask(Mode::WGRP | Mode::WOTH);
-    channel::send_now(&Event::Hello(VERSION))?;
-    let shell: ShellPlan = decode(&channel::read_part()?).map_err(bad_frame)?;
+    let shell: ShellPlan = channel::greet()?;
 
     let (ours, theirs) = handover::pair()?;
     // It is declared this early to be dropped last.

@@ -44,11 +44,14 @@ impl Connection {
     }
 
     /// On loopback, a refusal comes at once.
-    pub(super) fn dial(to: SocketAddr) -> rustix::io::Result<Self> {
+    pub(super) fn dial(to: SocketAddr, key: Option<[u8; 16]>) -> rustix::io::Result<Self> {
         let family = if to.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
         let socket = exempt::socket(family, libc::SOCK_STREAM | libc::SOCK_NONBLOCK)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
-        match exempt::connect(&socket, &exempt::encode(to)) {
+        if let Some(key) = key {
+            exempt::require_signature(&socket, &key)?;
+        }
+        match exempt::connect(&socket, &super::sockets::Address::Inet(to).encode()) {
             Ok(()) | Err(Errno::INPROGRESS) => sockopt::socket_error(&socket)??,
             Err(error) => return Err(error),
         }

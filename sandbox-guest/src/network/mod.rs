@@ -58,8 +58,10 @@ impl Network {
     pub(crate) fn new(
         gateway: Option<Vec<(RangeInclusive<IpAddr>, u16)>>,
         writable: Option<Writable>,
+        shares_loopback: bool,
     ) -> Result<Self> {
-        let sockets = writable.map(|writable| Sockets::new(writable, gateway.is_some()));
+        let sockets =
+            writable.map(|writable| Sockets::new(writable, gateway.is_some(), shares_loopback));
         let mut network = Self {
             epoll: epoll::create(CreateFlags::CLOEXEC).bare()?,
             names: None,
@@ -91,7 +93,7 @@ impl Network {
         let mut attempt = |address: IpAddr| {
             let to = SocketAddr::new(address, port);
             let real = self.sockets.as_mut().map_or(Ok(to), |sockets| sockets.real_address_of(to));
-            Connection::dial(real?)
+            Connection::dial(real?, self.sockets.as_ref().and_then(Sockets::key))
         };
         // A server on `localhost` may have taken either family.
         let connection = attempt(Ipv4Addr::LOCALHOST.into())
@@ -106,7 +108,7 @@ impl Network {
             let listener = exempt::socket(libc::AF_INET, libc::SOCK_STREAM)?;
             sockopt::set_socket_reuseaddr(&listener, true)?;
             ioctl_fionbio(&listener, true)?;
-            exempt::bind(&listener, &exempt::encode(address))?;
+            exempt::bind(&listener, &sockets::Address::Inet(address).encode())?;
             exempt::listen(&listener, 4096)?;
             let key = EventData::new_u64(NAMES + 1 + self.listeners.len() as u64);
             epoll::add(&self.epoll, &listener, key, EventFlags::IN)?;
@@ -148,7 +150,7 @@ impl Network {
     }
 
     pub(crate) fn is_for_us(&self, stream: u32, request: &Request) -> bool {
-        matches!(request, Request::Answer { .. } | Request::Accept(_))
+        matches!(request, Request::Answer { .. } | Request::Accept(_) | Request::Addresses(_))
             || self.connections.contains_key(&stream)
     }
 
@@ -173,6 +175,12 @@ impl Network {
                     names.send_to(&packet, client).ok();
                 }
             }
+            (Request::Addresses(named), _) => {
+                if let Some(redirects) = &mut self.redirects {
+                    redirects.replace_named(named);
+                }
+                outbox.event(stream, &Event::Done);
+            }
             (Request::Accept(id), _) => match self.offered.remove(&id) {
                 Some(socket) => _ = self.connections.insert(stream, Connection::new(socket)),
                 None => outbox.event(stream, &gone()),
@@ -181,8 +189,8 @@ impl Network {
             (Request::EndOfInput, Some(connection)) => connection.end_input(),
             (Request::Close, Some(connection)) => connection.close(),
             (Request::Cancel, _) => {
-                if let Some(item) = self.connections.remove(&stream) {
-                    Connection::reset(item);
+                if let Some(connection) = self.connections.remove(&stream) {
+                    connection.reset();
                 }
             }
             (Request::Waiting(true), Some(connection)) => {

@@ -2,6 +2,7 @@
 //!
 //! In a network namespace this is a convenience and no guard: a call that is left alone finds only loopback.
 
+use super::sockets::{Address, read_address};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -14,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use crate::monitor::read_small;
-use crate::seccomp::caller::{Caller, read_memory};
+use crate::seccomp::caller::Caller;
 use crate::sys::seccomp::{Answer, Call, Listener};
 use crate::sys::{exempt, signals};
 
@@ -48,6 +49,10 @@ impl Redirects {
         self.listener
     }
 
+    pub(super) fn replace_named(&mut self, named: Vec<(RangeInclusive<IpAddr>, u16)>) {
+        self.named = named;
+    }
+
     pub(super) fn add(&mut self, address: SocketAddr) {
         self.looked_up.insert(address);
     }
@@ -75,7 +80,8 @@ impl Redirects {
 
     pub(super) fn redirect(&mut self, call: &Call, listener: &Listener) -> Answer {
         let mut attempt = || {
-            let dialled = destination(call)?;
+            let address = read_address(call.thread, call.arguments[1], call.arguments[2]);
+            let Ok(Address::Inet(dialled)) = address else { return None };
             let to = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
             let socket = self.is_for_the_gateway(to).then(|| {
                 Caller::new(call.thread)
@@ -92,7 +98,7 @@ impl Redirects {
                     NAME_SERVER.to_ipv6_mapped().into()
                 }
             };
-            let ours = exempt::encode((ours, self.listener.port()).into());
+            let ours = Address::Inet((ours, self.listener.port()).into()).encode();
             Some(match connect_at_once(&socket, &ours) {
                 Ok(()) | Err(Errno::INPROGRESS) => self.expect(socket, to),
                 Err(error) => Err(error),
@@ -139,16 +145,4 @@ pub(crate) fn connect_at_once(socket: &OwnedFd, address: &[u8]) -> Result<(), Er
     let connected = signals::interrupt_after(CONNECT_TIMEOUT, || exempt::connect(socket, address));
     fcntl_setfl(socket, flags)?;
     connected
-}
-
-fn destination(call: &Call) -> Option<SocketAddr> {
-    let mut bytes = [0; 24];
-    let length = bytes.len().min(call.arguments[2] as u32 as usize);
-    read_memory(call.thread, call.arguments[1], &mut bytes[..length]).ok()?;
-    let address = match (u16::from_ne_bytes(*bytes.first_chunk()?).into(), length) {
-        (libc::AF_INET, 16..) => IpAddr::from(*bytes[4..].first_chunk::<4>()?),
-        (libc::AF_INET6, 24) => IpAddr::from(*bytes[8..].first_chunk::<16>()?),
-        _ => return None,
-    };
-    Some(SocketAddr::new(address, u16::from_be_bytes([bytes[2], bytes[3]])))
 }

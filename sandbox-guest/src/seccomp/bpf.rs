@@ -70,6 +70,12 @@ impl Filter {
         self.rules.push((number as u32, code));
     }
 
+    pub(super) fn rules(&mut self, numbers: &[i64], tests: &[(Test, Verdict)], otherwise: Verdict) {
+        for &number in numbers {
+            self.rule(number, tests, otherwise);
+        }
+    }
+
     /// Calls without a rule are allowed up to `newest`. That bound also shuts out the x32 ABI.
     pub(super) fn compile(mut self, newest: u32) -> Vec<sock_filter> {
         self.rules.sort_unstable_by_key(|(number, _)| *number);

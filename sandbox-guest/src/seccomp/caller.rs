@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_wire::{MAX_PATH, OsBytes};
+use cofferdam_wire::{MAX_PATH, Origin, OsBytes};
 use rustix::fs::{self, FileType, Mode, OFlags, open};
 use rustix::io::{Errno, Result};
 use rustix::net::SendFlags;
@@ -44,18 +44,6 @@ pub(crate) fn write_memory(thread: i32, address: u64, bytes: &[u8]) -> Result<()
         )
     });
     if written == Ok(bytes.len()) { Ok(()) } else { Err(Errno::FAULT) }
-}
-
-/// Where a process comes from.
-pub(crate) struct Origin {
-    pub(crate) parent: u32,
-    /// The clock ticks from the boot to its start.
-    pub(crate) started: u64,
-}
-
-impl Origin {
-    /// This stands in for a process that `/proc` does not describe.
-    pub(crate) const UNKNOWN: Self = Self { parent: 1, started: 0 };
 }
 
 pub(crate) struct Caller {
@@ -172,11 +160,12 @@ impl Caller {
         joined.unwrap_or_else(|| self.link(base).join(path)).components().collect()
     }
 
-    pub(crate) fn origin(&self) -> Option<Origin> {
-        let stat = crate::monitor::read_small(&format!("/proc/{}/stat", self.thread))?;
-        let (_, after_name) = stat.rsplit_once(") ")?;
-        let field = |position| after_name.split(' ').nth(position);
-        Some(Origin { parent: field(1)?.parse().ok()?, started: field(19)?.parse().ok()? })
+    /// A process that `/proc` does not describe counts as a child of ours.
+    pub(crate) fn origin(&self) -> Origin {
+        let stat = crate::monitor::ProcessStat::of(self.thread);
+        let known = stat.and_then(|stat| stat.number(4).zip(stat.number(22)));
+        let (parent, started) = known.unwrap_or((1, 0));
+        Origin { pid: self.thread as u32, parent, started }
     }
 
     /// Another descriptor for a file that it has open.

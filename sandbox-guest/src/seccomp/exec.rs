@@ -8,7 +8,7 @@ use cofferdam_wire::{CONTROL, Event, Exec, OsBytes};
 use rustix::fs::stat;
 use rustix::io::Errno;
 
-use super::caller::{Caller, Origin};
+use super::caller::Caller;
 use crate::channel::Outbox;
 use crate::command::Commands;
 use crate::files::kind;
@@ -53,7 +53,9 @@ impl Execs {
                     .and_then(|name| name.as_path().file_name().map(ToOwned::to_owned))
             };
             self.refused.iter().any(|(_, old)| {
-                old.pid == exec.pid && old.args == exec.args && name(old) == name(exec)
+                old.origin.pid == exec.origin.pid
+                    && old.args == exec.args
+                    && name(old) == name(exec)
             })
         };
         match inspect(self.last_id, &call, commands) {
@@ -130,24 +132,12 @@ fn inspect(id: u64, call: &Call, commands: &Commands) -> Result<Exec, Errno> {
         return Err(Errno::ACCESS);
     }
     let (stream, is_first) = commands.owner(call.thread).ok_or(Errno::SRCH)?;
-    let Origin { parent, started } = caller.origin().unwrap_or(Origin::UNKNOWN);
-    Ok(Exec {
-        id,
-        stream,
-        pid: call.thread as u32,
-        parent,
-        started,
-        is_first,
-        names: (!named.0.is_empty())
-            .then_some(named)
-            .into_iter()
-            .chain(link_targets(&file))
-            .collect(),
-        args: caller.arguments(argv)?.into_iter().skip(1).collect(),
-        directory: OsBytes::new(
-            std::fs::read_link(caller.link(libc::AT_FDCWD)).unwrap_or_default(),
-        ),
-    })
+    let given = (!named.0.is_empty()).then_some(named);
+    let names = given.into_iter().chain(link_targets(&file)).collect();
+    let args = caller.arguments(argv)?.into_iter().skip(1).collect();
+    let directory =
+        OsBytes::new(std::fs::read_link(caller.link(libc::AT_FDCWD)).unwrap_or_default());
+    Ok(Exec { id, stream, origin: caller.origin(), is_first, names, args, directory })
 }
 
 /// What each link on the way to a file says. Any of them may be the name that a rule knows.

@@ -39,16 +39,6 @@ const ABSENT: &[i64] = &[
     libc::SYS_inotify_init,
 ];
 
-/// With one user and one group, there is no other owner to give a file to.
-const OWNER_SETTERS: &[i64] = &[
-    libc::SYS_fchown,
-    libc::SYS_fchownat,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chown,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_lchown,
-];
-
 /// The calls that open a file, each with the position of the argument that holds its flags.
 const OPEN_CALLS: &[(i64, u32)] = &[
     (libc::SYS_openat, 2),
@@ -57,18 +47,11 @@ const OPEN_CALLS: &[(i64, u32)] = &[
 ];
 
 pub(super) fn tighten(filter: &mut Filter, guest: (Test, Verdict)) {
-    for &number in ATTRIBUTES.iter() {
-        filter.rule(number, &[], Fail(EOPNOTSUPP));
-    }
-    for &number in OWNER_SETTERS.iter() {
-        filter.rule(number, &[], Fail(0));
-    }
-    for &number in attributes::CALLS.iter() {
-        filter.rule(number, &[guest], Notify);
-    }
-    for &number in ABSENT.iter() {
-        filter.rule(number, &[], Fail(ENOSYS));
-    }
+    filter.rules(ATTRIBUTES, &[], Fail(EOPNOTSUPP));
+    // With one user and one group, there is no other owner to give a file to.
+    filter.rules(super::OWNER_SETTERS, &[], Fail(0));
+    filter.rules(attributes::CALLS, &[guest], Notify);
+    filter.rules(ABSENT, &[], Fail(ENOSYS));
     // Before Linux 6.2, Landlock lets a file be emptied by opening it for reading.
     for &(number, flags) in OPEN_CALLS {
         let tests = [
@@ -92,31 +75,17 @@ pub(super) fn tighten(filter: &mut Filter, guest: (Test, Verdict)) {
                     .map(|kind| (Equals(1, (kind | flags) as u32), Allow))
             });
     let other_family = (AnyBit(0, !libc::AF_UNIX as u32), Fail(EACCES));
-    filter.rule(
-        libc::SYS_socketpair,
-        &[other_family].into_iter().chain(streams).collect::<Vec<_>>(),
-        Fail(EACCES),
-    );
+    let pairs: Vec<_> = [other_family].into_iter().chain(streams).collect();
+    filter.rule(libc::SYS_socketpair, &pairs, Fail(EACCES));
 
-    for number in targets::CALLS {
-        filter.rule(number, &[guest, (Equals(0, 0), Allow)], Notify);
-    }
+    filter.rules(&targets::CALLS, &[guest, (Equals(0, 0), Allow)], Notify);
     let tag = (Equals(1, *exempt::TAG as _), Fail(EPERM));
-    filter.rule(
-        libc::SYS_prlimit64,
-        &[guest, (NullPointer(2), Allow), tag, (Equals(0, 0), Allow)],
-        Fail(EPERM),
-    );
-    filter.rule(
-        libc::SYS_setpriority,
-        &[(AnyBit(0, !0), Fail(EPERM)), (Equals(1, 0), Allow)],
-        Fail(EPERM),
-    );
-    filter.rule(
-        libc::SYS_fcntl,
-        &[libc::F_SETOWN as u32, F_SETOWN_EX].map(|command| (Equals(1, command), Fail(EPERM))),
-        Allow,
-    );
+    let own_limits = [guest, (NullPointer(2), Allow), tag, (Equals(0, 0), Allow)];
+    filter.rule(libc::SYS_prlimit64, &own_limits, Fail(EPERM));
+    let own_priority = [(AnyBit(0, !0), Fail(EPERM)), (Equals(1, 0), Allow)];
+    filter.rule(libc::SYS_setpriority, &own_priority, Fail(EPERM));
+    let signals = [libc::F_SETOWN as u32, F_SETOWN_EX].map(|it| (Equals(1, it), Fail(EPERM)));
+    filter.rule(libc::SYS_fcntl, &signals, Allow);
     let refused = INPUT_INJECTION_IOCTLS.iter().map(|code| *code as u32).chain(OTHER_IOCTLS);
     let mut requests: Vec<_> = refused.map(|code| (Equals(1, code), Fail(EPERM))).collect();
     // The guest's own request for a command's terminal has to pass, or it would wait for itself.

@@ -9,7 +9,10 @@ pub(crate) mod rename;
 pub(crate) mod set_id;
 pub(crate) mod single_id;
 mod sockets;
+pub(crate) mod stop;
 
+use bpf::Test::{AnyBit, Equals, NoBit, NullPointer};
+use bpf::Verdict::{Allow, Fail, Notify};
 use bpf::{Filter, Test, Verdict};
 use libc::{EAFNOSUPPORT, ENOSYS, EPERM};
 
@@ -99,6 +102,17 @@ const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWUTS
     | libc::CLONE_NEWCGROUP;
 
+const NO_NEW_NAMESPACE: (Test, Verdict) = (AnyBit(0, NAMESPACES as u32), Fail(EPERM));
+
+const OWNER_SETTERS: &[i64] = &[
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chown,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_lchown,
+];
+
 /// What the plan adds to the filter.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
@@ -126,32 +140,26 @@ impl Options {
     }
 }
 
-/// Filters the guest and all that it starts.
-pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
-    use Test::{AnyBit, Equals, NoBit, NullPointer};
-    use Verdict::{Allow, Fail, Notify};
-
-    let guest = (Test::Pass(exempt::new_pass().cannot("draw a random number")?), Allow);
+/// What nothing that we confine may do.
+fn common_filter() -> Filter {
     let mut filter = Filter::default();
-    for &number in REFUSED {
-        filter.rule(number, &[], Fail(EPERM));
-    }
+    filter.rules(REFUSED, &[], Fail(EPERM));
     // A filter cannot see the flags of clone3. The C library falls back to clone.
     filter.rule(libc::SYS_clone3, &[], Fail(ENOSYS));
-    for number in [libc::SYS_clone, libc::SYS_unshare] {
-        filter.rule(number, &[(AnyBit(0, NAMESPACES as u32), Fail(EPERM))], Allow);
-    }
-    filter.rule(
-        libc::SYS_ioctl,
-        &INPUT_INJECTION_IOCTLS.map(|code| (Equals(1, code as u32), Fail(EPERM))),
-        Allow,
-    );
+    filter.rules(&[libc::SYS_clone, libc::SYS_unshare], &[NO_NEW_NAMESPACE], Allow);
+    filter
+}
+
+/// Filters the guest and all that it starts.
+pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
+    let guest = (Test::Pass(exempt::new_pass().cannot("draw a random number")?), Allow);
+    let mut filter = common_filter();
+    let injections = INPUT_INJECTION_IOCTLS.map(|code| (Equals(1, code as u32), Fail(EPERM)));
+    filter.rule(libc::SYS_ioctl, &injections, Allow);
     // Other families, vsock above all, are not confined by a network namespace.
     let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
-    for number in [libc::SYS_socket, libc::SYS_socketpair] {
-        let allowed = families.map(|family| (Equals(0, family as u32), Allow));
-        filter.rule(number, &allowed, Fail(EAFNOSUPPORT));
-    }
+    let allowed = families.map(|family| (Equals(0, family as u32), Allow));
+    filter.rules(&[libc::SYS_socket, libc::SYS_socketpair], &allowed, Fail(EAFNOSUPPORT));
     // Commands may change neither their tag nor the guest's limits.
     let tag = |argument| (Equals(argument, *exempt::TAG as _), Fail(EPERM));
     filter.rule(libc::SYS_setrlimit, &[tag(0)], Allow);
@@ -160,21 +168,13 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
 
     if options.has_root_on_a_single_id {
         filter.rule(libc::SYS_setns, &[guest], Fail(EPERM));
-        filter.rule(
-            libc::SYS_unshare,
-            &[guest, (AnyBit(0, NAMESPACES as u32), Fail(EPERM))],
-            Allow,
-        );
+        filter.rule(libc::SYS_unshare, &[guest, NO_NEW_NAMESPACE], Allow);
     }
     if options.assist_renames {
-        for &number in rename::CALLS {
-            filter.rule(number, &[guest], Notify);
-        }
+        filter.rules(rename::CALLS, &[guest], Notify);
     }
     if options.watch_execs {
-        for number in exec::CALLS {
-            filter.rule(number, &[], Notify);
-        }
+        filter.rules(&exec::CALLS, &[], Notify);
     }
     if options.keep_inspectable {
         filter.rule(libc::SYS_prctl, &[(Equals(0, libc::PR_SET_DUMPABLE as u32), Fail(0))], Allow);
@@ -205,6 +205,11 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
     let without_listener = filter.clone();
     let frees_room = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) as u32;
     filter.rule(libc::SYS_fallocate, &[guest, (AnyBit(1, frees_room), Allow)], Notify);
+    for (number, argument) in stop::CALLS {
+        let tests = [&[guest][..], &stop::tests(argument), &[(Equals(0, 0), Allow)]].concat();
+        // With no namespaces, every other signal is still checked for its target.
+        filter.rule(number, &tests, if options.has_no_namespaces { Notify } else { Allow });
+    }
     match seccomp::install_with_listener(&filter.compile(NEWEST_REVIEWED)) {
         // Some runtimes have no listener to give. Allocations are then only sampled, like all writes.
         Err(_) if !options.notifies() => {

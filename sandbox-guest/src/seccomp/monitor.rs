@@ -2,8 +2,8 @@
 
 use libc::EPERM;
 
-use super::bpf::{Filter, Test, Verdict};
-use super::{NAMESPACES, NEWEST_REVIEWED, REFUSED, SYS_FCHMODAT2};
+use super::bpf::{Test, Verdict};
+use super::{NEWEST_REVIEWED, SYS_FCHMODAT2};
 use crate::error::{Context, Result};
 use crate::sys::seccomp;
 
@@ -16,8 +16,6 @@ pub(super) const ATTRIBUTES: &[i64] = &[
     libc::SYS_fchmod,
     libc::SYS_fchmodat,
     SYS_FCHMODAT2,
-    libc::SYS_fchown,
-    libc::SYS_fchownat,
     libc::SYS_utimensat,
     libc::SYS_truncate,
     libc::SYS_setxattr,
@@ -31,10 +29,6 @@ pub(super) const ATTRIBUTES: &[i64] = &[
     SYS_FILE_SETATTR,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_chmod,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chown,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_lchown,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_utime,
     #[cfg(target_arch = "x86_64")]
@@ -61,22 +55,12 @@ const NETWORK_AND_PROCESS_CALLS: &[i64] = &[
 ];
 
 pub(crate) fn install() -> Result<()> {
-    let mut filter = Filter::default();
+    let mut filter = super::common_filter();
     let own = rustix::process::getpid().as_raw_pid() as u32;
-    for &number in [REFUSED, ATTRIBUTES, NETWORK_AND_PROCESS_CALLS].concat().iter() {
-        filter.rule(number, &[], Verdict::Fail(EPERM));
-    }
-    filter.rule(libc::SYS_clone3, &[], Verdict::Fail(libc::ENOSYS));
-    for number in [libc::SYS_clone, libc::SYS_unshare] {
-        filter.rule(
-            number,
-            &[(Test::AnyBit(0, NAMESPACES as u32), Verdict::Fail(EPERM))],
-            Verdict::Allow,
-        );
-    }
-    for number in [libc::SYS_kill, libc::SYS_tgkill] {
-        filter.rule(number, &[(Test::Equals(0, own), Verdict::Allow)], Verdict::Fail(EPERM));
-    }
+    let refused = [ATTRIBUTES, super::OWNER_SETTERS, NETWORK_AND_PROCESS_CALLS].concat();
+    filter.rules(&refused, &[], Verdict::Fail(EPERM));
+    let to_itself = [(Test::Equals(0, own), Verdict::Allow)];
+    filter.rules(&[libc::SYS_kill, libc::SYS_tgkill], &to_itself, Verdict::Fail(EPERM));
     seccomp::install(&filter.compile(NEWEST_REVIEWED), 0)
         .map(drop)
         .cannot("install the seccomp filter")

@@ -7,8 +7,6 @@ use super::NEWEST_REVIEWED;
 use super::bpf::{Filter, Verdict};
 
 const CHANGES_OF_IDS: &[i64] = &[
-    libc::SYS_fchown,
-    libc::SYS_fchownat,
     libc::SYS_setuid,
     libc::SYS_setgid,
     libc::SYS_setreuid,
@@ -16,17 +14,11 @@ const CHANGES_OF_IDS: &[i64] = &[
     libc::SYS_setresuid,
     libc::SYS_setresgid,
     libc::SYS_setgroups,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chown,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_lchown,
 ];
 
 /// The filter that root's processes get on top of the usual one.
 pub(crate) fn filter() -> Vec<libc::sock_filter> {
     let mut filter = Filter::default();
-    for &number in CHANGES_OF_IDS {
-        filter.rule(number, &[], Verdict::Fail(0));
-    }
+    filter.rules(&[CHANGES_OF_IDS, super::OWNER_SETTERS].concat(), &[], Verdict::Fail(0));
     filter.compile(NEWEST_REVIEWED)
 }

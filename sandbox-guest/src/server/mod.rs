@@ -1,5 +1,6 @@
 //! PID 1's event loop.
 
+mod calls;
 mod requests;
 mod sealer;
 
@@ -26,19 +27,19 @@ use crate::files::receive::Receiver;
 use crate::files::send::Sender;
 use crate::landlock_tier::rules::Rules;
 use crate::landlock_tier::writable::Writable;
-use crate::landlock_tier::{attributes, targets, terminals};
 use crate::monitor::{Monitor, Sources};
 use crate::network::Network;
-use crate::seccomp::exec::{self, Execs};
-use crate::seccomp::{rename, set_id};
+use crate::seccomp::exec::Execs;
 use crate::sudo::server::SudoServer;
-use crate::sys::seccomp::{Answer, Call, Listener};
+use crate::sys::seccomp::{Call, Listener};
 use crate::sys::signals;
 use crate::users::Users;
 
 /// What the isolation hands over.
+#[derive(Default)]
 pub(crate) struct ServerResources {
-    pub(crate) tracker: Tracker,
+    /// The workspace's tracker. With none, all that is in the workspace may have changed.
+    pub(crate) tracker: Option<Tracker>,
     /// The tracker of the git directory of a worktree or a submodule, if that is an overlay.
     pub(crate) other_trackers: Vec<(PathBuf, Tracker)>,
     pub(crate) sources: Sources,
@@ -58,8 +59,7 @@ pub(crate) struct ServerResources {
 /// Serves the host until it says to shut down, or goes away.
 pub(crate) fn serve(
     resources: ServerResources,
-    mut decoder: Decoder,
-    config: Config,
+    (mut decoder, config): (Decoder, Config),
 ) -> Result<()> {
     ioctl_fionbio(channel::descriptor(), true)
         .and(ioctl_fionbio(channel::output(), true))
@@ -70,6 +70,7 @@ pub(crate) fn serve(
     }
     let writable = resources.rules.as_ref().map(|rules| rules.writable.clone());
     let has_network = config.gateway.is_some() || resources.socket_places.is_some();
+    let tracker = resources.tracker.unwrap_or_else(|| Tracker::since(Duration::ZERO));
     let mut server = Server {
         outbox: Outbox::default(),
         buffer: vec![0; MAX_DATA],
@@ -81,16 +82,15 @@ pub(crate) fn serve(
         system,
         senders: BTreeMap::new(),
         receivers: BTreeMap::new(),
-        trackers: BTreeMap::from([(config.workspace.as_path().into(), resources.tracker)]),
+        trackers: BTreeMap::from([(config.workspace.as_path().into(), tracker)]),
         listener: resources.listener,
         child_ended: signals::watch(&[libc::SIGCHLD]).bare()?,
-        lifetime: config.lifetime,
-        expires: Instant::now().checked_add(config.lifetime),
+        expires: config.lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime)),
         calls: Vec::new(),
         execs: resources.watch_execs.then(Execs::default),
         was_busy: false,
         network: has_network
-            .then(|| Network::new(config.gateway, resources.socket_places))
+            .then(|| Network::new(config.gateway, resources.socket_places, writable.is_some()))
             .transpose()?,
         writable,
         sealer: resources.sealer,
@@ -99,6 +99,7 @@ pub(crate) fn serve(
         turn: 0,
         finished: false,
         is_stopped: false,
+        terminating: None,
     };
     server.trackers.extend(resources.other_trackers);
     server.outbox.event(CONTROL, &Event::Ready);
@@ -107,17 +108,19 @@ pub(crate) fn serve(
     server.outbox.flush_all().and(result)
 }
 
-pub(crate) fn handshake(decoder: &mut Decoder) -> Result<Config> {
+/// The decoder may hold further frames already.
+pub(crate) fn handshake() -> Result<(Decoder, Config)> {
+    let mut decoder = Decoder::new();
     let mut next = || loop {
         if let Some(Frame { payload: Payload::Message(bytes), .. }) =
             decoder.next_frame().map_err(bad_frame)?
         {
             return decode::<Request>(bytes).map_err(bad_frame);
         }
-        fill(decoder)?;
+        fill(&mut decoder)?;
     };
     match (next()?, next()?) {
-        (Request::Hello(VERSION), Request::Configure(config)) => Ok(config),
+        (Request::Hello(VERSION), Request::Configure(config)) => Ok((decoder, config)),
         _ => Err(failure(Fault::Other, format!("the host does not speak version {VERSION}"))),
     }
 }
@@ -142,7 +145,6 @@ struct Server {
     /// The trackers of the workspace, and of each volume that was copied in.
     trackers: BTreeMap<PathBuf, Tracker>,
     listener: Option<Listener>,
-    lifetime: Duration,
     child_ended: OwnedFd,
     expires: Option<Instant>,
     /// Received, and not yet looked at.
@@ -160,6 +162,8 @@ struct Server {
     finished: bool,
     /// Whether every process has been killed for good. Files can still be read.
     is_stopped: bool,
+    /// The stream that waits for every process to end, and until when.
+    terminating: Option<(u32, Instant)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -183,24 +187,7 @@ impl Server {
             if self.finished {
                 return Ok(());
             }
-            if self.expires.is_some_and(|expires| Instant::now() >= expires) {
-                self.expire()?;
-            }
-            self.answer_calls();
-            if let Some(network) = &mut self.network {
-                network.review(&mut self.commands, &mut self.outbox);
-            }
-            if let Some(sudo) = &mut self.sudo {
-                sudo.review(&mut self.commands);
-            }
-            self.commands.advance(&mut self.outbox, &mut self.buffer);
-            if self.was_busy && self.commands.is_idle() {
-                self.was_busy = false;
-                self.commands.watched.clear();
-                self.outbox.event(CONTROL, &Event::Idle);
-            }
-            self.send_files();
-            self.outbox.flush()?;
+            self.advance()?;
             let ready = self.wait()?;
             if !ready.contains(&Source::Host)
                 && self.silence_timeout.is_some_and(|most| self.last_heard.elapsed() >= most)
@@ -208,76 +195,71 @@ impl Server {
                 return Err(failure(Fault::Other, "the host has fallen silent"));
             }
             for source in ready {
-                match source {
-                    Source::Host => self.last_heard = fill(decoder).map(|()| Instant::now())?,
-                    Source::Room => {}
-                    Source::Children => {
-                        // This only clears the wake-up, and there may be none.
-                        read(&self.child_ended, &mut [0; 128]).ok();
-                        self.commands.reap();
-                    }
-                    Source::Seccomp => {
-                        self.calls.extend(self.listener.as_ref().and_then(Listener::receive))
-                    }
-                    Source::Network => {
-                        if let Some(network) = &mut self.network {
-                            network.pump(&mut self.outbox, &mut self.buffer);
-                        }
-                    }
-                    Source::Sudo => {
-                        if let Some(sudo) = &mut self.sudo {
-                            sudo.pump(&mut self.commands, &mut self.outbox);
-                        }
-                    }
-                    Source::Command(stream) => {
-                        if let Some(command) = self.commands.running.get_mut(&stream) {
-                            command.stdio.pump(stream, &mut self.outbox, &mut self.buffer);
-                        }
-                    }
-                }
+                self.serve_source(source, decoder)?;
             }
         }
     }
 
-    fn answer_calls(&mut self) {
-        let Some(listener) = &self.listener else { return };
-        let has_real_ids = self.system.as_ref().is_some_and(|system| system.has_real_ids);
-        for call in self.calls.drain(..) {
-            match self.execs.as_mut().filter(|_| exec::CALLS.contains(&call.number)) {
-                Some(execs) => execs.hold(call, listener, &self.commands, &mut self.outbox),
-                None if self.network.as_ref().is_some_and(|network| network.handles(&call)) => {
-                    if let Some(network) = &mut self.network {
-                        network.serve_socket_call(call, listener, &mut self.buffer);
-                    }
+    /// Does all that can be done without waiting.
+    fn advance(&mut self) -> Result<()> {
+        if self.expires.is_some_and(|expires| Instant::now() >= expires) {
+            self.expire()?;
+        }
+        self.answer_calls();
+        if let Some(network) = &mut self.network {
+            network.review(&mut self.commands, &mut self.outbox);
+        }
+        if let Some(sudo) = &mut self.sudo {
+            sudo.review(&mut self.commands);
+        }
+        self.commands.advance(&mut self.outbox, &mut self.buffer);
+        if self.was_busy && self.commands.is_idle() {
+            self.was_busy = false;
+            self.commands.watched.clear();
+            self.outbox.event(CONTROL, &Event::Idle);
+        }
+        let is_over = |(_, deadline): &mut (u32, Instant)| {
+            !self.commands.has_children || Instant::now() >= *deadline
+        };
+        if let Some((stream, _)) = self.terminating.take_if(is_over) {
+            self.outbox.event(stream, &Event::Done);
+        }
+        self.send_files();
+        self.outbox.flush()
+    }
+
+    fn serve_source(&mut self, source: Source, decoder: &mut Decoder) -> Result<()> {
+        match source {
+            Source::Host => {
+                fill(decoder)?;
+                self.last_heard = Instant::now();
+            }
+            Source::Room => {}
+            Source::Children => {
+                // This only clears the wake-up, and there may be none.
+                read(&self.child_ended, &mut [0; 128]).ok();
+                self.commands.reap();
+            }
+            Source::Seccomp => {
+                self.calls.extend(self.listener.as_ref().and_then(Listener::receive))
+            }
+            Source::Network => {
+                if let Some(network) = &mut self.network {
+                    network.pump(&mut self.outbox, &mut self.buffer);
                 }
-                None if call.number == libc::SYS_ioctl => terminals::open_peer(call, listener),
-                None => {
-                    let answer = match (&mut self.network, &self.writable) {
-                        _ if call.number == libc::SYS_fallocate => {
-                            self.commands.monitor.disks.judge_allocation(&call)
-                        }
-                        (_, Some(writable)) if attributes::CALLS.contains(&call.number) => {
-                            Answer::Return(attributes::perform(&call, writable))
-                        }
-                        (_, Some(_)) => targets::judge(&call),
-                        (Some(network), _) if call.number == libc::SYS_connect => {
-                            network.redirect(&call, listener)
-                        }
-                        _ if set_id::CALLS.contains(&call.number) => {
-                            Answer::Return(set_id::perform(&call))
-                        }
-                        _ => rename::emulate(&call, has_real_ids),
-                    };
-                    listener.answer(call, answer);
+            }
+            Source::Sudo => {
+                if let Some(sudo) = &mut self.sudo {
+                    sudo.pump(&mut self.commands, &mut self.outbox);
+                }
+            }
+            Source::Command(stream) => {
+                if let Some(command) = self.commands.running.get_mut(&stream) {
+                    command.stdio.pump(stream, &mut self.outbox, &mut self.buffer);
                 }
             }
         }
-        if let Some(network) = &mut self.network {
-            network.review_sockets(listener, &mut self.outbox, &mut self.buffer);
-        }
-        if let Some(execs) = &mut self.execs {
-            execs.review(listener, &mut self.commands, &mut self.outbox);
-        }
+        Ok(())
     }
 
     fn wait(&mut self) -> Result<Vec<Source>> {
@@ -317,6 +299,7 @@ impl Server {
             self.commands.next_deadline(),
             self.network.as_ref().and_then(Network::next_review),
             self.expires,
+            self.terminating.map(|(_, deadline)| deadline),
             self.silence_timeout.map(|silence_timeout| self.last_heard + silence_timeout),
         ]
         .into_iter()

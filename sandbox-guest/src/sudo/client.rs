@@ -1,8 +1,6 @@
 //! The program that a command runs as `sudo`.
 
 use std::ffi::OsString;
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -11,7 +9,7 @@ use cofferdam_wire::sudo::{LARGEST_REQUEST, SudoReply, SudoRequest};
 use cofferdam_wire::{Fault, OsBytes, Status, decode, encode};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{read, retry_on_intr};
-use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags};
+use rustix::net::{self, SendFlags, SocketFlags};
 use rustix::stdio::{stderr, stdin, stdout};
 
 use super::arguments::{Arguments, USAGE};
@@ -128,12 +126,7 @@ fn send(socket: &OwnedFd, request: &SudoRequest, stdio: &[BorrowedFd<'_>; 3]) ->
     if bytes.len() > LARGEST_REQUEST {
         return Err(failure(Fault::Other, "the arguments and variables exceed 192 KiB"));
     }
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(stdio));
-    net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)
-        .map(drop)
-        .cannot("reach the sandbox's guest")
+    crate::descriptors::send(socket, &bytes, stdio).cannot("reach the sandbox's guest")
 }
 
 /// Passes signals and the terminal's bytes on, until the guest says how it went.

@@ -1,24 +1,20 @@
 //! The guest's side of `sudo`. Nothing that a client sends is trusted, and none can make us wait.
 
 use std::collections::BTreeMap;
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use cofferdam_wire::sudo::{LARGEST_REQUEST, Sudo, SudoReply};
 use cofferdam_wire::{CONTROL, Event, Spawn, Status, decode, encode};
 use rustix::io::{Errno, read};
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketFlags,
-};
+use rustix::net::{self, SendFlags, SocketFlags};
 
 use crate::channel::Outbox;
 use crate::command::{Commands, Watch};
 use crate::error::{Context, Result};
-use crate::seccomp::caller::{Caller, Origin};
+use crate::seccomp::caller::Caller;
 use crate::seccomp::exec::PROMPT;
-use crate::sys::signals;
+use crate::sys::exempt;
 
 /// Each client takes up to four of our descriptors.
 const MOST_CLIENTS: usize = 128;
@@ -143,7 +139,7 @@ impl Client {
                 // On a terminal of its own, a shell may have put another job in front.
                 let in_front = foreground_group(*pid);
                 if commands.elevated.get(pid) == Some(&None) {
-                    signals::send(-in_front.unwrap_or(*pid), signal.into());
+                    exempt::kill(-in_front.unwrap_or(*pid), signal.into());
                 }
                 true
             }
@@ -162,24 +158,13 @@ impl Client {
 
     fn take_request(&mut self, id: u64, commands: &Commands) -> rustix::io::Result<Sudo> {
         let mut bytes = vec![0; LARGEST_REQUEST];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let buffers = &mut [IoSliceMut::new(&mut bytes)];
-        let length =
-            net::recvmsg(&self.socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
-        let mut stdio = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                stdio.extend(descriptors);
-            }
-        }
+        let (length, stdio) = crate::descriptors::receive(&self.socket, &mut bytes, 3)?;
         let stdio = stdio.try_into().map_err(|_| Errno::BADF)?;
         let request = decode(&bytes[..length]).map_err(|_| Errno::BADMSG)?;
         let pid = net::sockopt::socket_peercred(&self.socket)?.pid.as_raw_pid();
         let (stream, _) = commands.owner(pid).ok_or(Errno::SRCH)?;
         self.state = State::Asking { stream, stdio, since: Instant::now() };
-        let Origin { parent, started } = Caller::new(pid).origin().unwrap_or(Origin::UNKNOWN);
-        Ok(Sudo { id, stream, pid: pid as u32, parent, started, request })
+        Ok(Sudo { id, stream, origin: Caller::new(pid).origin(), request })
     }
 
     fn reply(&self, reply: &SudoReply) {
@@ -190,6 +175,5 @@ impl Client {
 
 /// The process group that has the terminal of this process.
 fn foreground_group(pid: i32) -> Option<i32> {
-    let stat = crate::monitor::read_small(&format!("/proc/{pid}/stat"))?;
-    stat.rsplit_once(") ")?.1.split(' ').nth(5)?.parse().ok().filter(|group| *group > 1)
+    crate::monitor::ProcessStat::of(pid)?.number(8).filter(|group| *group > 1)
 }

@@ -16,6 +16,10 @@ pub(crate) struct Attributes<'a> {
     pub(crate) id_map: Option<BorrowedFd<'a>>,
 }
 
+impl Attributes<'_> {
+    pub(crate) const READ_ONLY: Self = Self { read_only: true, recursive: false, id_map: None };
+}
+
 /// Also turns off set-id bits and devices, and makes the mount private, so that nothing mounted on
 /// it can show on the host.
 pub(crate) fn restrict(dir: impl AsFd, path: impl Arg, attributes: Attributes<'_>) -> Result<()> {

@@ -8,7 +8,8 @@ use super::check;
 
 const SYNC_WAKE_UP: usize = 1;
 
-pub(crate) struct Listener(OwnedFd);
+/// The flag says whether a call that we have received waits on through a signal.
+pub(crate) struct Listener(OwnedFd, bool);
 
 /// A system call that waits for our answer.
 pub(crate) struct Call {
@@ -38,15 +39,15 @@ pub(crate) fn install(filter: &[libc::sock_filter], flags: libc::c_ulong) -> Res
 pub(crate) fn install_with_listener(filter: &[libc::sock_filter]) -> Result<Listener> {
     let attempt = |flags| install(filter, flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
     // Before Linux 5.19, a signal can interrupt a call that we are already working on.
-    let opened = match attempt(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
-        Err(Errno::INVAL) => attempt(0),
-        other => other,
-    }? as i32;
+    let (opened, outlasts_signals) = match attempt(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+        Err(Errno::INVAL) => (attempt(0)? as i32, false),
+        other => (other? as i32, true),
+    };
     // SAFETY: the descriptor is new. The ioctl takes its flags by value; it only speeds up the
     // hand-over, so kernels before 6.6 may refuse it.
     unsafe {
         libc::ioctl(opened, libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP);
-        Ok(Listener(OwnedFd::from_raw_fd(opened)))
+        Ok(Listener(OwnedFd::from_raw_fd(opened), outlasts_signals))
     }
 }
 
@@ -111,6 +112,19 @@ impl Listener {
         // SAFETY: the kernel reads one request.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) })
             .map(|descriptor| descriptor as i32)
+    }
+
+    /// Stops the caller's process group, where possible before the caller gets any further.
+    pub(crate) fn answer_and_stop(&self, call: Call, group: i32) {
+        let stop = || super::exempt::kill(-group, libc::SIGSTOP);
+        // An interrupted call would be made again once the group is continued.
+        if self.1 {
+            stop();
+        }
+        self.answer(call, Answer::Return(Ok(())));
+        if !self.1 {
+            stop();
+        }
     }
 
     pub(crate) fn answer(&self, call: Call, answer: Answer) {

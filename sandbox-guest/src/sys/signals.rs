@@ -56,8 +56,3 @@ pub(crate) fn interrupt_after<T>(limit: Duration, call: impl FnOnce() -> T) -> T
     set_mask(u64::MAX);
     result
 }
-
-/// `kill`, for any signal number. A target that is already gone is no error.
-pub(crate) fn send(target: i32, signal: i32) {
-    super::exempt::kill(target, signal);
-}

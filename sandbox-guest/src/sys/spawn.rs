@@ -77,7 +77,7 @@ pub(crate) fn spawn_watched(
             [PollFd::new(&outcome, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
         // A command may stop the child at any moment, and must not stop us with it.
         if poll(&mut waiting, Some(&Timespec { tv_sec: 0, tv_nsec: 100_000_000 })) == Ok(0) {
-            signals::send(pid, libc::SIGCONT);
+            exempt::kill(pid, libc::SIGCONT);
         } else if !waiting[0].revents().is_empty() {
             break;
         } else if let Some(call) =

@@ -77,8 +77,9 @@ impl Users {
         Ok(())
     }
 
-    /// Child: becomes the user, and can never gain more than that user has.
-    pub(crate) fn assume(&self, account: Option<&Account>) -> io::Result<()> {
+    /// Child: becomes the user, and can never gain more than that user has. The workspace is not that user's,
+    /// so one who `does_the_work` may write any file, as every other user can with a single id.
+    pub(crate) fn assume(&self, account: Option<&Account>, does_the_work: bool) -> io::Result<()> {
         let own = thread::capabilities(None)?;
         thread::set_capabilities(None, CapabilitySets { effective: own.permitted, ..own })?;
         match (self, account) {
@@ -86,12 +87,22 @@ impl Users {
             (Self::RealIds, Some(account)) => take_ids(account)?,
             (Self::SingleId(single), _) => single.enter(account)?,
         }
-        limit_bounding_set(if account.is_some_and(|account| account.uid == 0) {
-            ROOT_RIGHTS
-        } else {
-            CapabilitySet::empty()
-        })
+        match (self, account) {
+            (_, Some(account)) if account.uid == 0 => limit_bounding_set(ROOT_RIGHTS),
+            (Self::RealIds, Some(_)) if does_the_work => pass_on_right_to_write(),
+            _ => limit_bounding_set(CapabilitySet::empty()),
+        }
     }
+}
+
+fn pass_on_right_to_write() -> io::Result<()> {
+    let rights = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+    thread::set_capabilities(
+        None,
+        CapabilitySets { inheritable: rights, ..thread::capabilities(None)? },
+    )?;
+    rights.iter().try_for_each(|right| thread::configure_capability_in_ambient_set(right, true))?;
+    limit_bounding_set(rights)
 }
 
 fn take_ids(account: &Account) -> io::Result<()> {

@@ -1,5 +1,7 @@
 //! The task that reads from the guest, checks what it sends, and routes it.
 
+use crate::isolation::tear_down;
+use std::any::Any;
 use std::collections::HashSet;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -7,17 +9,18 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use cofferdam_core::{Bytes, Ending};
+use cofferdam_runtime::{Bytes, Ending};
 use cofferdam_wire::{CONTROL, Decoder, Event, Frame, Lane, Payload, VERSION, WireError, decode};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::watch;
 
-use super::egress;
 use super::state::{ChannelState, Closed, Item, Phase, Stopped};
-use super::{Channel, Isolation, Reader};
+use super::{Channel, Isolation, Reader, egress};
 
 /// The guest ends itself on time. This is how long we wait before we stop relying on that.
 const EXPIRY_GRACE: Duration = Duration::from_secs(2);
+
+const MOST_SUSPENSIONS: u32 = 10_000;
 
 pub(super) struct Driver {
     channel: Arc<Channel>,
@@ -45,36 +48,48 @@ impl Driver {
         }
     }
 
-    pub(super) async fn run(mut self, mut isolation: Box<dyn Isolation>) {
-        let reason = loop {
-            let life @ (began, lifetime) = self.channel.state().life;
-            match tokio::time::timeout_at(
-                began + lifetime + EXPIRY_GRACE,
-                poll_fn(|context| self.poll(context)),
-            )
-            .await
-            {
-                Err(_) if self.channel.state().life != life => {}
-                // Once no process is left, the sandbox's files may be read for as long as the
-                // caller likes.
-                Err(_) if self.channel.state().stopped.is_some() => {
-                    break poll_fn(|context| self.poll(context)).await;
-                }
-                ended => break ended.unwrap_or(Closed::Expired),
-            }
-        };
+    pub(super) async fn run(
+        mut self,
+        mut isolation: Box<dyn Isolation>,
+        held: Vec<Box<dyn Any + Send + Sync>>,
+    ) {
+        let reason = self.run_until_closed().await;
         let is_news = !self.channel.state().is_ending && self.channel.closed().is_none();
         let reason = match reason {
             Closed::Lost(cause) if is_news => {
-                Closed::Lost(isolation.explain_loss().await.unwrap_or(cause))
+                let cause = isolation.explain_loss().await.unwrap_or(cause);
+                match isolation.platform_problem() {
+                    Some(problem) => Closed::Platform(problem, cause),
+                    None => Closed::Lost(cause),
+                }
             }
             other => other,
         };
         self.channel.close(reason);
-        let (isolation, leases) =
-            tokio::join!(isolation.tear_down(), self.channel.shut_gateway_down());
+        let tearing_down = tear_down(&mut *isolation, held);
+        let (isolation, leases) = tokio::join!(tearing_down, self.channel.shut_gateway_down());
         let error = isolation.and(leases).err();
         self.announce.send_replace(Phase::Gone(error.map(|error| error.to_string())));
+    }
+
+    async fn run_until_closed(&mut self) -> Closed {
+        loop {
+            let expires = self.channel.state().expires;
+            // Once no process is left, the sandbox's files may be read for as long as the caller likes.
+            let is_stopped = self.channel.state().stopped.is_some();
+            let reading = poll_fn(|context| self.poll(context));
+            let deadline = match expires {
+                Some(expires) if !is_stopped => expires + EXPIRY_GRACE,
+                _ => return reading.await,
+            };
+            if let Ok(reason) = tokio::time::timeout_at(deadline, reading).await {
+                return reason;
+            }
+            let state = self.channel.state();
+            if state.expires == expires && state.stopped.is_none() {
+                return Closed::Expired;
+            }
+        }
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Closed> {
@@ -144,8 +159,9 @@ impl Driver {
                 }
             }
             Event::Query { .. } | Event::Connection { .. } if self.channel.gateway.is_some() => {
-                let is_running = self.channel.check_running().is_ok();
-                if let Some(gateway) = self.channel.gateway.as_ref().filter(|_| is_running) {
+                if let Some(gateway) = &self.channel.gateway
+                    && self.channel.check_running().is_ok()
+                {
                     egress::dispatch(&self.channel, gateway, event);
                 }
             }
@@ -196,6 +212,13 @@ fn route(state: &mut ChannelState, stream: u32, item: Item) -> Result<(), Closed
             state.totals.commands += 1;
         }
         Item::Event(Event::EndOfOutput) if !slot.started => slot.started = true,
+        // No window bounds these, so a guest must not be able to pile them up.
+        Item::Event(Event::Suspended) => {
+            slot.suspensions += 1;
+            if slot.suspensions > MOST_SUSPENSIONS {
+                return Err(Closed::Protocol("a command has stopped itself too often".into()));
+            }
+        }
         Item::Event(_) => is_last = true,
     }
     // The stream's reader may have been dropped, which cancels the request.

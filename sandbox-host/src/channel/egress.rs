@@ -1,12 +1,16 @@
 //! Joins the guest's names and connections to the gateway.
 
+use cofferdam_workspace::blocking::run_blocking;
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Events, Spec};
-use cofferdam_core::{Error, Event as Output, Result, async_trait};
 use cofferdam_egress::{Answer, Scrubber};
 pub(crate) use cofferdam_egress::{Gateway, Setup};
+use cofferdam_runtime::backend::{Adapter, Events, Spec};
+use cofferdam_runtime::network::Network;
+use cofferdam_runtime::{Event as Output, Result, async_trait};
 use cofferdam_wire::{Event, Request};
 
 use super::{Channel, Purpose, socket};
@@ -19,12 +23,59 @@ pub fn names_addresses(spec: &Spec) -> bool {
     spec.traffic().is_some_and(|traffic| cofferdam_egress::names_addresses(&traffic.network()))
 }
 
-pub(crate) async fn prepare(spec: &Spec) -> Result<Option<(Gateway, Setup)>> {
-    let Some(spec) = spec.traffic().map(|_| spec.clone()) else { return Ok(None) };
-    let preparing = tokio::task::spawn_blocking(move || {
-        Gateway::prepare(&spec, cofferdam_credentials::receipts::broker)
-    });
-    preparing.await.map_err(|error| Error::Other(error.into()))?
+pub(crate) async fn prepare(spec: &Spec, has_image: bool) -> Result<Option<(Gateway, Setup)>> {
+    if spec.traffic().is_none() {
+        return Ok(None);
+    }
+    let spec = spec.clone();
+    run_blocking(move || {
+        Gateway::prepare(&spec, cofferdam_credentials::receipts::broker, has_image)
+    })
+    .await
+}
+
+/// Tells a live sandbox what a later policy opens.
+pub(crate) struct Adaptation {
+    spec: Spec,
+    channel: Arc<Channel>,
+    watches_addresses: bool,
+    env: Mutex<BTreeMap<String, String>>,
+}
+
+impl Adaptation {
+    /// It follows the policy for as long as the result is held.
+    pub(crate) fn start(spec: &Spec, channel: &Arc<Channel>) -> Arc<Self> {
+        let adaptation = Arc::new(Self {
+            spec: spec.clone(),
+            channel: channel.clone(),
+            watches_addresses: names_addresses(spec),
+            env: Mutex::default(),
+        });
+        if let Some(traffic) = spec.traffic() {
+            traffic.adapt_with(Arc::<Self>::downgrade(&adaptation));
+        }
+        adaptation
+    }
+
+    /// The variables that lead package clients to the indexes that are open now.
+    pub(crate) fn env(&self) -> BTreeMap<String, String> {
+        self.env.lock().clone()
+    }
+}
+
+#[async_trait]
+impl Adapter for Adaptation {
+    async fn adapt_to(&self, network: Arc<Network>) -> Result<()> {
+        let Some(gateway) = self.channel.gateway.clone() else { return Ok(()) };
+        let spec = self.spec.clone();
+        let watches_addresses = self.watches_addresses;
+        let setup =
+            run_blocking(move || gateway.adapt_to(&spec, &network, watches_addresses)).await?;
+        let request = Request::Addresses(setup.addresses);
+        self.channel.perform(&request, Purpose("change", "the network".into())).await?;
+        *self.env.lock() = setup.env;
+        Ok(())
+    }
 }
 
 pub(super) fn dispatch(channel: &Arc<Channel>, gateway: &Gateway, event: Event) {

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Lineage, Process};
-use cofferdam_core::{Error, Invocation};
+use cofferdam_runtime::backend::{Lineage, Process};
+use cofferdam_runtime::{Error, Invocation};
 use cofferdam_wire::sudo::Sudo;
-use cofferdam_wire::{Exec, Request};
-use tokio::task::AbortHandle;
+use cofferdam_wire::{Exec, Origin, Request};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Channel, Closed, sudo};
 
@@ -21,17 +21,9 @@ pub(super) struct Execs {
     /// The lineage of each stream. It outlasts the stream, for the processes that a command leaves
     /// behind.
     pub(super) lineages: HashMap<u32, Lineage>,
-    waiting: HashMap<u64, PendingDecision>,
+    /// Dropping a task withdraws its question from the approver.
+    waiting: HashMap<u64, AbortOnDropHandle<()>>,
     pub(super) sudo: Arc<sudo::Settings>,
-}
-
-/// Dropping this value withdraws the question from the approver.
-struct PendingDecision(AbortHandle);
-
-impl Drop for PendingDecision {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }
 
 impl Execs {
@@ -60,7 +52,7 @@ impl Execs {
             channel.send_control(&answer.await).ok();
             channel.state().execs.withdraw(id);
         });
-        self.waiting.insert(id, PendingDecision(task.abort_handle()));
+        self.waiting.insert(id, AbortOnDropHandle::new(task));
     }
 
     pub(super) fn decide_on_sudo(
@@ -90,7 +82,8 @@ impl Execs {
         invocation.aliases = names.collect();
         invocation.directory = Some(exec.directory.as_path().into());
         let id = exec.id;
-        let process = Process::new(exec.pid, exec.parent, exec.is_first).started(exec.started);
+        let Origin { pid, parent, started } = exec.origin;
+        let process = Process::new(pid, parent, started, exec.is_first);
         self.answer(channel, id, async move {
             Request::Verdict {
                 id,
@@ -103,16 +96,10 @@ impl Execs {
 
 /// The middle goes if it is too long, since the rule and the reason are at the end.
 fn line(error: Error) -> String {
-    let text: Vec<_> = error.to_string().chars().collect();
+    let mut text: Vec<char> = error.to_string().chars().collect();
     let keep = LONGEST_LINE / 8;
-    let shown = if text.len() > 2 * keep {
-        format!(
-            "{} ... {}",
-            text[..keep].iter().collect::<String>(),
-            text[text.len() - keep..].iter().collect::<String>()
-        )
-    } else {
-        text.into_iter().collect::<String>()
-    };
-    format!("cofferdam: {shown}\n")
+    if text.len() > 2 * keep {
+        text.splice(keep..text.len() - keep, " ... ".chars());
+    }
+    format!("cofferdam: {}\n", String::from_iter(text))
 }

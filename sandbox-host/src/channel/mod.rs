@@ -9,20 +9,21 @@ mod state;
 mod stream;
 pub(crate) mod sudo;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::backend::{EndSignal, Lineage};
-use cofferdam_core::{Error, Limit, PlatformProblem, Result};
+use cofferdam_runtime::backend::EndSignal;
+use cofferdam_runtime::{Error, Limit, PlatformProblem, Result};
 use cofferdam_wire::{self as wire, CONTROL, Failure, Fault, Request};
 use egress::Gateway;
+use parking_lot::{Mutex, MutexGuard};
 use state::{ChannelState, Stopped};
 pub(crate) use state::{Closed, Phase, Totals};
 pub(crate) use stream::{Incoming, Outgoing, Stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OnceCell, watch};
 
-use crate::{Isolation, Loss};
+use crate::{Isolation, Launch};
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -38,22 +39,23 @@ pub(crate) struct Channel {
 impl Channel {
     /// Starts the task that reads from the guest, and that tears the isolation down at the end.
     pub(crate) fn start(
-        reader: Reader,
-        writer: Writer,
+        (reader, writer): (Reader, Writer),
         isolation: Box<dyn Isolation>,
+        launch: &mut Launch,
         gateway: Option<Gateway>,
-        lifetime: Duration,
+        lifetime: Option<Duration>,
     ) -> Arc<Self> {
         let (announce, phase) = watch::channel(Phase::Starting);
         let mut state = ChannelState::new(writer, lifetime);
-        state.last_moment = isolation.last_moment().map(Into::into);
+        state.last_moment = launch.last_moment.map(Into::into);
         let channel = Arc::new(Self {
             state: Mutex::new(state),
             phase,
             gateway,
             gateway_end: OnceCell::new(),
         });
-        tokio::spawn(driver::Driver::new(channel.clone(), reader, announce).run(isolation));
+        let driver = driver::Driver::new(channel.clone(), reader, announce);
+        tokio::spawn(driver.run(isolation, std::mem::take(&mut launch.held)));
         channel
     }
 
@@ -76,10 +78,7 @@ impl Channel {
             };
             if tokio::time::timeout(timeout, stream.next()).await.is_err() {
                 let reason = format!("it has not answered for {timeout:?}");
-                return self.close(Closed::Lost(Loss {
-                    problem: Some(PlatformProblem::ConnectionLost),
-                    reason,
-                }));
+                return self.close(Closed::Platform(PlatformProblem::ConnectionLost, reason));
             }
         }
     }
@@ -88,11 +87,7 @@ impl Channel {
     pub(crate) async fn shut_gateway_down(&self) -> Result<()> {
         let Some(gateway) = &self.gateway else { return Ok(()) };
         let shut_down = || async { gateway.shut_down().await.map_err(|error| error.to_string()) };
-        self.gateway_end
-            .get_or_init(shut_down)
-            .await
-            .clone()
-            .map_err(|error| Error::Other(error.into()))
+        self.gateway_end.get_or_init(shut_down).await.clone().map_err(Error::other)
     }
 
     /// From now on, nothing is started or written.
@@ -109,14 +104,14 @@ impl Channel {
         self.state().end.clone()
     }
 
-    pub(crate) fn time_remaining(&self) -> Duration {
+    pub(crate) fn time_remaining(&self) -> Option<Duration> {
         let state = self.state();
-        let (began, lifetime) = state.life;
-        state.check_running().map_or(Duration::ZERO, |()| lifetime.saturating_sub(began.elapsed()))
+        let remaining = state.expires?.saturating_duration_since(tokio::time::Instant::now());
+        Some(state.check_running().map_or(Duration::ZERO, |()| remaining))
     }
 
     fn state(&self) -> MutexGuard<'_, ChannelState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     pub(crate) fn send_control(&self, request: &Request) -> Result<()> {
@@ -128,14 +123,13 @@ impl Channel {
         Stream::open(self, request, purpose, None)
     }
 
-    /// Works like [`open`](Self::open), for a command whose programs are to be decided on.
-    pub(crate) fn open_watched(
+    /// Sends a request that carries no data, and waits until the guest has carried it out.
+    pub(crate) async fn perform(
         self: &Arc<Self>,
         request: &Request,
         purpose: Purpose,
-        lineage: Option<Lineage>,
-    ) -> Result<Stream> {
-        Stream::open(self, request, purpose, lineage)
+    ) -> Result<()> {
+        self.open(request, purpose)?.done().await
     }
 
     /// Ends the sandbox. This needs no running task, so it works from `drop`.
@@ -161,18 +155,14 @@ impl Channel {
         self.state().findings.take()
     }
 
-    pub(crate) fn restart_lifetime(&self) {
-        self.state().life.0 = tokio::time::Instant::now();
-    }
-
     pub(crate) fn extend_lifetime(&self, by: Duration) -> Result<()> {
         let mut state = self.state();
-        let (began, lifetime) = state.life;
-        if state.last_moment.is_some_and(|last| began + lifetime + by > last) {
+        let Some(expires) = state.expires else { return Ok(()) };
+        if state.last_moment.is_some_and(|last| expires + by > last) {
             let reason = "the backend has fixed an earlier end; give it more headroom before creating the sandbox";
             return Err(Error::invalid("extension", reason));
         }
-        state.life.1 += by;
+        state.expires = Some(expires + by);
         Ok(())
     }
 

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Events, Spec};
-use cofferdam_core::{Result, SecretString};
+use cofferdam_runtime::backend::{Events, Spec};
+use cofferdam_runtime::{Result, SecretString};
 use cofferdam_wire::Event;
 
 use super::Channel;
@@ -23,6 +23,14 @@ pub(crate) struct Setup {
 }
 
 impl Gateway {
+    pub(crate) fn needs_to_ask_image(&self) -> bool {
+        match *self {}
+    }
+
+    pub(crate) fn ask_image(&self, _: impl Fn(&str) -> Option<String>) -> Result<()> {
+        match *self {}
+    }
+
     pub(crate) async fn exposed(&self) -> Result<Vec<(String, SecretString)>> {
         match *self {}
     }
@@ -41,8 +49,20 @@ pub fn names_addresses(_: &Spec) -> bool {
     false
 }
 
-pub(crate) async fn prepare(_: &Spec) -> Result<Option<(Gateway, Setup)>> {
+pub(crate) async fn prepare(_: &Spec, _: bool) -> Result<Option<(Gateway, Setup)>> {
     Ok(None)
+}
+
+pub(crate) struct Adaptation;
+
+impl Adaptation {
+    pub(crate) fn start(_: &Spec, _: &Arc<Channel>) -> Arc<Self> {
+        Arc::new(Self)
+    }
+
+    pub(crate) fn env(&self) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
 }
 
 pub(super) fn dispatch(_: &Arc<Channel>, gateway: &Gateway, _: Event) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
-use cofferdam_core::Bytes;
+use cofferdam_runtime::Bytes;
 use cofferdam_wire::{Event, Lane, MAX_DATA, Request};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -134,7 +134,7 @@ impl Peer {
 }
 
 #[cfg(feature = "egress")]
-#[cofferdam_core::async_trait]
+#[cofferdam_runtime::async_trait]
 impl cofferdam_egress::Client for Peer {
     fn set_waiting(&self, is_waiting: bool) {
         self.0.stream.outgoing.message(&Request::Waiting(is_waiting));

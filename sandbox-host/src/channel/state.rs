@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use cofferdam_core::backend::EndSignal;
-use cofferdam_core::{Bytes, Ending, Error, Result};
+use cofferdam_runtime::backend::EndSignal;
+use cofferdam_runtime::{Bytes, Ending, Error, PlatformProblem, Result};
 use cofferdam_wire::{
     self as wire, Event, Failure, Lane, Request, Window, encode_data, encode_message,
 };
@@ -15,8 +15,8 @@ use tokio::io::AsyncWrite;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
+use super::Writer;
 use super::execs::Execs;
-use super::{Loss, Writer};
 
 #[derive(Clone)]
 pub(crate) enum Phase {
@@ -33,7 +33,8 @@ pub(crate) enum Closed {
     Expired,
     Failed(Failure),
     Protocol(String),
-    Lost(Loss),
+    Lost(String),
+    Platform(PlatformProblem, String),
 }
 
 impl From<Closed> for Error {
@@ -41,11 +42,8 @@ impl From<Closed> for Error {
         match closed {
             Closed::Destroyed => Self::Ended("it was destroyed".into()),
             Closed::Expired => Self::Expired,
-            Closed::Lost(Loss { problem: Some(problem), reason }) => {
-                Self::Platform { problem, reason }
-            }
-            Closed::Failed(Failure { message, .. })
-            | Closed::Lost(Loss { reason: message, .. }) => Self::Ended(message),
+            Closed::Platform(problem, reason) => Self::Platform { problem, reason },
+            Closed::Failed(Failure { message, .. }) | Closed::Lost(message) => Self::Ended(message),
             Closed::Protocol(what) => Self::Protocol(what),
         }
     }
@@ -82,13 +80,14 @@ pub(super) struct Slot {
     pub(super) writer: Option<Waker>,
     /// Whether the one event that does not end it has come.
     pub(super) started: bool,
+    pub(super) suspensions: u32,
 }
 
 impl Slot {
     pub(super) fn wake(&mut self) {
         self.writable.notify_waiters();
-        if let Some(item) = self.writer.take() {
-            Waker::wake(item);
+        if let Some(writer) = self.writer.take() {
+            writer.wake();
         }
     }
 }
@@ -115,13 +114,13 @@ pub(super) struct ChannelState {
     pub(super) is_ending: bool,
     pub(super) totals: Totals,
     pub(super) findings: Option<wire::contained::Findings>,
-    /// When the lifetime began, and how long it is.
-    pub(super) life: (Instant, Duration),
+    /// The end of the lifetime, if that has one.
+    pub(super) expires: Option<Instant>,
     pub(super) last_moment: Option<Instant>,
 }
 
 impl ChannelState {
-    pub(super) fn new(writer: Writer, lifetime: Duration) -> Self {
+    pub(super) fn new(writer: Writer, lifetime: Option<Duration>) -> Self {
         Self {
             writer,
             outbox: Vec::new(),
@@ -137,7 +136,7 @@ impl ChannelState {
             is_ending: false,
             totals: Totals::default(),
             findings: None,
-            life: (Instant::now(), lifetime),
+            expires: lifetime.map(|lifetime| Instant::now() + lifetime),
             last_moment: None,
         }
     }
@@ -193,8 +192,8 @@ impl ChannelState {
         self.sent = 0;
         drop(Pin::new(&mut self.writer).poll_flush(&mut context));
         for stream in std::mem::take(&mut self.congested) {
-            if let Some(item) = self.slots.get_mut(&stream) {
-                Slot::wake(item);
+            if let Some(slot) = self.slots.get_mut(&stream) {
+                slot.wake();
             }
         }
     }

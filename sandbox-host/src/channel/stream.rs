@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use cofferdam_core::backend::Lineage;
-use cofferdam_core::{Bytes, Error, Result};
+use cofferdam_runtime::backend::Lineage;
+use cofferdam_runtime::{Bytes, Error, Result};
 use cofferdam_wire::{CONTROL, Entry, Event, Lane, MAX_DATA, Request, Window, decode, encode};
 use tokio::sync::{Notify, mpsc};
 
@@ -27,7 +27,8 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn open(
+    /// `lineage` is given for a command whose programs are to be decided on.
+    pub(crate) fn open(
         channel: &Arc<Channel>,
         request: &Request,
         purpose: Purpose,
@@ -57,6 +58,7 @@ impl Stream {
                 writable: writable.clone(),
                 writer: None,
                 started: false,
+                suspensions: 0,
             },
         );
         Ok(Self { outgoing: Outgoing { channel: channel.clone(), id, writable }, inbox, purpose })
@@ -110,7 +112,7 @@ impl Stream {
     }
 
     pub(crate) async fn send_entry(&mut self, entry: &Entry) -> Result<()> {
-        self.send(Lane::Entry, &encode(entry).map_err(|error| Error::Other(error.into()))?).await
+        self.send(Lane::Entry, &encode(entry).map_err(Error::other)?).await
     }
 
     /// Ends our data, and waits until the guest has stored it.
@@ -147,7 +149,7 @@ pub(crate) struct Outgoing {
 impl Outgoing {
     /// Stops this stream's command as a job.
     pub(crate) async fn suspend(&self, purpose: Purpose) -> Result<()> {
-        self.channel.open(&Request::Suspend(self.id), purpose)?.done().await
+        self.channel.perform(&Request::Suspend(self.id), purpose).await
     }
 
     /// A frame of this length has been taken from the inbox.

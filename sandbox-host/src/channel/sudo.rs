@@ -5,9 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use cofferdam_core::backend::{Lineage, Process};
-use cofferdam_core::{Command, Error, Invocation, Result, TerminalSize};
 use cofferdam_image::etc::USER;
+use cofferdam_runtime::backend::{Lineage, Process};
+use cofferdam_runtime::{Command, Error, Invocation, Result, TerminalSize};
 use cofferdam_wire::Spawn;
 use cofferdam_wire::sudo::{Sudo, SudoRequest};
 
@@ -67,7 +67,7 @@ pub(super) async fn admit(
     let mut invocation = Invocation::new(program.as_path(), args);
     invocation.aliases = command::aliases(&channel, spawn.clone()).await?;
     invocation.directory = Some(directory.into());
-    let process = Process::new(sudo.pid, sudo.parent, false).started(sudo.started);
+    let process = Process::new(sudo.origin.pid, sudo.origin.parent, sudo.origin.started, false);
     match command.get_user() {
         Some(_) => lineage.admit_as(process, (user, shown), invocation, settings.has_root).await?,
         None => lineage.admit(process, invocation).await?,

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use cofferdam_core::{ByteSize, Error, Result, Transfer};
+use cofferdam_runtime::{ByteSize, Error, Result, Transfer};
 use cofferdam_workspace::{Entry, EntryKind, EntrySink, HostDir};
 
 pub(super) struct Download {
@@ -67,7 +67,7 @@ impl Download {
         let relative = entry.path.clone();
         let is_skipped = match &entry.kind {
             EntryKind::File | EntryKind::Directory => false,
-            EntryKind::Symlink(target) => !stays_inside(&relative, target),
+            EntryKind::Symlink(target) => !stays_inside(&relative, target.as_path()),
             _ => true,
         };
         if is_skipped {
@@ -97,7 +97,7 @@ impl Download {
         let temporary =
             path.with_file_name(format!(".cofferdam-{}-{:p}", std::process::id(), directory));
         if let EntryKind::Symlink(target) = &entry.kind {
-            directory.make_link(&temporary, target)?;
+            directory.make_link(&temporary, target.as_path())?;
             directory
                 .rename(&temporary, &path)
                 .inspect_err(|_| drop(directory.remove_file(&temporary)))?;

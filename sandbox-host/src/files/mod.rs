@@ -6,13 +6,16 @@ mod streams;
 pub(crate) mod trees;
 pub(crate) mod upload;
 
+use cofferdam_image::Observer;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::{FileSink, FileSource, Files, Spec};
-use cofferdam_core::{
-    Access, Error, FileType, Gate, Limit, Metadata, Result, Transfer, WorkProgress, async_trait,
+use cofferdam_runtime::backend::{FileAnswer, FileOperation, Spec};
+use cofferdam_runtime::{
+    Access, Error, FileType, Gate, Limit, Metadata, Result, Transfer, WorkProgress,
 };
 use cofferdam_wire::{
     Entry, EntryKind, Event, Lane, MAX_MESSAGE, MAX_PATH, OsBytes, Request, Walk,
@@ -25,6 +28,7 @@ use globset::{GlobBuilder, GlobSetBuilder};
 use trees::{block_on, from_wire};
 
 use crate::channel::{Channel, Incoming, Purpose, Stream};
+use crate::command;
 
 /// The most memory that one listing may take: several million entries.
 const LARGEST_LISTING: usize = 1 << 30;
@@ -37,14 +41,6 @@ struct Allowance {
 }
 
 impl Allowance {
-    fn for_plain_copy(bytes: u64) -> Self {
-        Self { left: bytes, is_sparse: false }
-    }
-
-    fn for_sparse_copy(bytes: u64) -> Self {
-        Self { left: bytes, is_sparse: true }
-    }
-
     fn spend(&mut self, item: &Incoming) -> Result<()> {
         const BLOCK: usize = 4096;
         let cost_of = |block: &[u8]| {
@@ -82,10 +78,8 @@ impl GuestFiles {
     }
 
     fn walk(&self, action: &'static str, root: &Path, walk: Walk) -> Result<Stream> {
-        self.channel.open(
-            &Request::Walk(Walk { root: OsBytes::new(root), ..walk }),
-            Purpose(action, root.into()),
-        )
+        let request = Request::Walk(Walk { root: OsBytes::new(root), ..walk });
+        self.channel.open(&request, Purpose(action, root.into()))
     }
 
     /// Sends a request that is answered by a path.
@@ -133,42 +127,26 @@ impl GuestFiles {
                 root: OsBytes::new(root),
                 paths: batch.iter().map(OsBytes::new).collect(),
             };
-            receive(
-                self.channel.open(&request, Purpose("read from", root.into()))?,
-                receiver,
-                &mut allowance,
-            )
-            .await?;
+            let stream = self.channel.open(&request, Purpose("read from", root.into()))?;
+            receive(stream, receiver, &mut allowance).await?;
         }
         Ok(())
     }
 
     async fn matching(&self, root: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
+        let is_absence = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory);
         let mut found = std::collections::BTreeSet::new();
         for pattern in patterns {
             let (start, matcher) = compile(pattern)?;
-            let stream = self.walk(
-                "search",
-                &root.join(&start),
-                Walk { follow_root: start.as_os_str().is_empty(), ..Walk::default() },
-            )?;
+            let walk = Walk { follow_root: start.as_os_str().is_empty(), ..Walk::default() };
+            let stream = self.walk("search", &root.join(&start), walk)?;
             let entries = match listing(stream).await {
-                Err(error)
-                    if matches!(
-                        error.io_kind(),
-                        Some(ErrorKind::NotFound | ErrorKind::NotADirectory)
-                    ) =>
-                {
-                    continue;
-                }
+                Err(error) if error.io_kind().is_some_and(is_absence) => continue,
                 other => other?,
             };
             let files = entries.iter().filter(|entry| entry.kind == EntryKind::File);
-            found.extend(
-                files
-                    .map(|entry| join(&start, entry))
-                    .filter(|path| matcher.is_match(path) && !is_control_file(path)),
-            );
+            let paths = files.map(|entry| join(&start, entry));
+            found.extend(paths.filter(|path| matcher.is_match(path) && !is_control_file(path)));
         }
         Ok(found.into_iter().collect())
     }
@@ -250,13 +228,72 @@ fn metadata(root: &Path, entry: &Entry) -> Metadata {
     metadata
 }
 
-#[async_trait]
-impl Files for GuestFiles {
-    async fn resolve_directory(&self, path: &Path) -> Result<PathBuf> {
-        self.resolve_with(Request::ResolveDirectory, path).await
+impl GuestFiles {
+    /// `env` has the variables of every command.
+    pub(crate) async fn perform(
+        &self,
+        path: &Path,
+        operation: FileOperation,
+        env: &BTreeMap<OsString, OsString>,
+    ) -> Result<FileAnswer> {
+        let done = |()| FileAnswer::Done;
+        let one_path = |path| FileAnswer::Paths(vec![path]);
+        match operation {
+            FileOperation::Read { offset, length } => {
+                Ok(FileAnswer::Content(self.read(path, offset, length).await?.into()))
+            }
+            FileOperation::Write(content) => self.write(path, &content).await.map(done),
+            FileOperation::Append(content) => {
+                let mut stream = self.open_for_writing("append to", path, Request::Append).await?;
+                stream.send(Lane::Content, &content).await?;
+                stream.finish().await.map(done)
+            }
+            FileOperation::Stat => Ok(FileAnswer::Entries(vec![self.stat(path).await?])),
+            FileOperation::List => self.list(path).await.map(FileAnswer::Entries),
+            FileOperation::Remove => {
+                self.check_tree(Access::Write, path, false).await?;
+                let request = Request::Remove(OsBytes::new(path));
+                self.channel.perform(&request, Purpose("remove", path.into())).await.map(done)
+            }
+            FileOperation::CreateDirectory => {
+                self.edit("create", path, Request::CreateDirectory).await
+            }
+            FileOperation::Rename(to) => {
+                self.check_move(path, &to).await?;
+                let request = Request::Rename(OsBytes::new(path), OsBytes::new(to));
+                self.channel.perform(&request, Purpose("rename", path.into())).await.map(done)
+            }
+            FileOperation::SetMode(mode) => {
+                self.edit("set the mode of", path, |path| Request::SetMode(path, mode)).await
+            }
+            FileOperation::RealPath => self.real_path(path).await.map(one_path),
+            FileOperation::ResolveDirectory => {
+                self.resolve_with(Request::ResolveDirectory, path).await.map(one_path)
+            }
+            FileOperation::FindProgram(command) => {
+                let request = command::describe(&command, env, path);
+                command::aliases(&self.channel, request).await.map(FileAnswer::Paths)
+            }
+            FileOperation::CopyIn(host) => {
+                self.copy_in(&host, path).await.map(FileAnswer::Transfer)
+            }
+            FileOperation::CopyOut(host) => {
+                self.copy_out(path, &host).await.map(FileAnswer::Transfer)
+            }
+            FileOperation::Collect(patterns, host) => {
+                self.collect(path, &patterns, &host).await.map(FileAnswer::Transfer)
+            }
+            FileOperation::OpenReader => {
+                Ok(FileAnswer::Source(Box::new(self.open_for_reading(path, 0, u64::MAX).await?)))
+            }
+            FileOperation::OpenWriter => {
+                let stream = self.open_for_writing("write", path, Request::Write).await?;
+                Ok(FileAnswer::Sink(Box::new(stream)))
+            }
+        }
     }
 
-    async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
+    pub(crate) async fn read(&self, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
         let mut stream = self.open_for_reading(path, offset, length).await?;
         let mut content = Vec::new();
         loop {
@@ -270,7 +307,7 @@ impl Files for GuestFiles {
         }
     }
 
-    async fn write(&self, path: &Path, content: &[u8]) -> Result<()> {
+    pub(crate) async fn write(&self, path: &Path, content: &[u8]) -> Result<()> {
         let mut stream = self.open_for_writing("write", path, Request::Write).await?;
         stream.send(Lane::Content, content).await?;
         stream.finish().await
@@ -278,11 +315,8 @@ impl Files for GuestFiles {
 
     async fn stat(&self, path: &Path) -> Result<Metadata> {
         self.check_target(Access::Read, path, false).await?;
-        let mut stream = self.walk(
-            "describe",
-            path,
-            Walk { depth: Some(0), as_command: true, ..Walk::default() },
-        )?;
+        let walk = Walk { depth: Some(0), as_command: true, ..Walk::default() };
+        let mut stream = self.walk("describe", path, walk)?;
         let entry = stream.next_entry().await?.ok_or_else(|| stream.unexpected())?;
         stream.done().await.map(|()| metadata(path, &entry))
     }
@@ -298,12 +332,14 @@ impl Files for GuestFiles {
         }
     }
 
-    async fn remove(&self, path: &Path) -> Result<()> {
-        self.check_tree(Access::Write, path, false).await?;
-        self.channel
-            .open(&Request::Remove(OsBytes::new(path)), Purpose("remove", path.into()))?
-            .done()
-            .await
+    async fn edit(
+        &self,
+        action: &'static str,
+        path: &Path,
+        request: impl FnOnce(OsBytes) -> Request,
+    ) -> Result<FileAnswer> {
+        self.open_for_writing(action, path, request).await?.done().await?;
+        Ok(FileAnswer::Done)
     }
 
     async fn copy_in(&self, host: &Path, path: &Path) -> Result<Transfer> {
@@ -313,10 +349,15 @@ impl Files for GuestFiles {
         run_cancellable(&WorkProgress::new(), move |job| {
             block_on(job, async {
                 files.check_arrivals(&path, &host).await?;
-                let edits = Edits::new();
-                let observer = upload::Observer::default();
-                upload::upload(&files.channel, &host, (Request::Unpack, &path), &edits, &observer)
-                    .await
+
+                upload::upload(
+                    &files.channel,
+                    &host,
+                    (Request::Unpack, &path),
+                    &Edits::new(),
+                    &Observer::default(),
+                )
+                .await
             })
         })
         .await
@@ -327,7 +368,7 @@ impl Files for GuestFiles {
         let walk = Walk { content: true, follow_root: true, as_command: true, ..Walk::default() };
         let stream = self.walk("copy out", path, walk)?;
         let mut download = Download::new(host);
-        let mut allowance = Allowance::for_plain_copy(self.largest_transfer);
+        let mut allowance = Allowance { left: self.largest_transfer, is_sparse: false };
         run_cancellable(&WorkProgress::new(), move |job| {
             block_on(job, receive(stream, &mut download, &mut allowance))?;
             download.finish()
@@ -345,32 +386,11 @@ impl Files for GuestFiles {
         let host = host.to_owned();
         run_cancellable(&WorkProgress::new(), move |job| {
             let mut download = Download::only(&host, &paths)?;
-            let allowance = Allowance::for_plain_copy(files.largest_transfer);
+            let allowance = Allowance { left: files.largest_transfer, is_sparse: false };
             block_on(job, files.fetch_named(&root, &paths, &mut download, allowance))?;
             download.finish()
         })
         .await
-    }
-
-    async fn append(&self, path: &Path, content: &[u8]) -> Result<()> {
-        let mut stream = self.open_for_writing("append to", path, Request::Append).await?;
-        stream.send(Lane::Content, content).await?;
-        stream.finish().await
-    }
-
-    async fn create_dir(&self, path: &Path) -> Result<()> {
-        self.open_for_writing("create", path, Request::CreateDirectory).await?.done().await
-    }
-
-    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        self.check_move(from, to).await?;
-        let request = Request::Rename(OsBytes::new(from), OsBytes::new(to));
-        self.channel.open(&request, Purpose("rename", from.into()))?.done().await
-    }
-
-    async fn set_mode(&self, path: &Path, mode: u32) -> Result<()> {
-        let request = |path| Request::SetMode(path, mode);
-        self.open_for_writing("set the mode of", path, request).await?.done().await
     }
 
     async fn real_path(&self, path: &Path) -> Result<PathBuf> {
@@ -379,13 +399,5 @@ impl Files for GuestFiles {
             self.gate.admit_file(Access::Read, &resolved).await?;
         }
         Ok(resolved)
-    }
-
-    async fn source(&self, path: &Path) -> Result<Box<dyn FileSource>> {
-        Ok(Box::new(self.open_for_reading(path, 0, u64::MAX).await?))
-    }
-
-    async fn sink(&self, path: &Path) -> Result<Box<dyn FileSink>> {
-        Ok(Box::new(self.open_for_writing("write", path, Request::Write).await?))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Access, Result};
+use cofferdam_runtime::{Access, Result};
 use cofferdam_wire::{EntryKind, Request, Walk};
 
 use super::{GuestFiles, join, listing};

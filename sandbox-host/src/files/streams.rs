@@ -1,7 +1,7 @@
 //! A request to read or to write a file, as a stream of pieces.
 
-use cofferdam_core::backend::{FileSink, FileSource};
-use cofferdam_core::{Bytes, Result, async_trait};
+use cofferdam_runtime::backend::{FileSink, FileSource};
+use cofferdam_runtime::{Bytes, Result, async_trait};
 use cofferdam_wire::{Event, Lane};
 
 use crate::channel::{Incoming, Stream};

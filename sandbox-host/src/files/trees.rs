@@ -1,14 +1,16 @@
 //! The guest's trees, as the workspace crate reaches them from threads that may block.
 
+use cofferdam_image::Observer;
 use std::future::Future;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
-use cofferdam_wire::{self as wire, Lane, MAX_DATA, OsBytes, PARTIAL_PREFIX, Request};
+use cofferdam_runtime::{Error, Result};
+use cofferdam_wire::{self as wire, OsBytes, PARTIAL_PREFIX, Request};
 use cofferdam_workspace::blocking::Job;
 use cofferdam_workspace::{Entry, EntryKind, EntrySink, Outgoing, SandboxFiles, Timestamp};
 use tokio::runtime::Handle;
 
+use super::upload::Upload;
 use super::{Allowance, GuestFiles, listing};
 use crate::channel::Purpose;
 
@@ -45,9 +47,8 @@ impl SandboxFiles for GuestFiles {
         job: &Job,
     ) -> Result<()> {
         // The collector asks for twice the disk limit at most, and files may grow while it does.
-        let allowance = Allowance::for_sparse_copy(
-            self.largest_transfer.saturating_add(self.largest_transfer / 2),
-        );
+        let left = self.largest_transfer.saturating_add(self.largest_transfer / 2);
+        let allowance = Allowance { left, is_sparse: true };
         block_on(job, self.fetch_named(&self.gate.real_path(root), paths, sink, allowance))
     }
 
@@ -58,21 +59,8 @@ impl SandboxFiles for GuestFiles {
         job: &Job,
     ) -> Result<()> {
         let root = &self.gate.real_path(root);
-        let mut stream = self
-            .channel
-            .open(&Request::Unpack(OsBytes::new(root)), Purpose("restore", root.into()))?;
-        block_on(job, async {
-            let mut buffer = vec![0; MAX_DATA];
-            for outgoing in entries {
-                let (entry, mut content) = outgoing?;
-                stream.send_entry(&to_wire(&entry)).await?;
-                let failed = |error| Error::io("restore", &entry.path, error);
-                while let count @ 1.. = content.read(&mut buffer).map_err(failed)? {
-                    stream.send(Lane::Content, &buffer[..count]).await?;
-                }
-            }
-            stream.finish().await
-        })
+        let upload = Upload::begin(&self.channel, (Request::Unpack, root), Observer::default())?;
+        block_on(job, upload.send_all(entries))
     }
 
     fn breach(&self, what: String) -> Error {
@@ -81,47 +69,12 @@ impl SandboxFiles for GuestFiles {
 }
 
 pub(super) fn from_wire(entry: wire::Entry) -> Entry {
-    let kind = match entry.kind {
-        wire::EntryKind::File => EntryKind::File,
-        wire::EntryKind::Directory => EntryKind::Directory,
-        wire::EntryKind::Symlink(target) => EntryKind::Symlink(target.as_path().into()),
-        wire::EntryKind::Special | wire::EntryKind::HardLink(_) => EntryKind::Special,
-        wire::EntryKind::WholeDirectory => EntryKind::WholeDirectory,
-        wire::EntryKind::Removed => EntryKind::Removed,
-        wire::EntryKind::Untouched => EntryKind::Untouched,
-        wire::EntryKind::WrittenFile { inode, allocated } => {
-            EntryKind::WrittenFile { inode, allocated }
-        }
-        wire::EntryKind::TooDeep => EntryKind::TooDeep,
-    };
-    let (seconds, nanos) = entry.modified;
-    Entry {
-        path: entry.path.as_path().into(),
-        kind,
-        mode: entry.mode,
-        size: entry.size,
-        time: Timestamp { seconds, nanos },
-    }
+    let wire::Entry { path, kind, mode, size, modified: (seconds, nanos), .. } = entry;
+    Entry { path: path.as_path().into(), kind, mode, size, time: Timestamp { seconds, nanos } }
 }
 
 pub(super) fn to_wire(entry: &Entry) -> wire::Entry {
-    let kind = match &entry.kind {
-        EntryKind::File | EntryKind::Untouched | EntryKind::WrittenFile { .. } => {
-            wire::EntryKind::File
-        }
-        EntryKind::Directory | EntryKind::TooDeep => wire::EntryKind::Directory,
-        EntryKind::Symlink(target) => wire::EntryKind::Symlink(OsBytes::new(target)),
-        EntryKind::Special => wire::EntryKind::Special,
-        EntryKind::WholeDirectory => wire::EntryKind::WholeDirectory,
-        EntryKind::Removed => wire::EntryKind::Removed,
-    };
-    let modified = (entry.time.seconds, entry.time.nanos);
-    wire::Entry {
-        path: OsBytes::new(&entry.path),
-        kind,
-        mode: entry.mode,
-        size: entry.size,
-        modified,
-        owner: (0, 0),
-    }
+    let Entry { path, kind, mode, size, time } = entry.clone();
+    let modified = (time.seconds, time.nanos);
+    wire::Entry { path: OsBytes::new(path), kind, mode, size, modified, owner: (0, 0) }
 }

@@ -1,33 +1,87 @@
-//! Sends a host file or tree to the guest. It blocks, so it runs on a thread of its own.
+//! Sends files and trees to the guest. It blocks, so it runs on a thread of its own.
 
+use cofferdam_image::Observer;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cofferdam_core::{ByteSize, Error, Result, Transfer};
+use cofferdam_runtime::{ByteSize, Error, Result, Transfer};
 use cofferdam_wire::{Lane, MAX_DATA, OsBytes, Request};
-use cofferdam_workspace::{Edits, Entry, EntryKind, HostDir};
+use cofferdam_workspace::{Edits, Entry, EntryKind, HostDir, Outgoing};
 
 use super::trees::to_wire;
-use crate::channel::{Channel, Purpose};
+use crate::channel::{Channel, Purpose, Stream};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Is told, a few times a second and at the end, how many files and bytes of a tree have been sent.
-#[derive(Clone, Default)]
-pub(crate) struct Observer(pub(crate) Option<Arc<dyn Fn(u64, u64) + Send + Sync>>);
+/// The entries of one tree, on their way to the guest.
+pub(crate) struct Upload {
+    stream: Stream,
+    observer: Observer,
+    buffer: Vec<u8>,
+    files: u64,
+    size: u64,
+    told: Instant,
+}
 
-impl std::fmt::Debug for Observer {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Observer").finish_non_exhaustive()
+impl Upload {
+    pub(crate) fn begin(
+        channel: &Arc<Channel>,
+        (request, target): (fn(OsBytes) -> Request, &Path),
+        observer: Observer,
+    ) -> Result<Self> {
+        let stream =
+            channel.open(&request(OsBytes::new(target)), Purpose("copy to", target.into()))?;
+        let buffer = vec![0; MAX_DATA];
+        Ok(Self { stream, observer, buffer, files: 0, size: 0, told: Instant::now() })
+    }
+
+    pub(crate) async fn send_all(
+        mut self,
+        entries: impl Iterator<Item = Result<Outgoing<'_>>>,
+    ) -> Result<()> {
+        for outgoing in entries {
+            let (entry, content) = outgoing?;
+            self.send(&entry, content, |error| Error::io("copy in", &entry.path, error)).await?;
+        }
+        self.finish().await
+    }
+
+    async fn send(
+        &mut self,
+        entry: &Entry,
+        mut content: impl Read,
+        failed: impl Fn(io::Error) -> Error,
+    ) -> Result<()> {
+        self.stream.send_entry(&to_wire(entry)).await?;
+        self.files += u64::from(matches!(entry.kind, EntryKind::File | EntryKind::Symlink(_)));
+        while let count @ 1.. = content.read(&mut self.buffer).map_err(&failed)? {
+            self.stream.send(Lane::Content, &self.buffer[..count]).await?;
+            self.size += count as u64;
+            if self.told.elapsed() > PROGRESS_INTERVAL {
+                self.tell();
+            }
+        }
+        Ok(())
+    }
+
+    fn tell(&mut self) {
+        self.observer.copying(self.files, self.size);
+        self.told = Instant::now();
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        self.tell();
+        self.stream.finish().await
     }
 }
 
+/// Sends a tree as the host has it now.
 pub(crate) async fn upload(
     channel: &Arc<Channel>,
     host: &Path,
-    (request, target): (fn(OsBytes) -> Request, &Path),
+    destination: (fn(OsBytes) -> Request, &Path),
     edits: &Edits,
     observer: &Observer,
 ) -> Result<Transfer> {
@@ -35,27 +89,16 @@ pub(crate) async fn upload(
         Error::io("copy in", PathBuf::from_iter(host.join(path).components()), error)
     };
     let (directory, top) = open(host).map_err(|error| failed("".as_ref(), error))?;
-    let mut stream =
-        channel.open(&request(OsBytes::new(target)), Purpose("copy to", target.into()))?;
+    let mut upload = Upload::begin(channel, destination, observer.clone())?;
     let mut transfer = Transfer::default();
-    let mut size = 0;
-    let mut buffer = vec![0; MAX_DATA];
-
-    let mut told = Instant::now();
-    let tell = |files: &[PathBuf], size| {
-        for observer in observer.0.iter() {
-            observer(files.len() as u64, size);
-        }
-    };
     let mut pending = vec![PathBuf::new()];
     while let Some(path) = pending.pop() {
+        let failed = |error| failed(&path, error);
         let source = PathBuf::from_iter(top.join(&path).components());
         if edits.get(&path).is_some_and(Option::is_none) {
             continue;
         }
-        let Some(entry) =
-            directory.describe(&source, &path).map_err(|error| failed(&path, error))?
-        else {
+        let Some(entry) = Entry::describe(&directory, &source, &path).map_err(failed)? else {
             continue;
         };
         match entry.kind {
@@ -64,27 +107,17 @@ pub(crate) async fn upload(
                 continue;
             }
             EntryKind::Directory => {
-                let mut names = directory.names(&source).map_err(|error| failed(&path, error))?;
+                let mut names = directory.names(&source).map_err(failed)?;
                 names.sort_unstable();
                 pending.extend(names.iter().rev().map(|name| path.join(name)));
             }
             _ => transfer.files.push(path.clone()),
         }
-        let mut content =
-            content_of(&directory, &source, &entry, edits).map_err(|error| failed(&path, error))?;
-        stream.send_entry(&to_wire(&entry)).await?;
-        while let count @ 1.. = content.read(&mut buffer).map_err(|error| failed(&path, error))? {
-            stream.send(Lane::Content, &buffer[..count]).await?;
-            size += count as u64;
-            if observer.0.is_some() && told.elapsed() > PROGRESS_INTERVAL {
-                tell(&transfer.files, size);
-                told = Instant::now();
-            }
-        }
+        let content = content_of(&directory, &source, &entry, edits).map_err(failed)?;
+        upload.send(&entry, content, failed).await?;
     }
-    tell(&transfer.files, size);
-    transfer.size = ByteSize::bytes(size);
-    stream.finish().await.map(|()| transfer)
+    transfer.size = ByteSize::bytes(upload.size);
+    upload.finish().await.map(|()| transfer)
 }
 
 /// What a sandbox sees in the host's file at `source`.

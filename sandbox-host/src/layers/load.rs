@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 use cofferdam_wire::{Entry, EntryKind, Lane, MAX_DATA, OsBytes, Request};
 use tar::EntryType;
 
@@ -47,9 +47,11 @@ pub(super) async fn load(
         {
             let mut bytes = Vec::new();
             member.take(LARGEST_ACCOUNT_FILE).read_to_end(&mut bytes).map_err(damaged)?;
-            let extended =
-                system.etc.account_files([&String::from_utf8_lossy(&bytes); 3].map(|text| &**text));
-            stream.send(Lane::Content, extended[position].1.as_bytes()).await?;
+            // With one character for each byte, a name in any encoding stays as it is.
+            let text: String = bytes.into_iter().map(char::from).collect();
+            let extended = system.etc.account_files([&text; 3].map(String::as_str));
+            let bytes: Vec<u8> = extended[position].1.chars().map(|letter| letter as u8).collect();
+            stream.send(Lane::Content, &bytes).await?;
             continue;
         }
         let mut missing = if entry.kind == EntryKind::File { entry.size } else { 0 };

@@ -6,16 +6,16 @@ mod save;
 mod secrets;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, ExposeSecret, Result, SavedLayer, WorkProgress, async_trait};
 use cofferdam_image::etc::{Etc, HOME, ROOTS_APT_SETTINGS};
 use cofferdam_image::{GUEST_PATH, SUDO_PATH};
+use cofferdam_leftovers::{Readers, write_whole};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, ExposeSecret, Result, SavedLayer, WorkProgress, async_trait};
 use cofferdam_workspace::LINKED_GIT;
 use cofferdam_workspace::blocking::run_cancellable;
 use secrets::Secrets;
@@ -57,14 +57,7 @@ pub struct SystemLayer {
     pub changes: Option<Arc<dyn SystemChanges>>,
 }
 
-impl fmt::Debug for SystemLayer {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("SystemLayer")
-            .field("reserved", &self.reserved)
-            .finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(SystemLayer, reserved);
 
 /// Knows what has changed in a root file system.
 #[async_trait]
@@ -89,6 +82,13 @@ pub(crate) enum Part {
     Home,
 }
 
+/// What becomes of the files that hold a secret, a placeholder or the gateway's certificate.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SecretFiles {
+    LeftOut,
+    Kept,
+}
+
 #[derive(Clone)]
 pub(crate) struct Layers {
     channel: Arc<Channel>,
@@ -107,6 +107,8 @@ impl Layers {
         if let Some(SystemLayer { reserved, .. }) = &mut system {
             reserved.extend(RESERVED.map(PathBuf::from));
             reserved.push(spec.workspace().path().into());
+            reserved
+                .extend(spec.needs_workspace_link().then(|| cofferdam_runtime::WORKSPACE.into()));
             reserved.extend(spec.volumes().iter().map(|volume| volume.path.clone()));
             reserved.extend(spec.readable().iter().cloned());
         }
@@ -126,24 +128,31 @@ impl Layers {
     }
 
     /// The file gets its name only when it is whole and durable.
-    pub(crate) async fn save(&self, part: Part, file: &Path) -> Result<SavedLayer> {
+    pub(crate) async fn save(
+        &self,
+        part: Part,
+        file: &Path,
+        secret_files: SecretFiles,
+    ) -> Result<SavedLayer> {
         let system = self.system_for(part)?;
         let secrets = self.spec.secrets();
         let secrets = secrets.iter().map(|secret| secret.expose_secret().as_bytes());
-        let secrets = Secrets::new(secrets.chain(self.gateway_marks.iter().map(Vec::as_slice)));
+        let secrets = secrets.chain(self.gateway_marks.iter().map(Vec::as_slice));
+        let secrets = Secrets::new(secrets.filter(|_| secret_files == SecretFiles::LeftOut));
         let layers = self.clone();
         let path = std::path::absolute(file).map_err(|error| Error::io("write", file, error))?;
         run_cancellable(&WorkProgress::new(), move |job| {
-            let failed = |error| Error::io("write", &path, error);
-            let directory = path.parent().unwrap_or(&path);
-            let draft =
-                tempfile::NamedTempFile::with_prefix_in(".partial-", directory).map_err(failed)?;
-            let mut out = BufWriter::with_capacity(256 << 10, draft.as_file());
-            let destination = save::Destination { out: &mut out, path: &path, secrets: &secrets };
-            let saved = block_on(job, save::save(&layers, system.as_ref(), destination))?;
-            out.flush().and_then(|()| draft.as_file().sync_all()).map_err(failed)?;
-            drop(out);
-            draft.persist(&path).map_err(|error| failed(error.error))?;
+            let mut saved = SavedLayer::default();
+            let fill = |file: &File| {
+                let mut out = BufWriter::with_capacity(256 << 10, file);
+                saved =
+                    block_on(job, save::save(&layers, system.as_ref(), &mut out, &path, &secrets))?;
+                out.flush()
+            };
+            let written = write_whole(&path, Readers::Owner, fill);
+            written.map_err(|error| {
+                error.downcast().unwrap_or_else(|error| Error::io("write", &path, error))
+            })?;
             Ok(saved)
         })
         .await

@@ -1,14 +1,15 @@
 //! Writes what a guest sends as an OCI layer. The guest is not trusted.
 
+use cofferdam_workspace::tar_header;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Limit, Result, SavedLayer};
 use cofferdam_image::etc::{ACCOUNT_FILES, HOME};
+use cofferdam_runtime::{Error, Limit, Result, SavedLayer};
 use cofferdam_wire::{Entry, EntryKind, Event, OsBytes, Request};
-use tar::{EntryType, Header};
+use tar::EntryType;
 use tempfile::SpooledTempFile;
 
 use super::secrets::Secrets;
@@ -20,20 +21,14 @@ const LARGEST_IN_MEMORY: usize = 8 << 20;
 const PATHS_PER_REQUEST: usize = 500;
 const SMALLEST_ENTRY: u64 = 512;
 
-pub(super) struct Destination<'a> {
-    pub(super) out: &'a mut dyn Write,
-    /// The file's name, for errors.
-    pub(super) path: &'a Path,
-    pub(super) secrets: &'a Secrets,
-}
-
-/// With no system layer, the home is meant.
+/// With no system layer, the home is meant. `path` is the file's name, for errors.
 pub(super) async fn save(
     layers: &Layers,
     system: Option<&SystemLayer>,
-    destination: Destination<'_>,
+    out: &mut dyn Write,
+    path: &Path,
+    secrets: &Secrets,
 ) -> Result<SavedLayer> {
-    let Destination { out, path, secrets } = destination;
     let owners =
         system.and_then(|system| system.owners_in_image.as_ref()).map(|read| read()).transpose()?;
     let volumes = layers.spec.volumes().iter().map(|volume| volume.size_limit.as_u64());
@@ -54,11 +49,8 @@ pub(super) async fn save(
     match system.and_then(|system| system.changes.as_deref()) {
         Some(changes) => writer.add_listed(changes).await?,
         None => {
-            writer
-                .add_all(&Request::PackLayer(
-                    system.is_none().then(|| OsBytes::new(layers.spec.gate().real_path(HOME))),
-                ))
-                .await?
+            let home = system.is_none().then(|| OsBytes::new(layers.spec.gate().real_path(HOME)));
+            writer.add_all(&Request::PackLayer(home)).await?
         }
     }
     writer.archive.finish().map_err(|error| Error::io("write", path, error))?;
@@ -195,16 +187,11 @@ impl LayerWriter<'_> {
 
     fn write(&mut self, entry: &Entry, mut content: SpooledTempFile) -> io::Result<()> {
         let path = entry.path.as_path();
-        let (uid, gid) = match &self.owners {
+        let owner = match &self.owners {
             Some(owners) => owners.get(path).copied().unwrap_or_default(),
             None => entry.owner,
         };
-        let mut header = Header::new_gnu();
-        header.set_entry_type(EntryType::Regular);
-        header.set_size(0);
-        header.set_mode(entry.mode & 0o7777);
-        header.set_uid(uid.into());
-        header.set_gid(gid.into());
+        let mut header = tar_header(EntryType::Regular, entry.mode & 0o7777, owner, 0);
         header.set_mtime(entry.modified.0.max(0) as u64);
         match &entry.kind {
             EntryKind::File => {
@@ -215,11 +202,9 @@ impl LayerWriter<'_> {
                 };
                 let mut bytes = Vec::new();
                 content.read_to_end(&mut bytes)?;
-                let text = system
-                    .etc
-                    .without_own_lines(ACCOUNT_FILES[position], &String::from_utf8_lossy(&bytes));
+                let text = system.etc.without_own_lines(ACCOUNT_FILES[position], &bytes);
                 header.set_size(text.len() as u64);
-                self.archive.append_data(&mut header, path, text.as_bytes())
+                self.archive.append_data(&mut header, path, &text[..])
             }
             EntryKind::Symlink(target) | EntryKind::HardLink(target) => {
                 let is_hard = matches!(entry.kind, EntryKind::HardLink(_));

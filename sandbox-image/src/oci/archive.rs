@@ -3,8 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Read, Write};
 
-use cofferdam_core::BoxError;
-use cofferdam_core::text::hex;
+use cofferdam_runtime::BoxError;
 use oci_spec::image::{
     ANNOTATION_REF_NAME, Descriptor, Digest, ImageIndexBuilder, ImageManifestBuilder, MediaType,
     SCHEMA_VERSION,
@@ -27,7 +26,7 @@ pub(crate) fn blob_path(digest: &Digest) -> String {
 }
 
 pub(crate) fn digest_of(bytes: &[u8]) -> String {
-    format!("sha256:{}", hex(&Sha256::digest(bytes)))
+    format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
 pub(crate) fn describe(kind: MediaType, blob: &[u8]) -> Result<Descriptor, BoxError> {

@@ -1,6 +1,6 @@
 //! The image that holds nothing but the guest.
 
-use cofferdam_core::BoxError;
+use cofferdam_runtime::BoxError;
 use oci_spec::image::{Config, ImageConfigurationBuilder, MediaType, Os, RootFsBuilder};
 
 use super::archive::{self, add_file, describe};

@@ -5,7 +5,6 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
-use cofferdam_core::text::hex;
 use flate2::bufread::MultiGzDecoder;
 use oci_spec::image::MediaType;
 use sha2::{Digest, Sha256};
@@ -41,7 +40,7 @@ impl<W> Hashing<W> {
     }
 
     pub(crate) fn digest(&self) -> String {
-        format!("sha256:{}", hex(&self.0.clone().finalize()))
+        format!("sha256:{}", hex::encode(self.0.clone().finalize()))
     }
 }
 

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter};
 use std::path::Path;
 
-use cofferdam_core::{BoxError, Error, Result, Sandbox, SavedLayer};
-use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_leftovers::{OwnedDirectory, Readers, write_whole};
+use cofferdam_runtime::{BoxError, Error, Result, Sandbox, SavedLayer};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use oci_spec::image::{Descriptor, Digest};
@@ -128,14 +128,6 @@ impl ImageStore {
         let config = fs::read(self.blob_path(&record.config))?;
         let write =
             |file: &File| archive::write(BufWriter::new(file), &record.name, &config, layers);
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return write(&File::create(path)?);
-        }
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        let draft =
-            tempfile::NamedTempFile::with_prefix_in(".partial-", path.parent().unwrap_or(&path))?;
-        write(draft.as_file())?;
-        draft.as_file().sync_all()?;
-        Ok(draft.persist(path).map(drop)?)
+        Ok(write_whole(path, Readers::Owner, |file| write(file).map_err(std::io::Error::other))?)
     }
 }

@@ -6,8 +6,8 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
 use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_runtime::{Error, Result};
 use rustix::process::{getegid, geteuid};
 use tar::{EntryType, Header};
 
@@ -163,9 +163,9 @@ pub(super) fn add_blob(
 fn pack_directory(root: &Path, out: &mut dyn Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(out);
     let mut first_names: BTreeMap<(u64, u64), PathBuf> = BTreeMap::new();
-    let mut pending = vec![PathBuf::from(".")];
-    while let Some(name) = pending.pop() {
-        let path = root.join(&name);
+    for entry in walkdir::WalkDir::new(root).sort_by_file_name() {
+        let path = entry?.into_path();
+        let name = Path::new(".").join(path.strip_prefix(root).map_err(io::Error::other)?);
         let within =
             |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", name.display()));
         let metadata = path.symlink_metadata().map_err(within)?;
@@ -184,11 +184,6 @@ fn pack_directory(root: &Path, out: &mut dyn Write) -> io::Result<()> {
         let inode = (metadata.dev(), metadata.ino());
         if metadata.is_dir() {
             archive.append_data(&mut header, &name, io::empty())?;
-            let children =
-                path.read_dir().map_err(within)?.map(|entry| Ok(name.join(entry?.file_name())));
-            let mut children = children.collect::<io::Result<Vec<_>>>()?;
-            children.sort_unstable_by(|first, second| second.cmp(first));
-            pending.extend(children);
         } else if metadata.is_symlink() {
             archive.append_link(&mut header, &name, path.read_link()?)?;
         } else if let Some(first) = first_names.get(&inode) {

@@ -10,6 +10,7 @@
 //! An image's blobs move to `blobs` only after all of it has been verified and unpacked.
 
 mod commit;
+mod engine_settings;
 mod import;
 mod prune;
 mod pull;
@@ -18,12 +19,12 @@ mod registry;
 mod root;
 mod source;
 
-use std::fs::{self, DirBuilder, File};
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
+use cofferdam_leftovers::{Lock, make_private};
+use cofferdam_runtime::{Error, Result};
 pub use record::{Image, Origin};
 pub use root::{UnpackedImage, resolve_in};
 pub use source::ImageSource;
@@ -35,7 +36,7 @@ use crate::{Observer, Progress, name};
 ///
 /// ```no_run
 /// # use cofferdam_image::store::ImageStore;
-/// # async fn example() -> cofferdam_core::Result<()> {
+/// # async fn example() -> cofferdam_runtime::Result<()> {
 /// let store = ImageStore::open_default()?;
 /// let image = store.pull("debian:12").await?;
 /// store.export(image.name(), "debian.tar").await?;
@@ -63,7 +64,7 @@ impl ImageStore {
         let cache = Cache::open(chosen)?;
         let path = cache.path().join("images");
         for part in ["names", "blobs", "roots", "partial"] {
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(path.join(part));
+            let made = make_private(path.join(part));
             made.map_err(|error| Error::io("keep images in", &path, error))?;
         }
         Ok(Self { cache, path, observer: Observer::default() })
@@ -119,7 +120,7 @@ impl ImageStore {
     ) -> Result<T> {
         let store = self.clone();
         let done = tokio::task::spawn_blocking(move || work(&store)).await;
-        done.map_err(|error| Error::Other(error.into()))?
+        done.map_err(Error::other)?
     }
 
     fn blob_path(&self, digest: &str) -> PathBuf {
@@ -151,42 +152,5 @@ fn refusal(name: &str) -> impl Fn(io::Error) -> Error {
             Error::io("unpack", name, error)
         }
         _ => Error::invalid("image", format!("{name}: {error}")),
-    }
-}
-
-/// A lock on a directory, which ends with this value or with the process.
-#[derive(Debug)]
-struct Lock(File);
-
-impl Lock {
-    fn shared(directory: &Path) -> io::Result<Self> {
-        let opened = File::open(directory)?;
-        opened.lock_shared().map(|()| Self(opened))
-    }
-
-    fn exclusive(directory: &Path) -> io::Result<Self> {
-        let opened = File::open(directory)?;
-        opened.lock().map(|()| Self(opened))
-    }
-
-    /// Returns `None` if anybody holds a lock on it.
-    fn if_unused(directory: &Path) -> Option<Self> {
-        let opened = File::open(directory).ok()?;
-        opened.try_lock().ok().map(|()| Self(opened))
-    }
-
-    /// Whether the directory is still at this path. Whoever held the lock before may have removed it.
-    fn is_at(&self, path: &Path) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        let inodes = self.0.metadata().ok().zip(path.metadata().ok());
-        inodes.is_some_and(|(held, named)| held.ino() == named.ino() && held.nlink() > 0)
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // A child that another thread is starting shares the descriptor for a moment, so closing
-        // ours would not be enough.
-        self.0.unlock().ok();
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{Error, Result};
 use cofferdam_leftovers::{OwnedDirectory, abandoned_in, remove_tree};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Error, Result};
 
 use super::record::{entries, records_in};
 use super::{ImageStore, Lock, Origin};

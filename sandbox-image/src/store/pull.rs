@@ -6,13 +6,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use oci_client::Reference;
 
 use super::record::Record;
 use super::registry::{Failure, Registry, find_login};
-use super::{Image, ImageStore, Lock, Origin, digits};
-use crate::name;
+use super::{Image, ImageStore, Lock, Origin, digits, engine_settings};
 use crate::oci::archive::digest_of;
 use crate::oci::layer::LARGEST_UNPACKED;
 use crate::oci::manifest::{
@@ -20,6 +20,7 @@ use crate::oci::manifest::{
     check_layer_count, choose,
 };
 use crate::oci::stream::copy_hashed;
+use crate::{login, name};
 
 const PARALLEL_DOWNLOADS: usize = 3;
 
@@ -32,13 +33,8 @@ impl ImageStore {
     pub async fn pull(&self, name: &str) -> Result<Image> {
         let reference = name::parse(name)?;
         let name = name::usual_spelling(&reference);
-        let for_login = reference.clone();
-        let login = self.blocking(move |_| find_login(&for_login)).await?;
         self.observer.pulling(0, 0);
-        let registry =
-            Registry::connect(reference, login).await.map_err(|it| it.into_error(&name))?;
-        let (record, blobs) =
-            find_manifest(&registry, &name).await.map_err(|it| it.into_error(&name))?;
+        let (registry, record, blobs) = self.find_anywhere(reference, &name).await?;
 
         let partial = self.path.join("partial").join(digits(&record.config));
         let for_turn = partial.clone();
@@ -56,6 +52,30 @@ impl ImageStore {
             added.and_then(|image| cleared.map(|()| image))
         })
         .await
+    }
+
+    /// As with Docker, a mirror that fails is passed over.
+    async fn find_anywhere(
+        &self,
+        reference: Reference,
+        name: &str,
+    ) -> Result<(Registry, Record, Blobs)> {
+        for mirrored in engine_settings::mirrors_of(&reference) {
+            if let Ok(found) = self.find_at(mirrored, name).await {
+                return Ok(found);
+            }
+        }
+        self.find_at(reference, name).await
+    }
+
+    async fn find_at(&self, reference: Reference, name: &str) -> Result<(Registry, Record, Blobs)> {
+        let for_login = reference.clone();
+        let (login, trouble) = self.blocking(move |_| find_login(&for_login)).await?;
+        let failed =
+            |failure: Failure| login::explain(failure.into_error(name), trouble.as_deref());
+        let registry = Registry::connect(reference, login).await.map_err(failed)?;
+        let (record, blobs) = find_manifest(&registry, name).await.map_err(failed)?;
+        Ok((registry, record, blobs))
     }
 
     async fn download_all(

@@ -1,11 +1,12 @@
 //! What is stored under an image's name.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use cofferdam_core::{ByteSize, Error, Result};
+use cofferdam_leftovers::{Readers, write_whole};
+use cofferdam_runtime::{ByteSize, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{ImageStore, digits};
@@ -35,11 +36,7 @@ pub enum Origin {
     Derived,
 }
 
-impl std::fmt::Display for Origin {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
-}
+cofferdam_runtime::display_as_stored!(Origin);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -75,12 +72,8 @@ impl Record {
 
     /// The file gets its name only when it is whole and durable.
     pub(super) fn write(&self, path: &Path) -> io::Result<()> {
-        let directory = path.parent().unwrap_or(path);
-        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-        draft.write_all(&serde_json::to_vec_pretty(self)?)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        File::open(directory)?.sync_all()
+        let text = serde_json::to_vec_pretty(self)?;
+        write_whole(path, Readers::Owner, |mut file| file.write_all(&text))
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::{Error, Result};
 use futures_util::StreamExt;
 use oci_client::client::{BlobResponse, ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError, OciErrorCode};
@@ -18,6 +18,7 @@ use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use tokio::io::AsyncWriteExt;
 
+use super::engine_settings;
 use crate::login::{self, DockerCredential};
 
 const MANIFEST_TYPES: [&str; 4] = [
@@ -52,9 +53,20 @@ impl Failure {
     fn is_passing(&self) -> bool {
         match self {
             Self::Registry(OciDistributionError::RequestError(_)) | Self::CutOff(_) => true,
-            Self::Registry(OciDistributionError::ServerError { code, .. }) => {
-                matches!(code, 408 | 429 | 500..)
+            Self::Registry(OciDistributionError::ServerError { code: 408 | 500.., .. }) => true,
+            // The client does not tell a token server's status, so its words must say whether it has refused.
+            Self::Registry(OciDistributionError::AuthenticationFailure(said)) => {
+                !["auth", "denied", "forbidden", "incorrect", "invalid"]
+                    .iter()
+                    .any(|word| said.to_lowercase().contains(word))
             }
+            _ => self.is_throttled(),
+        }
+    }
+
+    fn is_throttled(&self) -> bool {
+        match self {
+            Self::Registry(OciDistributionError::ServerError { code, .. }) => *code == 429,
             Self::Registry(OciDistributionError::RegistryError { envelope, .. }) => {
                 envelope.errors.iter().any(|error| error.code == OciErrorCode::Toomanyrequests)
             }
@@ -63,7 +75,11 @@ impl Failure {
     }
 
     pub(super) fn into_error(self, name: &str) -> Error {
-        let fix = match self.is_passing() {
+        let is_passing = self.is_passing();
+        let fix = match is_passing {
+            _ if self.is_throttled() => {
+                "the registry limits how often you pull; wait, or raise that with \"docker login\""
+            }
             true => "check the network and any proxy, and try again; what has arrived is kept",
             false => "check the image's name, and \"docker login\"",
         };
@@ -73,6 +89,9 @@ impl Failure {
                 return Error::invalid("image", format!("{name}: {error}"));
             }
             Self::Disk(error) => return Error::io("download", name, error),
+            Self::Registry(OciDistributionError::AuthenticationFailure(said)) if is_passing => {
+                format!("its token server has failed: {said}")
+            }
             Self::Registry(error) => with_causes(&error),
             Self::CutOff(error) => with_causes(&error),
         };
@@ -103,7 +122,7 @@ impl Registry {
         reference: Reference,
         login: RegistryAuth,
     ) -> Result<Self, Failure> {
-        let local = local_host(reference.registry());
+        let local = local_host(reference.resolve_registry());
         let attempt = async |protocol| {
             let config = ClientConfig {
                 protocol,
@@ -112,6 +131,7 @@ impl Registry {
                 // Naming any proxy turns off those of the environment.
                 https_proxy: local.as_ref().map(|_| "http://unused.invalid".into()),
                 no_proxy: local.clone(),
+                extra_root_certificates: engine_settings::roots_of(reference.resolve_registry()),
                 ..ClientConfig::default()
             };
             let client = Client::try_from(config).map_err(Failure::Registry)?;
@@ -135,7 +155,12 @@ impl Registry {
     /// With no digest, the manifest is the one that the image's name stands for.
     pub(super) async fn manifest(&self, digest: Option<&str>) -> Result<Vec<u8>, Failure> {
         let reference = digest.map_or(self.reference.clone(), |digest| {
-            self.reference.clone_with_digest(digest.into())
+            let mut named = self.reference.clone_with_digest(digest.into());
+            // A copy forgets the mirror.
+            if self.reference.namespace().is_some() {
+                named.set_mirror_registry(self.reference.resolve_registry().into());
+            }
+            named
         });
         let fetch = || async {
             let fetched =
@@ -204,14 +229,17 @@ fn local_host(registry: &str) -> Option<String> {
     is_local.then(|| host.into())
 }
 
-/// This may run a credential helper, so it blocks.
-pub(super) fn find_login(reference: &Reference) -> Result<RegistryAuth> {
+/// Returns the login, and why there is none if that is known. This may run a credential helper, so it blocks.
+pub(super) fn find_login(reference: &Reference) -> Result<(RegistryAuth, Option<String>)> {
     // Docker files the default registry's login under the address of its first API.
     let server = match reference.resolve_registry() {
-        same if same == reference.registry() => same.to_owned(),
-        default => format!("https://{default}/v1/"),
+        default if default.strip_prefix("index.") == Some(reference.registry()) => {
+            format!("https://{default}/v1/")
+        }
+        other => other.to_owned(),
     };
-    Ok(match login::find(&server)? {
+    let login::Login { credential, trouble } = login::find(&server)?;
+    let login = match credential {
         Some(DockerCredential::UsernamePassword(user, password)) => {
             RegistryAuth::Basic(user, password)
         }
@@ -219,5 +247,6 @@ pub(super) fn find_login(reference: &Reference) -> Result<RegistryAuth> {
             RegistryAuth::Basic(TOKEN_USER.into(), token)
         }
         None => RegistryAuth::Anonymous,
-    })
+    };
+    Ok((login, trouble))
 }

@@ -8,8 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::{Error, ImageId, Result};
 use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_runtime::{Error, ImageId, Result};
 use cofferdam_wire::root::{IdRange, Ownership};
 use serde::{Deserialize, Serialize};
 
@@ -267,17 +267,13 @@ fn publish(draft: &Path, entry: &Path) -> io::Result<()> {
 
 /// Makes a tree that shares its files with another.
 fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
-    let mut pending = vec![(from.to_owned(), to.to_owned())];
-    while let Some((from, to)) = pending.pop() {
-        make_directory(&to, from.metadata()?.permissions().mode())?;
-        for entry in from.read_dir()? {
-            let entry = entry?;
-            let copy = to.join(entry.file_name());
-            if entry.file_type()?.is_dir() {
-                pending.push((entry.path(), copy));
-            } else {
-                fs::hard_link(entry.path(), copy)?;
-            }
+    for entry in walkdir::WalkDir::new(from) {
+        let entry = entry?;
+        let copy = to.join(entry.path().strip_prefix(from).map_err(io::Error::other)?);
+        if entry.file_type().is_dir() {
+            make_directory(&copy, entry.metadata()?.permissions().mode())?;
+        } else {
+            fs::hard_link(entry.path(), copy)?;
         }
     }
     Ok(())

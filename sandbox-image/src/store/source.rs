@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Result, Sandbox};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Result, Sandbox};
 use tokio::sync::{Mutex, OnceCell};
 
 use super::{Image, ImageStore, Origin, UnpackedImage, no_such_image};

@@ -1,10 +1,12 @@
 //! What Linux tells of its processes and its directories in memory.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::statfs;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open, statfs};
 use rustix::process::{Pid, geteuid};
 
 use crate::locations::is_writable;
@@ -55,4 +57,15 @@ pub(crate) fn runtime_directories() -> Vec<PathBuf> {
 
 fn is_in_memory(directory: &Path) -> bool {
     statfs(directory).is_ok_and(|found| found.f_type as u32 == TMPFS_MAGIC)
+}
+
+/// Creates a file in a directory without a name. Not every file system can.
+pub(crate) fn create_nameless(directory: &Path, mode: u32) -> io::Result<File> {
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    Ok(open(directory, flags, Mode::from_raw_mode(mode))?.into())
+}
+
+pub(crate) fn give_name(nameless: &File, name: &Path) -> io::Result<()> {
+    let own = format!("/proc/self/fd/{}", nameless.as_raw_fd());
+    Ok(linkat(CWD, own, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
 }

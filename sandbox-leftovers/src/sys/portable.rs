@@ -1,7 +1,9 @@
 //! What stands in for `/proc` and tmpfs on other systems.
 
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, test_kill_process};
 
@@ -24,4 +26,13 @@ pub(crate) fn start_time(pid: Pid) -> Option<u64> {
 /// No directory is in memory. On macOS, this one is the user's own.
 pub(crate) fn runtime_directories() -> Vec<PathBuf> {
     std::env::temp_dir().canonicalize().into_iter().collect()
+}
+
+/// Only Linux can create a file without a name.
+pub(crate) fn create_nameless(_directory: &Path, _mode: u32) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn give_name(_nameless: &File, _name: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }

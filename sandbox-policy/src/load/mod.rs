@@ -4,47 +4,31 @@ mod network;
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Limits, Result, Verdict, parse_duration};
-use encoding_rs::UTF_8;
+use cofferdam_core::{Error, Limits, Result, Verdict, parse_duration, settings};
 use toml::{Spanned, Value};
 
 use crate::file::{Entries, Entry, LimitsTable, PolicyFile};
-use crate::rule::{Table, Written, nearest};
+use crate::rule::{Table, Written};
 use crate::rules::check;
+use crate::syntax::{error_at, hint, syntax_error};
 use crate::{Rules, RulesBuilder};
 
-const LARGEST_FILE: u64 = 1 << 20;
 const MOST_FILES: usize = 64;
 
-pub(crate) const PRESETS: [(&str, &str); 23] = [
-    ("coding", include_str!("../../presets/coding.toml")),
-    ("code-review", include_str!("../../presets/code-review.toml")),
-    ("docs", include_str!("../../presets/docs.toml")),
-    ("kubernetes-readonly", include_str!("../../presets/kubernetes-readonly.toml")),
-    ("terraform-plan", include_str!("../../presets/terraform-plan.toml")),
-    ("security-scan", include_str!("../../presets/security-scan.toml")),
-    ("pypi", include_str!("../../presets/pypi.toml")),
-    ("npm", include_str!("../../presets/npm.toml")),
-    ("crates", include_str!("../../presets/crates.toml")),
-    ("go", include_str!("../../presets/go.toml")),
-    ("debian", include_str!("../../presets/debian.toml")),
-    ("github-read", include_str!("../../presets/github-read.toml")),
-    ("slack", include_str!("../../presets/slack.toml")),
-    ("jira", include_str!("../../presets/jira.toml")),
-    ("pagerduty", include_str!("../../presets/pagerduty.toml")),
-    ("prometheus", include_str!("../../presets/prometheus.toml")),
-    ("aws-readonly", include_str!("../../presets/aws-readonly.toml")),
-    ("anthropic", include_str!("../../presets/anthropic.toml")),
-    ("openai", include_str!("../../presets/openai.toml")),
-    ("gemini", include_str!("../../presets/gemini.toml")),
-    ("openrouter", include_str!("../../presets/openrouter.toml")),
-    ("basics", include_str!("../../presets/basics.toml")),
-    ("git-read", include_str!("../../presets/git-read.toml")),
-];
+macro_rules! presets {
+    ($($name:literal)*) => {
+        &[$(($name, include_str!(concat!("../../presets/", $name, ".toml")))),*]
+    };
+}
+
+pub(crate) const PRESETS: &[(&str, &str)] = presets! {
+    "coding" "code-review" "docs" "kubernetes-readonly" "terraform-plan" "security-scan"
+    "pypi" "npm" "crates" "go" "debian" "github-read" "slack" "jira" "pagerduty" "prometheus"
+    "aws-readonly" "anthropic" "openai" "gemini" "openrouter" "basics" "git-read"
+};
 
 pub(crate) fn file(path: &Path) -> Result<Rules> {
     Loader::default().file(path)
@@ -53,7 +37,7 @@ pub(crate) fn file(path: &Path) -> Result<Rules> {
 pub(crate) fn text(text: &str) -> Result<Rules> {
     Loader::default().parse(&Source {
         name: "the policy".into(),
-        text: &UTF_8.decode(text.as_bytes()).0,
+        text: text.trim_start_matches('\u{feff}'),
         directory: None,
     })
 }
@@ -67,14 +51,6 @@ fn no_such_preset(name: &str) -> String {
     format!("\"{name}\" is no preset or file{}", hint(name, Rules::presets()))
 }
 
-fn hint<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let known: Vec<_> = known.collect();
-    nearest(word, known.iter().copied()).map_or_else(
-        || format!("; choose from {}", known.join(", ")),
-        |near| format!("; did you mean \"{near}\"?"),
-    )
-}
-
 struct Source<'a> {
     name: String,
     text: &'a str,
@@ -83,23 +59,7 @@ struct Source<'a> {
 
 impl Source<'_> {
     fn error(&self, span: Range<usize>, cause: impl Display) -> Error {
-        let line = 1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        Error::invalid("policy", format!("{}:{line}: {cause}", self.name))
-    }
-
-    fn syntax_error(&self, error: &toml::de::Error) -> Error {
-        let span = error.span().unwrap_or(0..0);
-        let message = error.message();
-        let mut quoted = message.split('`').skip(1).step_by(2);
-        match quoted.next().filter(|_| message.starts_with("unknown field")) {
-            Some(key) => {
-                self.error(span, format_args!("unknown key \"{key}\"{}", hint(key, quoted)))
-            }
-            None if message.ends_with("expected a sequence") => {
-                self.error(span, "this must be a list; write it in brackets: [\"...\"]")
-            }
-            None => self.error(span, message),
-        }
+        error_at("policy", (&self.name, self.text), span, cause)
     }
 
     fn locate(&self, entry: &Spanned<String>) -> Result<PathBuf> {
@@ -193,26 +153,27 @@ fn plain(value: &Spanned<Value>) -> String {
 struct Loader {
     /// Each file seen, with its rules once it has been read to the end.
     files: HashMap<PathBuf, Option<Rules>>,
+    /// Those files as they were named, which may be through links.
+    named: Vec<PathBuf>,
 }
 
 impl Loader {
     fn file(&mut self, path: &Path) -> Result<Rules> {
-        let failed = |error| Error::io("read the policy", path, error);
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
-            .map_err(failed)?;
+        let text = settings::read("policy", path)?;
         let name = path.display().to_string();
+        if text.trim().is_empty() {
+            let reason =
+                format!("{name} is empty; for a policy with no rules, write \"version = 1\"");
+            return Err(Error::invalid("policy", reason));
+        }
         let real = path.canonicalize().unwrap_or_else(|_| path.into());
-        if bytes.len() as u64 > LARGEST_FILE || self.files.len() >= MOST_FILES {
+        if self.files.len() >= MOST_FILES {
             return Err(Error::invalid(
                 "policy",
-                format!("{name}: a policy may have {MOST_FILES} files of 1 MiB each"),
+                format!("{name}: a policy may have {MOST_FILES} files"),
             ));
         }
-        let text = decode(&bytes).ok_or_else(|| {
-            Error::invalid("policy", format!("{name} is not text in UTF-8; save it as that"))
-        })?;
+        self.named.extend(std::path::absolute(path));
         self.files.insert(real.clone(), None);
         let rules = self.parse(&Source { name, text: &text, directory: real.parent() })?;
         self.files.insert(real, Some(rules.clone()));
@@ -224,9 +185,9 @@ impl Loader {
         if let Ok(preset) = preset(name) {
             return Ok(preset);
         }
-        let path = source.locate(entry).ok().and_then(|path| path.canonicalize().ok());
-        let path = path.ok_or_else(|| source.error(entry.span(), no_such_preset(name)))?;
-        match self.files.get(&path) {
+        let missing = || source.error(entry.span(), no_such_preset(name));
+        let path = source.locate(entry).map_err(|_| missing())?;
+        match self.files.get(&path.canonicalize().map_err(|_| missing())?) {
             Some(Some(rules)) => Ok(rules.clone()),
             Some(None) => Err(source.error(
                 entry.span(),
@@ -239,8 +200,8 @@ impl Loader {
     }
 
     fn parse(&mut self, source: &Source<'_>) -> Result<Rules> {
-        let file: PolicyFile =
-            toml::from_str(source.text).map_err(|error| source.syntax_error(&error))?;
+        let file: PolicyFile = toml::from_str(source.text)
+            .map_err(|error| syntax_error("policy", (&source.name, source.text), &error))?;
         if let Some(version) =
             file.version.as_ref().filter(|version| !["1", "1.0"].contains(&plain(version).trim()))
         {
@@ -273,12 +234,7 @@ impl Loader {
         if let Some(root) = &file.system.root {
             builder = builder.root(source.verdict(root)?);
         }
+        builder.files.clone_from(&self.named);
         source.reach(builder, &file)?.build()
     }
-}
-
-/// UTF-8, or the UTF-16 that Windows tools write, with any line ending.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let (text, _, is_malformed) = UTF_8.decode(bytes);
-    (!is_malformed).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -3,7 +3,7 @@
 use cofferdam_core::network::HttpRequest;
 
 use super::aws;
-use crate::rule::nearest;
+use crate::syntax::hint;
 
 /// The first three are in the order of how much a request of that kind can do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,15 +15,20 @@ pub(super) enum Kind {
     Unknown,
     Unsigned,
     LfsDownload,
+    GraphqlQuery,
+    /// Whatever is not surely a query could be one of these.
+    GraphqlMutation,
 }
 
-const NAMES: [(&str, Kind); 6] = [
+const NAMES: [(&str, Kind); 8] = [
     (":aws-read", Kind::Read),
     (":aws-secret", Kind::Secret),
     (":aws-write", Kind::Write),
     (":aws-unknown", Kind::Unknown),
     (":aws-unsigned", Kind::Unsigned),
     (":lfs-download", Kind::LfsDownload),
+    (":graphql-query", Kind::GraphqlQuery),
+    (":graphql-mutation", Kind::GraphqlMutation),
 ];
 
 impl Kind {
@@ -35,12 +40,12 @@ impl Kind {
         if let Some((_, kind)) = NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
             return Ok(Some(*kind));
         }
-        let names = NAMES.map(|(name, _)| name);
-        let hint = nearest(word, names.into_iter()).map_or_else(
-            || format!("choose from {}", names.join(", ")),
-            |near| format!("did you mean {near}?"),
-        );
-        Err(format!("\"{word}\" is no kind of request; {hint}"))
+        let hint = hint(word, NAMES.into_iter().map(|(name, _)| name));
+        Err(format!("\"{word}\" is no kind of request{hint}"))
+    }
+
+    pub(super) fn is_graphql(self) -> bool {
+        matches!(self, Self::GraphqlQuery | Self::GraphqlMutation)
     }
 
     pub(super) fn of(request: &HttpRequest) -> Option<Self> {

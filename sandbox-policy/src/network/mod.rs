@@ -11,7 +11,7 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use cofferdam_core::network::{Endpoint, Host, HttpRequest, Route};
-use cofferdam_core::{Decision, Verdict};
+use cofferdam_core::{Action, Decision, Verdict};
 use kind::Kind;
 use path::{READINGS, Readings};
 pub(crate) use rule::{NetworkRule, parse_location};
@@ -46,9 +46,23 @@ impl NetworkRules {
         self.rules.iter().flat_map(NetworkRule::routes).collect()
     }
 
+    pub(crate) fn examples(&self) -> impl Iterator<Item = Action> {
+        self.rules.iter().filter_map(NetworkRule::example)
+    }
+
     fn by_default(&self, rule: impl std::fmt::Display) -> Decision {
+        let rule = rule.to_string();
+        // An index leads to further hosts, which only its preset knows.
+        let has_label = |name: &str| {
+            !rule.contains('/') && rule.split('.').any(|label| label.starts_with(name))
+        };
+        let preset = ["pypi", "npm", "crates", "debian"].into_iter().find(|name| has_label(name));
+        let preset = preset.or(has_label("golang").then_some("go"));
+        let preset =
+            preset.map(|name| format!("for packages, use the preset \"{name}\", or else "));
         Decision::deny("network.default").because(format!(
-            "no rule allows it; add \"{rule}\" to network.allow{}",
+            "no rule allows it; {}add \"{rule}\" to network.allow{}",
+            preset.unwrap_or_default(),
             self.unset_services
         ))
     }

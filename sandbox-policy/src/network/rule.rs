@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_core::network::{Host, HostPattern, HttpRequest, Route};
-use cofferdam_core::{Decision, Error, Verdict};
+use cofferdam_core::network::{Endpoint, Host, HostPattern, HttpRequest, Route};
+use cofferdam_core::{Action, Decision, Error, Verdict};
 
 use super::kind::Kind;
 use super::path::Readings;
@@ -33,6 +33,8 @@ pub(crate) struct NetworkRule {
     methods: Vec<String>,
     /// The path's pattern, and how many of its characters are literal.
     path: Option<(Readings, usize)>,
+    /// A path that the pattern matches.
+    example_path: String,
     operation: Option<String>,
     /// This is set if the operation names a kind of request.
     kind: Option<Kind>,
@@ -124,6 +126,7 @@ impl NetworkRule {
                     2 * path.replace('*', "").len() + usize::from(!path.contains("**")),
                 )
             }),
+            example_path: format!("/{}", path.trim_start_matches('/').replace('*', "x")),
             operation: operation.map(Into::into),
             kind: operation.map(Kind::parse).transpose()?.flatten(),
         })
@@ -139,10 +142,25 @@ impl NetworkRule {
             let mut route = Route::new(hosts);
             route.is_open = self.is_open();
             route.is_inspected = self.is_on_requests();
+            route.has_graphql = self.kind.is_some_and(Kind::is_graphql);
             route.may_be_private &= route.is_open;
             route
         };
         hosts.into_iter().map(route).collect()
+    }
+
+    /// Something that the rule lets through, unless it opens nothing.
+    pub(super) fn example(&self) -> Option<Action> {
+        if !self.is_open() {
+            return None;
+        }
+        let hosts = self.hosts.as_ref()?;
+        let endpoint = Endpoint::new(hosts.example(), hosts.port().unwrap_or(443));
+        if !self.is_on_requests() || self.operation.is_some() {
+            return Some(Action::Connect(endpoint));
+        }
+        let method = self.methods.first().map_or("GET", String::as_str);
+        Some(Action::Request(HttpRequest::new(method, endpoint, &self.example_path)))
     }
 
     fn restricts(&self) -> bool {
@@ -191,6 +209,8 @@ impl NetworkRule {
         let is_method =
             |own: &String| *own == request.method || (own == "GET" && request.method == "HEAD");
         let is_operation = match (&self.operation, &request.operation) {
+            _ if self.kind == Some(Kind::GraphqlQuery) => request.is_graphql_query,
+            _ if self.kind == Some(Kind::GraphqlMutation) => !request.is_graphql_query,
             _ if self.kind.is_some() => self.kind == kind(),
             (Some(own), Some(name)) if self.restricts() => {
                 word_matches(&own.to_lowercase(), &name.to_lowercase())

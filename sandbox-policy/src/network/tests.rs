@@ -292,3 +292,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn aws_readonly_reaches_no_host_that_a_customer_runs() {
+    let allowed = ["GET bucket.s3.amazonaws.com/a", "GET compute.s3.eu-west-1.amazonaws.com/a"];
+    let hosts = [
+        "ec2-192-0-2-1.compute-1",
+        "a.execute-api.us-east-1",
+        "s3.us-east-1.elb",
+        "a.us-east-1.es",
+        "a.s3-website.eu-west-1",
+    ];
+    let denied = hosts.map(|host| format!("GET {host}.amazonaws.com/a"));
+    check("extends = ['aws-readonly']", &allowed, &[], &denied.each_ref().map(String::as_str));
+}

@@ -67,12 +67,7 @@ pub(super) fn call(
 ) -> io::Result<()> {
     let mut peer = BufReader::new(UnixStream::connect(socket)?);
     peer.get_ref().set_read_timeout(Some(patience))?;
-    let uid: String = rustix::process::geteuid()
-        .as_raw()
-        .to_string()
-        .bytes()
-        .map(|digit| format!("{digit:02x}"))
-        .collect();
+    let uid = hex::encode(rustix::process::geteuid().as_raw().to_string());
     // With BEGIN in the same write, systemd has left authentication before our call can arrive.
     peer.get_mut().write_all(format!("\0AUTH EXTERNAL {uid}\r\nBEGIN\r\n").as_bytes())?;
     let mut answer = String::new();

@@ -8,8 +8,8 @@ mod v2;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::Limits;
 use cofferdam_host::wire::namespaces::Cgroup;
+use cofferdam_runtime::Limits;
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 const PERIOD_MICROS: f64 = 100_000.0;

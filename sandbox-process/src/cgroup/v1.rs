@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use cofferdam_core::Limits;
 use cofferdam_host::wire::namespaces::Cgroup;
 use cofferdam_host::wire::{Limit, OsBytes};
+use cofferdam_runtime::Limits;
 
 use super::{CONTROLLERS, Cgroups, PERIOD_MICROS, directory, has_swap, is_writable};
 

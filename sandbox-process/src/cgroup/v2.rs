@@ -4,9 +4,9 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::Limits;
 use cofferdam_host::wire::namespaces::Cgroup;
 use cofferdam_host::wire::{Limit, OsBytes};
+use cofferdam_runtime::Limits;
 
 use super::{CONTROLLERS, Cgroups, PERIOD_MICROS, directory, has_swap, is_writable, systemd};
 

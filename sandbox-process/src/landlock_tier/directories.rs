@@ -3,14 +3,14 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Access, Error, Result};
 use cofferdam_host::contained::check_volume_paths;
 use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{Item, Node};
 use cofferdam_image::etc::{Etc, GIT_SETTINGS, HOME, SETTINGS_DIRECTORY};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Access, Error, Result};
 use cofferdam_workspace::LINKED_GIT;
-use cofferdam_workspace::placement::{Method, Placement, Purpose};
+use cofferdam_workspace::placement::{Method, Placement, Purpose, refuse_readable};
 
 use crate::layout::Layout;
 use crate::toolchains::OFFLINE_CARGO_HOME;
@@ -82,6 +82,10 @@ impl Directories {
         }
         for placed in placement.iter() {
             match (placed.purpose, placed.method) {
+                (Purpose::Readable, _) if placement.is_within_workspace(placed) => {
+                    let cause = "cannot be shown within the workspace, since the Landlock tier has no mounts";
+                    return Err(refuse_readable(&placed.source, cause));
+                }
                 (Purpose::Readable, _) => {}
                 (_, Method::ReadOnlyCopy) => plan.add(&placed.target, Node::Directory),
                 (Purpose::Volume, method) => {
@@ -117,8 +121,11 @@ impl Directories {
         layout.set("GIT_CONFIG_SYSTEM", git_config);
         layout.set("TMPDIR", temporary);
         layout.set("HOME", gate.real_path(HOME));
-        if let Some(cargo_home) = layout.env.get_mut(OsStr::new("CARGO_HOME")) {
-            *cargo_home = gate.real_path(&cargo_home).into();
+        for name in ["CARGO_HOME", "npm_config_prefix", "PATH"] {
+            if let Some(value) = layout.env.get_mut(OsStr::new(name)) {
+                let real = std::env::split_paths(value).map(|path| gate.real_path(path));
+                *value = std::env::join_paths(real).map_err(Error::other)?;
+            }
         }
         plan.add_layout(spec, layout, scratch);
         Ok(plan)

@@ -1,25 +1,27 @@
 //! The tier that has only Landlock and seccomp.
 
 mod directories;
+mod exposure;
 
 use std::path::PathBuf;
 
-use cofferdam_core::Level::{Absent, Kernel, Monitored};
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Enforcement, Error, Restriction, Result, Safeguard, Sandbox};
 use cofferdam_host::wire::landlock_tier::{ARGUMENT, LandlockPlan};
 use cofferdam_host::wire::{self, Failure, OsBytes};
-use cofferdam_host::{Launch, LaunchError, connect};
+use cofferdam_host::{Launch, connect};
+use cofferdam_runtime::Level::{Absent, Kernel, Monitored};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Enforcement, Error, Restriction, Result, Safeguard, Sandbox};
 use cofferdam_workspace::blocking::run_blocking;
-use cofferdam_workspace::placement::{Abilities, Method, Purpose};
-use cofferdam_workspace::{LayerKind, LayerPlan};
+use cofferdam_workspace::placement::{Abilities, Method};
+use cofferdam_workspace::{LayerKind, LayerPlan, WorkspaceFiles};
 use directories::Directories;
 
 use crate::enforcement::WATCHING;
 use crate::plan::{CreateRequest, choose_cpus};
+use crate::scratch::ScratchDisk;
 use crate::supervisor::Supervisor;
 use crate::survey::HostSurvey;
-use crate::{ProcessBackend, kept, kernel, scratch};
+use crate::{ProcessBackend, Tier, kept, kernel, scratch};
 
 /// Under an older Landlock, no file can be moved to another directory.
 const OLDEST_LANDLOCK: i64 = 2;
@@ -28,7 +30,6 @@ const OLDEST_LANDLOCK: i64 = 2;
 pub(crate) async fn create(
     backend: &ProcessBackend,
     spec: &Spec,
-    store: Option<PathBuf>,
     refusal: Option<Failure>,
 ) -> Result<Box<dyn Sandbox>> {
     let version = kernel::landlock_version().filter(|version| *version >= OLDEST_LANDLOCK);
@@ -39,46 +40,69 @@ pub(crate) async fn create(
             fix: kernel::way_to_namespaces().into(),
         });
     };
-    let clone = backend.clone_workspace(spec).await?;
+    if let Some(refusal) = &refusal
+        && backend.tier == Tier::Automatic
+        && !exposure::shows_nothing()
+    {
+        return Err(Error::WeakerTier {
+            reason: refusal.message.clone(),
+            fix: kernel::way_to_namespaces().into(),
+        });
+    }
+    let (spec, site) = Site::choose(backend, spec)?;
     let request = CreateRequest {
         image: None,
+        home: None,
         backend: backend.clone(),
         spec: spec.clone(),
-        clone: clone.as_ref().map(|clone| clone.path().into()),
+        files: WorkspaceFiles::open(&spec).await?,
         refusal: None,
-        store,
     };
-    let (spec, supervisor, plan, mut launch) =
-        run_blocking(move || prepare(request, version)).await?;
+    let (supervisor, plan, mut launch) =
+        run_blocking(move || prepare(&request, site, version)).await?;
     if refusal.is_some() {
-        launch = launch.with_first_note(
-            "this host refuses user namespaces, so the sandbox has the weaker Landlock tier; \"cofferdam doctor\" has the fix",
-        );
+        let note = "this host refuses user namespaces, so the sandbox has the weaker Landlock tier; \"cofferdam doctor\" has the fix";
+        launch.notes.insert(0, note.into());
     }
     let (channel, isolation) = supervisor.send_last(wire::encode_plan(&plan)).await?;
-    match connect(&spec, launch.with_clone(clone), channel, isolation).await {
-        Ok(sandbox) => Ok(sandbox),
-        Err(LaunchError::Isolation(failure)) => Err(kernel::explain(failure)),
-        Err(LaunchError::Other(error)) => Err(error),
+    connect(&spec, launch, channel, isolation).await.map_err(kernel::explain)
+}
+
+/// Where on the host a sandbox has its directories.
+struct Site {
+    disk: ScratchDisk,
+    scratch: PathBuf,
+    uses_volumes_directly: bool,
+}
+
+impl Site {
+    /// The returned spec has the directories' real paths.
+    fn choose(backend: &ProcessBackend, spec: &Spec) -> Result<(Spec, Self)> {
+        let root = spec
+            .workspace()
+            .source()
+            .directory()
+            .and_then(|directory| directory.canonicalize().ok());
+        // No place is outside of the root directory, and the freeze has the better error for that.
+        let root = root.filter(|root| root.parent().is_some());
+        let disk = scratch::choose(backend.scratch_dir.as_deref(), root.as_deref())?;
+        let scratch = disk.path.join(cofferdam_leftovers::name(spec.identity().sandbox()));
+        // Root's sandbox has another user, who cannot write the host's directories.
+        let uses_volumes_directly = !rustix::process::geteuid().is_root();
+        let spec = directories::move_into(spec, &scratch, uses_volumes_directly)?;
+        Ok((spec, Self { disk, scratch, uses_volumes_directly }))
     }
 }
 
-/// Plans the sandbox, and starts its supervisor. The returned spec has the workspace's real path.
+/// Plans the sandbox, and starts its supervisor.
 fn prepare(
-    mut request: CreateRequest,
+    request: &CreateRequest,
+    site: Site,
     version: i64,
-) -> Result<(Spec, Supervisor, LandlockPlan, Launch)> {
-    let root = request.directory()?.and_then(|directory| directory.canonicalize().ok());
-    // No place is outside of the root directory, and the survey has the better error for that.
-    let root = root.filter(|root| root.parent().is_some());
-    let disk = scratch::choose(request.backend.scratch_dir.as_deref(), root.as_deref())?;
-    let scratch = disk.path.join(cofferdam_leftovers::name(request.spec.identity().sandbox()));
-    // Root's sandbox has another user, who cannot write the host's directories.
-    let uses_volumes_directly = !rustix::process::geteuid().is_root();
-    request.spec = directories::move_into(&request.spec, &scratch, uses_volumes_directly)?;
-    let spec = request.spec.clone();
-
-    let mut survey = HostSurvey::take(&request)?;
+) -> Result<(Supervisor, LandlockPlan, Launch)> {
+    let Site { disk, scratch, uses_volumes_directly } = site;
+    let spec = &request.spec;
+    let mut survey = HostSurvey::take(request)?;
     // A Landlock rule shows a path where it is, which serves as well as a mount.
     let abilities = Abilities {
         bind_readable: true,
@@ -86,10 +110,10 @@ fn prepare(
         mask_within_readable: true,
         ..Abilities::default()
     };
-    let placement = survey.place(&request, &abilities, &disk)?;
-    let directories = Directories::plan(&spec, &mut survey.layout, &placement, &scratch)?;
+    let placement = survey.place(request, &abilities, &disk)?;
+    let directories = Directories::plan(spec, &mut survey.layout, &placement, &scratch)?;
 
-    let cpus = choose_cpus(&spec);
+    let cpus = choose_cpus(spec);
     let mut supervisor = Supervisor::start(Some(ARGUMENT))?;
     supervisor.remove_if_killed(scratch.clone());
     let host_id = kernel::host_id(supervisor.pid())?;
@@ -101,11 +125,10 @@ fn prepare(
     for placed in
         placement.iter().filter(|placed| matches!(placed.method, Method::Copy | Method::Empty))
     {
-        let Some(store) = request.saves_in() else { break };
-        let is_linked_git = placed.purpose == Purpose::LinkedGit;
-        let layer =
-            LayerPlan { source: placed.target.clone(), kind: LayerKind::Copy, is_linked_git };
-        keep.push((OsBytes::new(&placed.target), kept::keep(&spec, store, &layer)));
+        let Some(part) = placed.purpose.part() else { continue };
+        let layer = LayerPlan { source: placed.target.clone(), kind: LayerKind::Copy, part };
+        let Some(kept) = kept::keep(spec, &placement, &layer) else { continue };
+        keep.push((OsBytes::new(&placed.target), kept));
         layers.push(layer);
     }
     let plan = LandlockPlan {
@@ -122,21 +145,11 @@ fn prepare(
         threads: spec.limits().threads(),
         watch_execs: spec.gate().is_watching(),
     };
-    let is_sealed = plan.has_read_only_copies;
-    let mut launch = Launch::new(placement)
-        .with_enforcement(enforcement)
-        .with_notes(directories.notes)
-        .with_env(survey.layout.env)
-        .with_layers(layers)
-        .with_spool(disk.path);
-    if is_sealed {
-        // Each copy is filled where it stays.
-        launch = launch.with_staging("/");
-    }
-    for (path, content) in survey.layout.later_files {
-        launch = launch.with_file(path, content);
-    }
-    Ok((spec, supervisor, plan, launch))
+    let mut launch = Launch { enforcement, layers, ..survey.into_launch(spec, placement) };
+    launch.notes.extend(directories.notes);
+    // Each copy is filled where it stays.
+    launch.staging = plan.has_read_only_copies.then(|| "/".into());
+    Ok((supervisor, plan, launch))
 }
 
 fn enforcement(version: i64, host_id: Option<u32>, is_pinned: bool) -> Enforcement {

@@ -1,13 +1,16 @@
 //! Shows the toolchains that the caller's `PATH` leads to, read-only, under their own names.
 
+mod python;
 mod rust;
+mod secrets;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_workspace::is_likely_secret;
+use cofferdam_image::etc::HOME;
 
 use crate::layout::Layout;
 
@@ -17,18 +20,16 @@ pub(crate) const OFFLINE_CARGO_HOME: &str = "/tmp/.cargo";
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
-/// One of these beside a `bin` directory marks an installation, which is shown whole: conda, a
-/// Python environment, Python, Node, Go, a JDK, Rust, Maven, Gradle, Ruby and Homebrew.
-const MARKS: [&str; 11] = [
+/// One of these beside a `bin` directory marks an installation, which is shown whole: conda,
+/// Node, Go, a JDK, Rust, Maven, Gradle, Ruby and Homebrew.
+const MARKS: [&str; 9] = [
     "conda-meta",
-    "pyvenv.cfg",
-    "bin/pydoc3",
     "include/node",
     "pkg/tool",
     "lib/modules",
     "lib/rustlib",
     "bin/m2.conf",
-    "init.d",
+    "bin/gradle",
     "lib/ruby",
     "Cellar",
 ];
@@ -43,17 +44,11 @@ const MANAGERS: [(&str, &str); 6] = [
     ("mise", "MISE_DATA_DIR"),
 ];
 
-/// Settings inside an installation, which can hold a registry's login.
-const SETTINGS: [&str; 6] =
-    [".condarc", "condarc", "pip.conf", "etc/npmrc", "conf/settings.xml", "etc/gitconfig"];
-
-const VIRTUAL_ENVIRONMENTS: [&str; 2] = [".venv", "venv"];
-
 /// The most links to follow out of one directory.
 const MOST_LINKS: usize = 200;
 
 pub(crate) struct ToolchainFinder<'a> {
-    pub(crate) network: Option<&'a cofferdam_core::network::Network>,
+    pub(crate) network: Option<&'a cofferdam_runtime::network::Network>,
     pub(crate) layout: &'a mut Layout,
     pub(crate) homes: &'a [PathBuf],
     /// Whether the sandbox's home directory is a volume.
@@ -71,39 +66,45 @@ impl ToolchainFinder<'_> {
     pub(crate) fn follow_path(&mut self) -> OsString {
         let mut path = Vec::new();
         let host_path = std::env::var_os("PATH").unwrap_or_default();
+        let mut seen = BTreeSet::new();
         for entry in std::env::split_paths(&host_path).chain(SYSTEM_PATH.map(PathBuf::from)) {
-            if entry.is_absolute() && !path.contains(&entry) {
-                let usable = if SYSTEM_PATH.iter().any(|system| entry == Path::new(system)) {
-                    Some(entry)
-                } else {
-                    self.admit(&entry)
-                };
-                path.extend(usable.filter(|usable| !path.contains(usable)));
-            }
+            let usable = if SYSTEM_PATH.iter().any(|system| entry == Path::new(system)) {
+                Some(entry)
+            } else if entry.is_absolute() && seen.insert(entry.canonicalize().ok()) {
+                self.admit(&entry)
+            } else {
+                None
+            };
+            path.extend(usable.filter(|usable| !path.contains(usable)));
         }
-        self.show_python_of_workspace();
+        // This may be rustup's, or a distribution's.
+        let has_cargo = |bin: &PathBuf| {
+            bin.is_absolute() && ["cargo", "rustup"].iter().any(|name| bin.join(name).exists())
+        };
+        let is_trusted = |bin: &PathBuf| {
+            !self
+                .workspace
+                .0
+                .is_some_and(|host| bin.canonicalize().is_ok_and(|real| real.starts_with(host)))
+        };
+        if let Some(bin) = std::env::split_paths(&host_path).filter(has_cargo).find(is_trusted) {
+            rust::add(self, &bin.canonicalize().unwrap_or(bin));
+        }
+        python::add_for_workspace(self);
+        self.add_own_prefix(&mut path);
         std::env::join_paths(path).unwrap_or_else(|_| system_path())
     }
 
-    /// A virtual environment links to an interpreter that need not be on `PATH`. The workspace is not
-    /// trusted, so its link can bring in an installation of Python, and nothing else.
-    fn show_python_of_workspace(&mut self) {
-        let Some(workspace) = self.workspace.0 else { return };
-        for name in ["python", "python3"]
-            .into_iter()
-            .flat_map(|name| VIRTUAL_ENVIRONMENTS.map(|it| format!("{it}/bin/{name}")))
-        {
-            let Ok(named) = fs::read_link(workspace.join(name)) else { continue };
-            let Some(named_bin) = named.parent().filter(|bin| bin.is_absolute()) else { continue };
-            let Ok(bin) = named_bin.canonicalize() else { continue };
-            let Some(root) = bin.parent().filter(|root| root.join("bin/pydoc3").is_file()) else {
-                continue;
-            };
-            let is_shown = self.layout.shows(root) || self.show_installation(root);
-            if is_shown && !named_bin.iter().any(|name| name == "..") {
-                self.layout.alias(named_bin, &bin);
-            }
-        }
+    /// What is installed for the user or globally goes to the sandbox's home, and is found there.
+    fn add_own_prefix(&mut self, path: &mut Vec<PathBuf>) {
+        let home =
+            self.layout.env.get(std::ffi::OsStr::new("HOME")).map_or(Path::new(HOME), Path::new);
+        let prefix = home.join(".local");
+        let first_of_system = path
+            .iter()
+            .position(|entry| SYSTEM_PATH.iter().any(|system| entry == Path::new(system)));
+        path.insert(first_of_system.unwrap_or(0), prefix.join("bin"));
+        self.layout.set("npm_config_prefix", prefix);
     }
 
     /// Returns the directory's path in the sandbox, if it is there.
@@ -113,7 +114,9 @@ impl ToolchainFinder<'_> {
             && let Ok(relative) = bin.strip_prefix(host)
         {
             // Scripts in a virtual environment name its interpreter by its path on the host.
-            self.layout.alias(host, inside);
+            if host != inside {
+                self.layout.alias(host, inside);
+            }
             self.follow_links(&bin);
             return Some(inside.join(relative));
         }
@@ -121,12 +124,10 @@ impl ToolchainFinder<'_> {
         if bin.ends_with("shims") && self.show_manager(root) {
             return Some(bin);
         }
-        if bin.join("rustup").is_file() {
-            rust::add(self, root);
-        }
+        let mut inside = bin.clone();
         if !self.layout.shows(&bin) {
             if !self.show_installation(root) {
-                self.show_loose(&bin)?;
+                inside = self.show_loose(&bin)?;
             }
             self.follow_links(&bin);
         }
@@ -136,7 +137,7 @@ impl ToolchainFinder<'_> {
         {
             self.layout.set("JAVA_HOME", root);
         }
-        Some(bin)
+        Some(inside)
     }
 
     fn show_manager(&mut self, root: &Path) -> bool {
@@ -147,37 +148,35 @@ impl ToolchainFinder<'_> {
             return false;
         };
         self.layout.set(variable, root);
-        self.show(root).is_some()
+        let is_shown = self.show(root).is_some();
+        if is_shown {
+            secrets::hide_in_installation(self.layout, root);
+        }
+        is_shown
     }
 
     fn show_installation(&mut self, root: &Path) -> bool {
-        let is_shown = !root.ends_with(".local")
-            && MARKS.iter().any(|mark| root.join(mark).exists())
-            && self.show(root).is_some();
-        for file in SETTINGS.iter().map(|file| root.join(file)).filter(|_| is_shown) {
-            if file.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
-                self.layout.add(file, cofferdam_host::wire::namespaces::Node::Cover(Vec::new()));
-            }
+        if root.ends_with(".local") {
+            return false;
+        }
+        let is_shown = if root.join("pyvenv.cfg").exists() {
+            python::show_environment(self, root)
+        } else {
+            let is_marked =
+                MARKS.iter().any(|mark| root.join(mark).exists()) || python::is_installed_in(root);
+            is_marked && self.show(root).is_some()
+        };
+        if is_shown {
+            secrets::hide_in_installation(self.layout, root);
         }
         is_shown
     }
 
     /// A directory of single programs, such as `~/.local/bin`. Its parent may be anything.
-    fn show_loose(&mut self, bin: &Path) -> Option<()> {
-        self.show(bin)?;
-        for entry in fs::read_dir(bin).ok()?.flatten() {
-            let kind = entry.file_type().ok()?;
-            let is_secret = kind.is_file() && is_likely_secret(&entry.path());
-            let is_private_directory =
-                kind.is_dir() && entry.file_name().as_encoded_bytes().starts_with(b".");
-            if is_secret
-                || is_private_directory
-                || !(kind.is_file() || kind.is_dir() || kind.is_symlink())
-            {
-                self.layout.mask(&entry.path());
-            }
-        }
-        Some(())
+    fn show_loose(&mut self, bin: &Path) -> Option<PathBuf> {
+        let inside = self.show_out_of_home(bin)?;
+        secrets::hide_among_programs(self.layout, bin);
+        Some(inside)
     }
 
     /// uv, pipx and virtual environments link to programs that are installed elsewhere.
@@ -201,6 +200,8 @@ impl ToolchainFinder<'_> {
                 && !self.workspace.0.is_some_and(|host| directory.starts_with(host));
             if is_new && directory.parent().is_some_and(|root| self.show_installation(root)) {
                 self.follow_links(&directory);
+            } else if is_new && let Ok(program) = link.path().canonicalize() {
+                self.show_program(&program, target.is_relative() && !self.layout.shows(bin));
             }
             if target.is_absolute()
                 && self.layout.shows(&directory)
@@ -208,25 +209,70 @@ impl ToolchainFinder<'_> {
             {
                 self.layout.alias(&named, &directory);
             }
+            // A relative link starts from wherever its own directory is shown.
+            let moved = self.layout.out_of_home(&directory);
+            if target.is_relative()
+                && moved != directory
+                && !self.layout.shows(bin)
+                && self.layout.shows(&directory)
+            {
+                self.layout.alias(&moved, &directory);
+            }
         }
     }
 
-    /// Refuses whatever would take the user's own files with it.
+    /// Shows a program that is in no installation: with the packages that it is among, or else by itself.
+    fn show_program(&mut self, program: &Path, is_out_of_home: bool) {
+        let Ok(metadata) = program.metadata() else { return };
+        if !metadata.is_file()
+            || metadata.mode() & 0o111 == 0
+            || cofferdam_workspace::is_likely_secret(program)
+        {
+            return;
+        }
+        let packages = program.ancestors().filter(|above| above.ends_with("node_modules")).last();
+        let (shown, metadata) =
+            match packages.and_then(|packages| Some((packages, self.examine(packages)?))) {
+                Some(packages) => packages,
+                None if self.is_free(program) => (program, metadata),
+                None => return,
+            };
+        if is_out_of_home {
+            self.layout.show_out_of_home(shown, &metadata);
+        } else {
+            self.layout.show(shown, &metadata);
+        }
+    }
+
     fn show(&mut self, directory: &Path) -> Option<()> {
+        let metadata = self.examine(directory)?;
+        self.layout.show(directory, &metadata);
+        Some(())
+    }
+
+    /// Installers write to `~/.local/bin` and the like, so the user's own is shown elsewhere. Returns where.
+    fn show_out_of_home(&mut self, directory: &Path) -> Option<PathBuf> {
+        let metadata = self.examine(directory)?;
+        self.layout.show_out_of_home(directory, &metadata);
+        Some(self.layout.out_of_home(directory))
+    }
+
+    /// Refuses whatever would take the user's own files with it.
+    fn examine(&self, directory: &Path) -> Option<fs::Metadata> {
         let metadata = directory.symlink_metadata().ok().filter(|metadata| metadata.is_dir())?;
         let is_everyones = metadata.mode() & 0o1002 == 0o1002;
         let holds_more = self.homes.iter().any(|home| home.starts_with(directory));
-        let is_ours =
-            ["/dev", "/proc", "/sys", "/etc"].iter().any(|top| directory.starts_with(top))
-                || directory.parent() == Some(Path::new("/"));
+        (!is_everyones && !holds_more && self.is_free(directory)).then_some(metadata)
+    }
+
+    /// Whether the path is clear of the workspace, and of what the sandbox has of its own.
+    fn is_free(&self, path: &Path) -> bool {
+        let is_ours = ["/dev", "/proc", "/sys", "/etc"].iter().any(|top| path.starts_with(top))
+            || path.parent() == Some(Path::new("/"));
         let (host, inside) = self.workspace;
-        let clashes = inside.starts_with(directory)
-            || directory.starts_with(inside)
-            || host.is_some_and(|host| directory.starts_with(host));
-        (!is_everyones
-            && !holds_more
-            && !clashes
-            && (!is_ours || self.layout.obstacle(directory).is_none()))
-        .then(|| self.layout.show(directory, &metadata))
+        let clashes = inside.starts_with(path)
+            || path.starts_with(inside)
+            || host.is_some_and(|host| path.starts_with(host));
+        !clashes && (!is_ours || self.layout.obstacle(path).is_none())
     }
 }

@@ -4,16 +4,15 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::network::{Ecosystem, Host, Network};
+use cofferdam_runtime::network::{Ecosystem, Host, Network};
 use cofferdam_workspace::without_logins;
 
-use super::OFFLINE_CARGO_HOME;
-use super::ToolchainFinder;
+use super::{OFFLINE_CARGO_HOME, ToolchainFinder};
 use cofferdam_image::etc::HOME;
 
-pub(super) fn add(finder: &mut ToolchainFinder<'_>, beside_bin: &Path) {
+pub(super) fn add(finder: &mut ToolchainFinder<'_>, bin: &Path) {
     let locate = |variable, default: &str| {
-        let homes = finder.homes.iter().map(PathBuf::as_path).chain(beside_bin.parent());
+        let homes = finder.homes.iter().map(PathBuf::as_path).chain(bin.ancestors().nth(2));
         let named = std::env::var_os(variable).map(PathBuf::from);
         named
             .into_iter()
@@ -22,7 +21,9 @@ pub(super) fn add(finder: &mut ToolchainFinder<'_>, beside_bin: &Path) {
     };
     let rustup = locate("RUSTUP_HOME", ".rustup");
     let cargo = locate("CARGO_HOME", ".cargo");
-    if let Some(rustup) = rustup.filter(|rustup| finder.show(rustup).is_some()) {
+    if let Some(rustup) = rustup
+        && finder.show(&rustup).is_some()
+    {
         finder.layout.set("RUSTUP_HOME", rustup);
     }
     let indexes = cargo
@@ -45,10 +46,10 @@ pub(super) fn add(finder: &mut ToolchainFinder<'_>, beside_bin: &Path) {
         finder.layout.set("CARGO_HOME", &own);
     }
     // To download, Cargo must write where these links would be.
-    if !is_online && finder.show(&cargo.join("registry")).is_some() {
+    if !is_online && let Some(registry) = finder.show_out_of_home(&cargo.join("registry")) {
         // Cargo unpacks into `src`, so that one must be the sandbox's own.
-        for part in ["registry/index", "registry/cache"] {
-            finder.layout.link(own.join(part), cargo.join(part));
+        for part in ["index", "cache"] {
+            finder.layout.link(own.join("registry").join(part), registry.join(part));
         }
     }
     let sources = sources(&fs::read_to_string(cargo.join("config.toml")).unwrap_or_default());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cofferdam_core::{Approval, Approver, Error, Result};
+use cofferdam_runtime::{Approval, Approver, Error, Result};
 
 use super::RemoteSandbox;
 use super::link::OpenCall;

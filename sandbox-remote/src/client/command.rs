@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cofferdam_core::backend::{Control, Events};
-use cofferdam_core::remote::with_capture_limit;
-use cofferdam_core::{Child, Error, Event, Result, Signal, TerminalSize, async_trait};
+use cofferdam_runtime::backend::{Control, Events};
+use cofferdam_runtime::remote::with_capture_limit;
+use cofferdam_runtime::{Child, Error, Event, Result, Signal, TerminalSize, async_trait};
 use tokio::sync::{mpsc, oneshot};
 
 use super::link::{Link, OpenCall};

@@ -1,6 +1,6 @@
 //! The events of a served sandbox.
 
-use cofferdam_core::{AuditRecord, Error, EventStream, Result};
+use cofferdam_runtime::{AuditRecord, Error, EventStream, Result};
 use tokio::sync::mpsc;
 
 use super::link::{Link, OpenCall};
@@ -29,5 +29,5 @@ pub(super) async fn subscribe(link: &Link) -> Result<EventStream> {
 async fn next(call: &mut OpenCall) -> Result<Option<AuditRecord>> {
     let json: Option<String> = call.next().await?;
     let record = json.as_deref().map(serde_json::from_str).transpose();
-    record.map_err(|error| Error::Other(error.into()))
+    record.map_err(Error::other)
 }

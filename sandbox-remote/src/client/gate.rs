@@ -1,28 +1,21 @@
 //! Puts a client's own tools to the server's gate.
 
-use cofferdam_core::remote::{RemoteGate, RemotePermit};
-use cofferdam_core::{Action, Decision, Outcome, Result, async_trait};
+use cofferdam_runtime::remote::{RemoteGate, RemotePermit};
+use cofferdam_runtime::{Action, Decision, EventStream, Outcome, Result, async_trait};
 
-use super::link::{Link, OpenCall};
-use crate::protocol::{GateRequest, Handle, Request};
+use super::link::{Link, OnServer};
+use crate::protocol::{GateRequest, Request};
 
 pub(super) struct ServerGate {
     pub(super) link: Link,
     pub(super) allowed_hosts: Vec<String>,
 }
 
-/// If it is dropped unfinished, the server records the action as abandoned.
-struct ServerPermit {
-    link: Link,
-    handle: Handle,
-    _call: OpenCall,
-}
-
 #[async_trait]
 impl RemoteGate for ServerGate {
     async fn admit(&self, action: Action) -> Result<Box<dyn RemotePermit>> {
-        let (handle, call) = self.link.open(Request::Gate(GateRequest::Admit(action))).await?;
-        Ok(Box::new(ServerPermit { link: self.link.clone(), handle, _call: call }))
+        let (permit, ()) = self.link.hold(Request::Gate(GateRequest::Admit(action))).await?;
+        Ok(Box::new(permit))
     }
 
     async fn consult(&self, action: &Action) -> Result<Decision> {
@@ -33,13 +26,18 @@ impl RemoteGate for ServerGate {
         self.link.call(Request::Gate(GateRequest::Redact(text))).await
     }
 
+    async fn events(&self) -> Result<EventStream> {
+        super::events::subscribe(&self.link).await
+    }
+
     fn allowed_hosts(&self) -> Vec<String> {
         self.allowed_hosts.clone()
     }
 }
 
+/// If it is dropped unfinished, the server records the action as abandoned.
 #[async_trait]
-impl RemotePermit for ServerPermit {
+impl RemotePermit for OnServer {
     async fn finish(self: Box<Self>, outcome: Outcome) -> Result<()> {
         self.link.call(Request::Gate(GateRequest::Finish(self.handle, outcome))).await
     }

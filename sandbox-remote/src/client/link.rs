@@ -1,12 +1,13 @@
 //! A client's calls on one sandbox.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use cofferdam_core::backend::EndSignal;
-use cofferdam_core::{Ending, Result};
+use cofferdam_runtime::backend::EndSignal;
+use cofferdam_runtime::{Ending, Result};
 use h2::client::SendRequest;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -35,6 +36,13 @@ pub(super) struct OpenCall {
     _sender: Sender,
     receiver: Receiver,
     status: Arc<Status>,
+}
+
+/// Something that the server holds, until this is dropped.
+pub(super) struct OnServer {
+    pub(super) link: Link,
+    pub(super) handle: Handle,
+    _call: OpenCall,
 }
 
 impl Link {
@@ -68,6 +76,15 @@ impl Link {
         Ok(self.open(request).await?.0)
     }
 
+    /// Makes a call whose reply is a handle, and what else is to be known of the thing.
+    pub(super) async fn hold<T: DeserializeOwned>(
+        &self,
+        request: Request,
+    ) -> Result<(OnServer, T)> {
+        let ((handle, facts), call) = self.open(request).await?;
+        Ok((OnServer { link: self.clone(), handle, _call: call }, facts))
+    }
+
     /// Returns the first reply, and the call, to read more replies from or to hold open.
     pub(super) async fn open<T: DeserializeOwned>(
         &self,
@@ -99,14 +116,14 @@ impl OpenCall {
         }
         let deadline =
             reply.time_remaining.and_then(|remaining| Instant::now().checked_add(remaining));
-        *self.status.deadline.lock().unwrap_or_else(PoisonError::into_inner) = deadline;
-        Ok(reply.result?)
+        *self.status.deadline.lock() = deadline;
+        reply.result
     }
 }
 
 impl Status {
     pub(super) fn time_remaining(&self) -> Option<Duration> {
-        let deadline = *self.deadline.lock().unwrap_or_else(PoisonError::into_inner);
+        let deadline = *self.deadline.lock();
         deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 }

@@ -8,18 +8,17 @@ mod gate;
 mod link;
 mod work;
 
-use std::fmt;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cofferdam_core::backend::{Files, Info};
-use cofferdam_core::remote::Description;
-use cofferdam_core::{
-    Change, Changes, Child, Command, CurrentUsage, Error, EventStream, ForwardedPort, Report,
-    Result, Sandbox, SavedLayer, Snapshot, SnapshotOptions, async_trait,
+use cofferdam_runtime::backend::{FileAnswer, FileOperation, Info, Plumbing};
+use cofferdam_runtime::remote::{Description, Forker};
+use cofferdam_runtime::{
+    Change, Changes, Child, Command, CurrentUsage, Error, ForwardedPort, Report, Result, Sandbox,
+    SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
 };
 use link::Link;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -50,7 +49,8 @@ impl RemoteSandbox {
             link: link.clone(),
             allowed_hosts: description.allowed_hosts.clone(),
         };
-        let info = description.into_info(Arc::new(gate), link.status.end.clone());
+        let info =
+            description.into_info(Arc::new(gate), Arc::new(link.clone()), link.status.end.clone());
         let mut end_watch = JoinSet::new();
         end_watch.spawn(link.clone().watch_for_the_end());
         Ok(Self { link, info, _end_watch: end_watch })
@@ -59,11 +59,13 @@ impl RemoteSandbox {
     /// Starts a command that runs on when its `Child` is dropped or this client leaves, and returns it
     /// with its id. A command on which `Child::detach` is called becomes such a process too.
     pub async fn spawn_background(&self, command: Command) -> Result<(u64, Child)> {
-        command::open(
-            &self.link,
-            ProcessRequest::Spawn { command: command.into(), is_background: true },
-        )
-        .await
+        let request = ProcessRequest::Spawn { command: command.into(), is_background: true };
+        command::open(&self.link, request).await
+    }
+
+    /// Asks for a change to the served sandbox, if its server [allows that](crate::Server::allow_amendments).
+    pub async fn amend(&self, amendment: crate::Amendment) -> Result<()> {
+        self.link.call(Request::Amend(amendment)).await
     }
 
     /// The background processes that are running, and the last 32 that have ended, from the oldest.
@@ -94,25 +96,42 @@ impl Deref for RemoteSandbox {
     }
 }
 
-impl fmt::Debug for RemoteSandbox {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("RemoteSandbox")
-            .field("identity", self.identity())
-            .finish_non_exhaustive()
+cofferdam_runtime::debug_shows!(RemoteSandbox, identity());
+
+#[async_trait]
+impl Forker for Link {
+    async fn fork(
+        &self,
+        _parent: &dyn Sandbox,
+        includes_environment: bool,
+    ) -> Result<Box<dyn Sandbox>> {
+        let (handle, call) = self.open(Request::Fork { includes_environment }).await?;
+        Ok(Box::new(RemoteSandbox::describe(self.to_fork(handle, call)).await?))
+    }
+}
+
+#[async_trait]
+impl Plumbing for RemoteSandbox {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    async fn file(&self, path: &Path, operation: FileOperation) -> Result<FileAnswer> {
+        files::perform(&self.link, path, operation).await
+    }
+
+    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
+        work::snapshot(&self.link, includes_environment).await
+    }
+
+    /// The server never lets its secrets out.
+    async fn write_system_layer(&self, file: &Path, _keeps_secrets: bool) -> Result<SavedLayer> {
+        self.link.call(Request::Work(WorkRequest::SaveSystemLayer(files::absolute(file)?))).await
     }
 }
 
 #[async_trait]
 impl Sandbox for RemoteSandbox {
-    fn info(&self) -> &Info {
-        &self.info
-    }
-
-    fn files(&self) -> &dyn Files {
-        &self.link
-    }
-
     async fn spawn(&self, command: Command) -> Result<Child> {
         let request = ProcessRequest::Spawn { command: command.into(), is_background: false };
         Ok(command::open(&self.link, request).await?.1)
@@ -126,24 +145,20 @@ impl Sandbox for RemoteSandbox {
         self.link.call(Request::Work(WorkRequest::ChangedFiles)).await
     }
 
-    async fn snapshot(&self) -> Result<Snapshot> {
-        self.snapshot_with(SnapshotOptions::new()).await
-    }
-
-    async fn snapshot_with(&self, options: SnapshotOptions) -> Result<Snapshot> {
-        work::snapshot(&self.link, self.workspace(), options).await
-    }
-
-    async fn save_system_layer(&self, file: &Path) -> Result<SavedLayer> {
-        self.link.call(Request::Work(WorkRequest::SaveSystemLayer(files::absolute(file)?))).await
-    }
-
     async fn load_system_layer(&self, file: &Path) -> Result<()> {
         self.link.call(Request::Work(WorkRequest::LoadSystemLayer(files::absolute(file)?))).await
     }
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
         work::restore(&self.link, snapshot).await
+    }
+
+    async fn sync(&self, options: &SyncOptions) -> Result<Synced> {
+        self.link.call(Request::Work(WorkRequest::Sync(options.clone()))).await
+    }
+
+    async fn needs_sync(&self) -> Result<bool> {
+        self.link.call(Request::Work(WorkRequest::NeedsSync)).await
     }
 
     async fn resume_work(&self, _work: &Changes) -> Result<Vec<PathBuf>> {
@@ -153,24 +168,8 @@ impl Sandbox for RemoteSandbox {
         ))
     }
 
-    async fn fork(&self) -> Result<Box<dyn Sandbox>> {
-        self.fork_with(SnapshotOptions::new()).await
-    }
-
-    async fn fork_with(&self, options: SnapshotOptions) -> Result<Box<dyn Sandbox>> {
-        let (handle, call) = self.link.open(Request::Fork(options)).await?;
-        Ok(Box::new(Self::describe(self.link.to_fork(handle, call)).await?))
-    }
-
     async fn extend_lifetime(&self, by: Duration) -> Result<()> {
         self.link.call(Request::ExtendLifetime(by)).await
-    }
-
-    async fn restart_lifetime(&self) -> Result<()> {
-        Err(Error::invalid(
-            "request",
-            "a sandbox's lifetime is a limit, and cannot be started again",
-        ))
     }
 
     async fn forward_port(&self, port: u16, host_port: u16) -> Result<ForwardedPort> {
@@ -188,10 +187,6 @@ impl Sandbox for RemoteSandbox {
 
     async fn current_usage(&self) -> Result<CurrentUsage> {
         self.link.call(Request::CurrentUsage).await
-    }
-
-    async fn events(&self) -> Result<EventStream> {
-        events::subscribe(&self.link).await
     }
 
     fn time_remaining(&self) -> Option<Duration> {

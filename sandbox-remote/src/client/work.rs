@@ -2,47 +2,33 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cofferdam_core::backend::{ChangeStore, SnapshotStore};
-use cofferdam_core::encoding::{Encode, Encoded};
-use cofferdam_core::{
-    Applied, ApplyOptions, Changes, Error, LineCounts, Result, Snapshot, SnapshotOptions,
-    Workspace, async_trait,
+use cofferdam_leftovers::{Readers, write_whole};
+use cofferdam_runtime::backend::{ChangeStore, SnapshotStore};
+use cofferdam_runtime::encoding::{Encode, Encoded};
+use cofferdam_runtime::{
+    Applied, ApplyOptions, Changes, Error, LineCounts, Result, Snapshot, Workspace, async_trait,
 };
 use cofferdam_workspace::blocking::run_blocking;
 
 use super::files::absolute;
-use super::link::{Link, OpenCall};
-use crate::protocol::{Handle, HeldChanges, LineCountsByPath, Request, WorkRequest};
-
-/// Changes or a snapshot. The server frees them when this is dropped.
-struct OnServer {
-    link: Link,
-    handle: Handle,
-    _call: OpenCall,
-}
+use super::link::{Link, OnServer};
+use crate::protocol::{LineCountsByPath, Request, WorkRequest};
 
 pub(super) async fn changes(link: &Link) -> Result<Changes> {
-    let (held, call): (HeldChanges, _) = link.open(Request::Work(WorkRequest::Changes)).await?;
-    let store = OnServer { link: link.clone(), handle: held.handle, _call: call };
-    Ok(Changes::new(held.changes, Arc::new(store)).with_refs(held.refs).with_notes(held.notes))
+    let (store, (changes, refs, notes)) = link.hold(Request::Work(WorkRequest::Changes)).await?;
+    Ok(Changes::new(changes, Arc::new(store)).with_refs(refs).with_notes(notes))
 }
 
-pub(super) async fn snapshot(
-    link: &Link,
-    workspace: &Path,
-    options: SnapshotOptions,
-) -> Result<Snapshot> {
-    let ((handle, left_out), call): ((Handle, Vec<Encoded>), _) =
-        link.open(Request::Work(WorkRequest::Snapshot(options))).await?;
-    let store = OnServer { link: link.clone(), handle, _call: call };
-    let snapshot = Snapshot::new(Workspace::empty().at(workspace), Arc::new(store));
-    Ok(snapshot.with_left_out(left_out.into_iter().map(PathBuf::decode).collect()))
+pub(super) async fn snapshot(link: &Link, includes_environment: bool) -> Result<Snapshot> {
+    let request = Request::Work(WorkRequest::Snapshot { includes_environment });
+    let (store, left_out) = link.hold(request).await?;
+    let snapshot = Snapshot::new(Workspace::empty(), Arc::new(store));
+    Ok(snapshot.with_left_out(Vec::<PathBuf>::decode(left_out)))
 }
 
 pub(super) async fn restore(link: &Link, snapshot: &Snapshot) -> Result<()> {
@@ -81,34 +67,25 @@ impl OnServer {
     }
 
     /// A regular file gets its name only when it is whole.
-    async fn download_file(&self, request: WorkRequest, file: &Path) -> Result<()> {
-        let failed = |error: io::Error| Error::io("write", file, error);
-        if file.metadata().is_ok_and(|found| !found.is_file()) {
-            let device = std::fs::File::create(file).map_err(failed)?;
-            return self.download_to(request, device, file).await.map(drop);
-        }
-        let target = file.canonicalize().or_else(|_| std::path::absolute(file)).map_err(failed)?;
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".partial-").permissions(PermissionsExt::from_mode(0o666));
-        let draft = builder.tempfile_in(target.parent().unwrap_or(&target)).map_err(failed)?;
-        let draft = self.download_to(request, draft, file).await?;
-        draft.as_file().sync_all().map_err(failed)?;
-        draft.persist(target).map(drop).map_err(|error| failed(error.error))
+    async fn download_file(&self, request: WorkRequest, path: &Path) -> Result<()> {
+        let failed = |error| Error::io("create a file in", std::env::temp_dir(), error);
+        let spool = tempfile::tempfile().map_err(failed)?;
+        let mut spool = self.download_to(request, spool, path).await?;
+        let path = path.to_owned();
+        run_blocking(move || {
+            let fill = |mut file: &std::fs::File| {
+                spool.rewind()?;
+                io::copy(&mut spool, &mut file).map(drop)
+            };
+            write_whole(&path, Readers::Any, fill).map_err(|error| Error::io("write", path, error))
+        })
+        .await
     }
 }
 
 #[async_trait]
 impl ChangeStore for OnServer {
-    async fn patch(&self) -> Result<Vec<u8>> {
-        let request = WorkRequest::Patch(self.handle, ApplyOptions::new());
-        self.download_to(request, Vec::new(), "the patch".as_ref()).await
-    }
-
-    async fn save_patch(&self, file: &Path) -> Result<()> {
-        self.save_selected_patch(file, &ApplyOptions::new()).await
-    }
-
-    async fn save_selected_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
+    async fn save_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
         self.download_file(WorkRequest::Patch(self.handle, options.clone()), file).await
     }
 
@@ -117,17 +94,25 @@ impl ChangeStore for OnServer {
         self.download_to(request, out, "the patch".as_ref()).await.map(drop)
     }
 
+    async fn write_commits(&self, out: Box<dyn Write + Send>) -> Result<()> {
+        self.download_to(WorkRequest::Commits(self.handle), out, "the commits".as_ref())
+            .await
+            .map(drop)
+    }
+
     async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, LineCounts>> {
         let request = WorkRequest::LineCounts(self.handle, options.clone());
         let counts: LineCountsByPath = self.link.call(Request::Work(request)).await?;
         Ok(counts.into_iter().map(|(path, count)| (PathBuf::decode(path), count)).collect())
     }
 
-    async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<()> {
-        self.apply_selected(directory, options).await.map(drop)
+    async fn digests(&self) -> Result<BTreeMap<PathBuf, String>> {
+        let digests: Vec<(Encoded, String)> =
+            self.link.call(Request::Work(WorkRequest::Digests(self.handle))).await?;
+        Ok(digests.into_iter().map(|(path, digest)| (PathBuf::decode(path), digest)).collect())
     }
 
-    async fn apply_selected(&self, directory: &Path, options: &ApplyOptions) -> Result<Applied> {
+    async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<Applied> {
         let request = WorkRequest::Apply(self.handle, absolute(directory)?, options.clone());
         self.link.call(Request::Work(request)).await
     }
@@ -135,10 +120,6 @@ impl ChangeStore for OnServer {
 
 #[async_trait]
 impl SnapshotStore for OnServer {
-    async fn check(&self) -> Result<()> {
-        self.link.call(Request::Work(WorkRequest::CheckSnapshot(self.handle))).await
-    }
-
     async fn save(&self, file: &Path) -> Result<()> {
         self.download_file(WorkRequest::DownloadSnapshot(self.handle), file).await
     }

@@ -1,7 +1,7 @@
 //! What each request does. All of it goes through the sandbox's gate.
 
-use cofferdam_core::remote::{Description, begin_use};
-use cofferdam_core::{Action, Error, Result, Signal};
+use cofferdam_runtime::remote::{Description, begin_use};
+use cofferdam_runtime::{Action, Error, Result, Signal};
 
 use super::connection::{Exchange, Held};
 use super::processes::Follower;
@@ -11,7 +11,7 @@ use crate::protocol::{ControlRequest, GateRequest, ProcessRequest, Request};
 
 pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<()> {
     let sandbox = exchange.served.sandbox.clone();
-    let task_failed = |error: tokio::task::JoinError| Error::Other(error.into());
+
     match request {
         Request::Describe => exchange.reply(Description::of(&*sandbox)).await,
         Request::AwaitEnding => exchange.reply(sandbox.ended().await).await,
@@ -25,15 +25,16 @@ pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<
             sandbox.revoke(&credential).await?;
             exchange.reply(()).await
         }
-        // An end runs on a task of its own, so that a client that vanishes cannot cut the saving short.
-        Request::Stop => {
-            let stopped = tokio::spawn(async move { sandbox.stop().await }).await;
-            exchange.reply(stopped.map_err(task_failed)??).await
+        Request::Amend(amendment) => {
+            let refusal = || Error::Unavailable {
+                reason: "this server does not let clients change its sandbox's rules".into(),
+                fix: "have it call Server::allow_amendments".into(),
+            };
+            let amender = exchange.connection.server.amender.clone().ok_or_else(refusal)?;
+            exchange.finish(async move { amender.amend(amendment).await }).await
         }
-        Request::Destroy => {
-            let destroyed = tokio::spawn(async move { sandbox.destroy().await }).await;
-            exchange.reply(destroyed.map_err(task_failed)??).await
-        }
+        Request::Stop => exchange.finish(async move { sandbox.stop().await }).await,
+        Request::Destroy => exchange.finish(async move { sandbox.destroy().await }).await,
         Request::ForwardPort { port, host_port } => {
             exchange.check_host_grant()?;
             let forwarded = sandbox.forward_port(port, host_port).await?;
@@ -41,8 +42,9 @@ pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<
             // The port stays open until the client drops the call.
             std::future::pending().await
         }
-        Request::Fork(options) => {
-            let fork = Served::new(sandbox.fork_with(options).await?.into());
+        Request::Fork { includes_environment } => {
+            let fork =
+                Served::new(sandbox.fork().include_environment(includes_environment).await?.into());
             let handle = exchange.hold(Held::Fork(fork));
             exchange.reply(handle).await
         }
@@ -56,7 +58,7 @@ pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<
             exchange.reply(()).await?;
             while let Some(event) = events.next().await {
                 let json = serde_json::to_string(&event?);
-                exchange.reply(Some(json.map_err(|error| Error::Other(error.into()))?)).await?;
+                exchange.reply(Some(json.map_err(Error::other)?)).await?;
             }
             exchange.reply(None::<String>).await
         }
@@ -79,7 +81,7 @@ async fn answer_on_process(exchange: &mut Exchange, request: ProcessRequest) -> 
         }
         ProcessRequest::List => exchange.reply(processes.list()).await,
         ProcessRequest::RecentOutput(id) => {
-            exchange.reply(processes.get(id)?.recent_output()).await
+            exchange.reply(processes.in_background(id)?.recent_output()).await
         }
         ProcessRequest::Control(id, request) => {
             let process = processes.get(id)?;
@@ -105,7 +107,7 @@ async fn send_events(exchange: &mut Exchange, mut follower: Follower) -> Result<
     exchange.reply(follower.process_id()).await?;
     loop {
         let event = follower.next().await?;
-        let is_last = matches!(event, cofferdam_core::Event::Exit(_));
+        let is_last = matches!(event, cofferdam_runtime::Event::Exit(_));
         exchange.reply(event).await?;
         if is_last {
             // The client may still write to the command, and is then told that it has ended.
@@ -137,7 +139,7 @@ async fn answer_on_gate(exchange: &mut Exchange, request: GateRequest) -> Result
             loop {
                 let waiting = queue.borrow_and_update().list();
                 exchange.reply(waiting).await?;
-                queue.changed().await.map_err(|error| Error::Other(error.into()))?;
+                queue.changed().await.map_err(Error::other)?;
             }
         }
         GateRequest::Answer(id, approval) => {

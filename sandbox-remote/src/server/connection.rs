@@ -1,13 +1,15 @@
 //! One client's calls, and what is held for it.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use cofferdam_core::{Changes, Error, FileWriter, Permit, Result, Snapshot};
+use cofferdam_runtime::backend::FileSink;
+use cofferdam_runtime::{Changes, Error, Permit, Result, Snapshot};
 use h2::RecvStream;
 use h2::server::SendResponse;
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
@@ -21,7 +23,7 @@ pub(super) enum Held {
     Snapshot(Snapshot),
     Fork(Arc<Served>),
     Permit(Box<Permit>),
-    File(Arc<tokio::sync::Mutex<FileWriter>>),
+    File(Arc<tokio::sync::Mutex<Option<Box<dyn FileSink>>>>),
 }
 
 pub(super) struct Connection {
@@ -97,21 +99,17 @@ impl Connection {
         }
     }
 
-    fn held(&self) -> MutexGuard<'_, HashMap<Handle, Held>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// `pick` returns `None` for anything of another kind.
     pub(super) fn get<T>(
         &self,
         handle: Handle,
         pick: impl FnOnce(&Held) -> Option<T>,
     ) -> Result<T> {
-        self.held().get(&handle).and_then(pick).ok_or_else(unknown_handle)
+        self.held.lock().get(&handle).and_then(pick).ok_or_else(unknown_handle)
     }
 
     pub(super) fn take_permit(&self, handle: Handle) -> Result<Permit> {
-        match self.held().remove(&handle) {
+        match self.held.lock().remove(&handle) {
             Some(Held::Permit(permit)) => Ok(*permit),
             _ => Err(unknown_handle()),
         }
@@ -134,24 +132,29 @@ impl Exchange {
         calls::answer(self, request).await
     }
 
-    pub(super) async fn reply(&mut self, value: impl Serialize) -> Result<()> {
+    pub(super) async fn reply(&mut self, value: impl Serialize + Send) -> Result<()> {
         self.send(Ok(value)).await
+    }
+
+    /// Replies with the result of work that must not be cut short, even if the client vanishes.
+    pub(super) async fn finish<T: Serialize + Send + 'static>(
+        &mut self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<()> {
+        self.reply(tokio::spawn(work).await.map_err(Error::other)??).await
     }
 
     async fn send(&mut self, result: Result<impl Serialize>) -> Result<()> {
         let sandbox = &self.served.sandbox;
-        let reply = Reply {
-            result: result.map_err(Into::into),
-            ending: sandbox.ending(),
-            time_remaining: sandbox.time_remaining(),
-        };
-        self.sender.send(&reply).await
+        let reply =
+            Reply { result, ending: sandbox.ending(), time_remaining: sandbox.time_remaining() };
+        self.sender.send(reply).await
     }
 
     /// Keeps something until this call ends.
     pub(super) fn hold(&mut self, held: Held) -> Handle {
         let handle = self.connection.last_handle.fetch_add(1, Relaxed);
-        self.connection.held().insert(handle, held);
+        self.connection.held.lock().insert(handle, held);
         self.handle = Some(handle);
         handle
     }
@@ -169,7 +172,7 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let freed = self.handle.and_then(|handle| self.connection.held().remove(&handle));
+        let freed = self.handle.and_then(|handle| self.connection.held.lock().remove(&handle));
         drop(freed);
     }
 }

@@ -4,74 +4,33 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cofferdam_core::encoding::Encode;
-use cofferdam_core::{Error, Result};
-use tokio::io::AsyncWriteExt;
+use cofferdam_runtime::backend::{FileAnswer, FileOperation};
+use cofferdam_runtime::{Error, Result};
 
 use super::connection::{Exchange, Held};
-use crate::protocol::{FileRequest, Handle};
+use crate::protocol::Handle;
 
 pub(super) async fn answer(
     exchange: &mut Exchange,
     path: &Path,
-    request: FileRequest,
+    mut operation: FileOperation,
 ) -> Result<()> {
-    let sandbox = exchange.served.sandbox.clone();
-    if matches!(
-        request,
-        FileRequest::CopyIn(_) | FileRequest::CopyOut(_) | FileRequest::Collect(..)
-    ) {
+    if operation.host_path().is_some() {
         exchange.check_host_grant()?;
     }
-    match request {
-        FileRequest::Read { offset, length } => {
-            exchange.reply(Bytes::from(sandbox.read_range(path, offset, length).await?)).await
-        }
-        FileRequest::Write(content) => {
-            sandbox.write(path, content).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::Stat => exchange.reply(sandbox.stat(path).await?).await,
-        FileRequest::List => exchange.reply(sandbox.list(path).await?).await,
-        FileRequest::Remove => {
-            sandbox.remove(path).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::CopyIn(host) => exchange.reply(sandbox.copy_in(host, path).await?).await,
-        FileRequest::CopyOut(host) => exchange.reply(sandbox.copy_out(path, host).await?).await,
-        FileRequest::Collect(patterns, host) => {
-            exchange.reply(sandbox.collect(patterns, host).await?).await
-        }
-        FileRequest::Append(content) => {
-            sandbox.append(path, content).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::CreateDirectory => {
-            sandbox.create_dir(path).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::Rename(to) => {
-            sandbox.rename(path, to).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::SetMode(mode) => {
-            sandbox.set_mode(path, mode).await?;
-            exchange.reply(()).await
-        }
-        FileRequest::RealPath => exchange.reply(sandbox.real_path(path).await?.encode()).await,
-        FileRequest::Source => {
-            let mut source = sandbox.files().source(path).await?;
+    match exchange.served.sandbox.file(path, operation).await? {
+        FileAnswer::Source(mut source) => {
             exchange.reply(()).await?;
             while let Some(piece) = source.next().await? {
                 exchange.reply(Some(piece)).await?;
             }
             exchange.reply(None::<Bytes>).await
         }
-        FileRequest::Sink => {
-            let writer = sandbox.writer(path).await?;
-            let handle = exchange.hold(Held::File(Arc::new(writer.into())));
+        FileAnswer::Sink(sink) => {
+            let handle = exchange.hold(Held::File(Arc::new(Some(sink).into())));
             exchange.reply(handle).await
         }
+        answer => exchange.reply(answer).await,
     }
 }
 
@@ -80,15 +39,21 @@ pub(super) async fn take_piece(
     handle: Handle,
     piece: Option<Bytes>,
 ) -> Result<()> {
-    let writer = exchange.connection.get(handle, |held| match held {
-        Held::File(writer) => Some(writer.clone()),
+    let slot = exchange.connection.get(handle, |held| match held {
+        Held::File(slot) => Some(slot.clone()),
         _ => None,
     })?;
-    let mut writer = writer.lock().await;
-    let written = match piece {
-        Some(piece) => writer.write_all(&piece).await,
-        None => writer.shutdown().await,
-    };
-    written.map_err(|error| error.downcast().unwrap_or_else(|other| Error::Other(other.into())))?;
+    let mut slot = slot.lock().await;
+    // The sink is put back only after a piece that went in whole, so a file with a gap is never finished.
+    let mut sink = slot
+        .take()
+        .ok_or_else(|| Error::invalid("request", "the file is finished, or has failed"))?;
+    match piece {
+        Some(piece) => {
+            sink.write(piece).await?;
+            *slot = Some(sink);
+        }
+        None => sink.finish().await?,
+    }
     exchange.reply(()).await
 }

@@ -6,17 +6,16 @@ mod files;
 mod processes;
 mod work;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_core::{Result, Sandbox};
+use cofferdam_runtime::{Result, Sandbox};
 use connection::Connection;
 use processes::Processes;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
 
-use crate::{ApprovalQueue, Listener};
+use crate::{Amender, ApprovalQueue, Listener};
 
 /// Further clients wait in the socket's queue.
 const MOST_CLIENTS: usize = 256;
@@ -25,13 +24,14 @@ const PAUSE_AFTER_AN_ERROR: Duration = Duration::from_millis(100);
 /// Serves one sandbox to any number of clients. Clones share the sandbox and its background processes,
 /// and each has grants of its own.
 ///
-/// Every client can run commands, use files, read the changes, and stop or destroy the sandbox. No
-/// client can replace the policy. Unless it is granted more, none can approve or name the server's paths.
+/// Every client can run commands, use files, read the changes, and stop or destroy the sandbox. Unless
+/// it is granted more, none can change the policy, approve or name the server's paths.
 #[derive(Clone)]
 #[must_use]
 pub struct Server {
     served: Arc<Served>,
     approvals: Option<ApprovalQueue>,
+    amender: Option<Arc<dyn Amender>>,
     grants_host: bool,
 }
 
@@ -50,7 +50,12 @@ impl Served {
 impl Server {
     /// A server for this sandbox, which may be boxed or shared.
     pub fn new(sandbox: impl Into<Arc<dyn Sandbox>>) -> Self {
-        Self { served: Served::new(sandbox.into()), approvals: None, grants_host: false }
+        Self {
+            served: Served::new(sandbox.into()),
+            approvals: None,
+            amender: None,
+            grants_host: false,
+        }
     }
 
     /// Lets clients see and answer the requests in this queue.
@@ -58,7 +63,12 @@ impl Server {
         Self { approvals: Some(approvals), ..self }
     }
 
-    /// Lets clients name the server's own paths and ports: to apply changes, to copy files in and out,
+    /// Lets clients ask for amendments, which this carries out.
+    pub fn allow_amendments(self, amender: impl Amender + 'static) -> Self {
+        Self { amender: Some(Arc::new(amender)), ..self }
+    }
+
+    /// Lets clients name the server's own paths and ports: to apply changes, to sync, to copy files in and out,
     /// and to forward a port. A client can then read and write all that the server's user can.
     pub fn allow_host_access(self) -> Self {
         Self { grants_host: true, ..self }
@@ -89,11 +99,4 @@ impl Server {
     }
 }
 
-impl fmt::Debug for Server {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Server")
-            .field("sandbox", &&*self.served.sandbox)
-            .finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Server, approvals);

@@ -1,17 +1,17 @@
 //! A served sandbox's commands. Each keeps its recent output, so that clients can come and go.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use cofferdam_core::backend::InUse;
-use cofferdam_core::remote::take_use;
-use cofferdam_core::{Child, ChildHandle, Command, Error, Event, Exit, Result, Sandbox};
+use cofferdam_runtime::backend::InUse;
+use cofferdam_runtime::remote::take_use;
+use cofferdam_runtime::{Child, ChildHandle, Command, Error, Event, Exit, Result, Sandbox};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::BackgroundProcess;
-use crate::failure::Failure;
 
 const RECENT_OUTPUT: usize = 256 << 10;
 /// What a piece of output counts for beyond its bytes, so that tiny pieces are bounded too.
@@ -45,7 +45,7 @@ struct State {
     /// The number of the first piece in `output`, counted from the process's start.
     first: u64,
     size: usize,
-    end: Option<Result<Exit, Failure>>,
+    end: Option<Result<Exit>>,
     is_background: bool,
     /// Whether its client has left a foreground command, which ends it.
     is_abandoned: bool,
@@ -64,21 +64,17 @@ pub(super) struct Follower {
 }
 
 impl Processes {
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) async fn spawn(
         &self,
         sandbox: &dyn Sandbox,
         command: Command,
         is_background: bool,
     ) -> Result<Follower> {
-        let line = command.to_string();
+        let line = sandbox.gate().redacted(command.to_string());
         let has_terminal = command.get_terminal().is_some();
         let mut child = sandbox.spawn(command).await?;
         let in_use = take_use(&mut child).filter(|_| !is_background);
-        let mut table = self.table();
+        let mut table = self.0.lock();
         table.forget_old_processes();
         table.last_id += 1;
         let process = Arc::new(Process {
@@ -98,15 +94,20 @@ impl Processes {
     pub(super) fn get(&self, id: u64) -> Result<Arc<Process>> {
         let unknown =
             || Error::invalid("process", format!("the sandbox has none with the id {id}"));
-        self.table().processes.get(&id).cloned().ok_or_else(unknown)
+        self.0.lock().processes.get(&id).cloned().ok_or_else(unknown)
     }
 
     pub(super) fn attach(&self, id: u64) -> Result<Follower> {
+        Ok(self.follow(self.in_background(id)?))
+    }
+
+    /// What a foreground command prints is only for the client that started it.
+    pub(super) fn in_background(&self, id: u64) -> Result<Arc<Process>> {
         let process = self.get(id)?;
         if !process.state.borrow().is_background {
             return Err(Error::invalid("process", format!("{id} belongs to another client")));
         }
-        Ok(self.follow(process))
+        Ok(process)
     }
 
     fn follow(&self, process: Arc<Process>) -> Follower {
@@ -122,7 +123,7 @@ impl Processes {
     }
 
     pub(super) fn list(&self) -> Vec<BackgroundProcess> {
-        self.table().processes.values().filter_map(|process| process.describe()).collect()
+        self.0.lock().processes.values().filter_map(|process| process.describe()).collect()
     }
 }
 
@@ -147,7 +148,7 @@ impl Process {
             has_terminal: self.has_terminal,
             started: self.started,
             is_running: state.end.is_none(),
-            exit: state.end.clone().and_then(Result::ok),
+            exit: state.end.iter().flatten().next().cloned(),
         })
     }
 
@@ -170,14 +171,14 @@ impl Process {
                 match child.next_event().await {
                     Ok(Event::Exit(exit)) => return Ok(exit),
                     Ok(piece) => self.push(piece).await,
-                    Err(error) => return Err(Failure::from(error)),
+                    Err(error) => return Err(error),
                 }
             }
         };
         let abandoned = async { changes.wait_for(|state| state.is_abandoned).await.map(drop) };
         let end = tokio::select! {
             end = collect => end,
-            _ = abandoned => Err(Failure::Ended("its client has left".into())),
+            _ = abandoned => Err(Error::Ended("its client has left".into())),
         };
         self.state.send_modify(|state| {
             state.end = Some(end);
@@ -241,7 +242,7 @@ impl Follower {
         let state = changes
             .wait_for(|state| state.next_number() > self.position || state.end.is_some())
             .await;
-        let state = state.map_err(|error| Error::Other(error.into()))?;
+        let state = state.map_err(Error::other)?;
         let has_missed_output = self.position < state.first;
         self.position = self.position.max(state.first);
         let event = match (state.output.get((self.position - state.first) as usize), &state.end) {
@@ -251,7 +252,10 @@ impl Follower {
                 piece.clone()
             }
             (None, Some(Ok(exit))) => Event::Exit(exit.clone()),
-            (None, Some(Err(failure))) => return Err(failure.clone().into()),
+            // Each client gets a copy of the error, which cannot be cloned.
+            (None, Some(Err(error))) => {
+                return Err(serde_json::from_value(serde_json::json!(error)).map_err(Error::other)?);
+            }
             (None, None) => {
                 return Err(Error::Other("the process has neither output nor an end".into()));
             }
@@ -275,7 +279,7 @@ impl Drop for Follower {
             state.is_abandoned = !state.is_background;
         });
         if self.process.state.borrow().is_abandoned {
-            self.processes.table().processes.remove(&self.process.id);
+            self.processes.0.lock().processes.remove(&self.process.id);
         }
     }
 }

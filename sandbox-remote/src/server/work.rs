@@ -1,14 +1,13 @@
 //! The requests on changes and snapshots.
 
 use bytes::Bytes;
-use cofferdam_core::encoding::Encode;
-use cofferdam_core::remote::all_changes;
-use cofferdam_core::{Changes, Error, Result, Snapshot};
-use tempfile::TempDir;
+use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
+use cofferdam_runtime::encoding::Encode;
+use cofferdam_runtime::{Changes, Error, Result, Snapshot};
 use tokio::io::AsyncReadExt;
 
 use super::connection::{Exchange, Held};
-use crate::protocol::{Handle, HeldChanges, LineCountsByPath, WorkRequest};
+use crate::protocol::{Handle, LineCountsByPath, WorkRequest};
 
 const PIECE: usize = 128 << 10;
 const FILE: &str = "content";
@@ -18,36 +17,47 @@ pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Res
     match request {
         WorkRequest::Changes => {
             let changes = sandbox.changes().await?;
-            let described = HeldChanges {
-                changes: all_changes(&changes),
-                refs: changes.refs().into(),
-                notes: changes.notes().into(),
-                handle: exchange.hold(Held::Changes(changes)),
-            };
-            exchange.reply(described).await
+            let handle = exchange.hold(Held::Changes(changes.clone()));
+            exchange.reply((handle, (changes.all(), changes.refs(), changes.notes()))).await
         }
         WorkRequest::ChangedFiles => exchange.reply(sandbox.changed_files().await?).await,
         WorkRequest::Patch(handle, options) => {
             let place = temporary_place()?;
-            changes(exchange, handle)?.save_patch_with(place.path().join(FILE), &options).await?;
+            changes(exchange, handle)?.select(&options).save_patch(place.path().join(FILE)).await?;
+            send_file(exchange, &place).await
+        }
+        WorkRequest::Commits(handle) => {
+            let place = temporary_place()?;
+            let path = place.path().join(FILE);
+            let file =
+                std::fs::File::create(&path).map_err(|error| Error::io("create", path, error))?;
+            changes(exchange, handle)?.write_commits(file).await?;
             send_file(exchange, &place).await
         }
         WorkRequest::LineCounts(handle, options) => {
-            let counts = changes(exchange, handle)?.line_counts(&options).await?;
+            let counts = changes(exchange, handle)?.select(&options).line_counts().await?;
             let counts: LineCountsByPath =
                 counts.into_iter().map(|(path, count)| (path.encode(), count)).collect();
             exchange.reply(counts).await
         }
-        WorkRequest::Apply(handle, directory, options) => {
-            exchange.check_host_grant()?;
-            let changes = changes(exchange, handle)?;
-            // The apply's last record must be written even if the client vanishes.
-            let applied =
-                tokio::spawn(async move { changes.apply(directory, &options).await }).await;
-            exchange.reply(applied.map_err(|error| Error::Other(error.into()))??).await
+        WorkRequest::Digests(handle) => {
+            let digests = changes(exchange, handle)?.store().digests().await?;
+            let digests: Vec<_> =
+                digests.into_iter().map(|(path, it)| (path.encode(), it)).collect();
+            exchange.reply(digests).await
         }
-        WorkRequest::Snapshot(options) => {
-            let snapshot = sandbox.snapshot_with(options).await?;
+        WorkRequest::Apply(handle, directory, mut options) => {
+            exchange.check_host_grant()?;
+            // A client that may not answer requests may not bring its own answer either.
+            if exchange.connection.server.approvals.is_none() {
+                options.take_approver();
+            }
+            let changes = changes(exchange, handle)?;
+
+            exchange.finish(async move { changes.apply(directory, &options).await }).await
+        }
+        WorkRequest::Snapshot { includes_environment } => {
+            let snapshot = sandbox.take_snapshot(includes_environment).await?;
             let left_out: Vec<_> = snapshot.left_out().iter().map(Encode::encode).collect();
             let handle = exchange.hold(Held::Snapshot(snapshot));
             exchange.reply((handle, left_out)).await
@@ -61,9 +71,14 @@ pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Res
             sandbox.load_system_layer(&file).await?;
             exchange.reply(()).await
         }
-        WorkRequest::CheckSnapshot(handle) => {
-            snapshot(exchange, handle)?.store().check().await?;
-            exchange.reply(()).await
+        WorkRequest::Sync(options) => {
+            exchange.check_host_grant()?;
+
+            exchange.finish(async move { sandbox.sync(&options).await }).await
+        }
+        WorkRequest::NeedsSync => {
+            exchange.check_host_grant()?;
+            exchange.reply(sandbox.needs_sync().await?).await
         }
         WorkRequest::DownloadSnapshot(handle) => {
             let place = temporary_place()?;
@@ -92,13 +107,11 @@ fn snapshot(exchange: &Exchange, handle: Handle) -> Result<Snapshot> {
 }
 
 /// Content goes through a file, so that a slow client holds up no thread.
-fn temporary_place() -> Result<TempDir> {
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    let place = tempfile::Builder::new().prefix("cofferdam.").permissions(private).tempdir();
-    place.map_err(|error| Error::io("create a directory in", std::env::temp_dir(), error))
+fn temporary_place() -> Result<OwnedDirectory> {
+    OwnedDirectory::new(&temporary_directory(), "download")
 }
 
-async fn send_file(exchange: &mut Exchange, place: &TempDir) -> Result<()> {
+async fn send_file(exchange: &mut Exchange, place: &OwnedDirectory) -> Result<()> {
     let path = place.path().join(FILE);
     let failed = |error| Error::io("read", &path, error);
     let mut file = tokio::fs::File::open(&path).await.map_err(failed)?;

@@ -1,7 +1,7 @@
 //! Lists a directory.
 
-use cofferdam_core::FileType;
-use cofferdam_core::text::printable;
+use cofferdam_runtime::FileType;
+use cofferdam_runtime::text::printable;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -7,8 +7,8 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{Access, Action, Error, Sandbox, Verdict};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Access, Action, Error, Sandbox, Verdict};
 pub(crate) use list::ListFiles;
 pub(crate) use read::ReadFile;
 pub(crate) use search::SearchFiles;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use cofferdam_core::{Error, FileType, Metadata, Result, Sandbox};
+use cofferdam_runtime::{Error, FileType, Metadata, Result, Sandbox};
 use encoding_rs::UTF_8;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use regex::bytes::Regex;

@@ -4,12 +4,11 @@ mod cell;
 mod process;
 mod tool;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use cell::{Cell, Exception, Image, Table};
-use cofferdam_core::{Action, Error, Outcome, Result, Sandbox};
+use cofferdam_runtime::{Action, Error, Outcome, Result, Sandbox};
 use process::Process;
 use tokio::sync::{Mutex, oneshot, watch};
 pub(crate) use tool::RunPython;
@@ -39,7 +38,7 @@ impl Interpreter {
     /// The cell is interrupted after `timeout`, or the sandbox's time-out for commands if that is
     /// shorter, or when the future is dropped.
     pub async fn run(&self, code: &str, timeout: Duration) -> Result<Cell> {
-        let action = Action::tool_with_input(RunPython::NAME, code);
+        let action = Action::tool(RunPython::NAME).with_input(code);
         let permit = crate::toolbox::admit(self.sandbox.gate(), action).await?;
         let cell = self.session.run(&*self.sandbox, code, timeout, LARGEST_OUTPUT).await;
         let is_success = cell.as_ref().is_ok_and(Cell::success);
@@ -59,14 +58,7 @@ impl Interpreter {
     }
 }
 
-impl fmt::Debug for Interpreter {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Interpreter")
-            .field("sandbox", &self.sandbox)
-            .finish_non_exhaustive()
-    }
-}
+cofferdam_runtime::debug_shows!(Interpreter, sandbox);
 
 #[derive(Default)]
 pub(crate) struct PythonSession {
@@ -94,7 +86,7 @@ impl PythonSession {
         budget: usize,
     ) -> Result<Cell> {
         let timeout = sandbox.limits().command_timeout().map_or(timeout, |most| most.min(timeout));
-        let in_use = cofferdam_core::remote::begin_use(sandbox)?;
+        let in_use = cofferdam_runtime::remote::begin_use(sandbox)?;
         let mut state = self.state.clone().lock_owned().await;
         let mut interrupts = self.interrupts.subscribe();
         if let Some(process) = &mut state.process
@@ -127,6 +119,6 @@ impl PythonSession {
                 state.unreported_crash = unseen.crash.or(unseen.earlier_crash);
             }
         });
-        result.await.map_err(|error| Error::Other(error.into()))?
+        result.await.map_err(Error::other)?
     }
 }

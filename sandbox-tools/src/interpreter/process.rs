@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use cofferdam_core::{Child, Command, Error, Event, Result, Sandbox, Signal};
+use cofferdam_runtime::{Child, Command, Error, Event, Result, Sandbox, Signal};
 use tokio::time::timeout;
 
 use super::Cell;
@@ -93,7 +93,7 @@ impl Process {
         let command = Command::new("python3").args(["-u", "-c", BOOTSTRAP, &marker]);
         let mut child = sandbox.spawn(command.stdin_piped().timeout(LONGEST_SESSION)).await?;
         // A session that waits for its next cell does not keep the sandbox from being idle.
-        cofferdam_core::remote::take_use(&mut child);
+        cofferdam_runtime::remote::take_use(&mut child);
         let mut process = Self { child, transcript: Transcript::new(&marker, budget) };
         let ready = process.run(DRIVER, START_TIMEOUT, std::future::pending()).await?;
         if ready.success() {

@@ -1,6 +1,6 @@
 //! Puts an approval to the client's user.
 
-use cofferdam_core::{Approval, ApprovalRequest, Approver, BoxError, async_trait};
+use cofferdam_runtime::{Approval, ApprovalRequest, Approver, BoxError, async_trait};
 use rmcp::model::{
     CancelledNotificationParam, ClientResult, ElicitRequest, ElicitRequestParams, ElicitResult,
     ElicitationAction, RequestId, ServerRequest,
@@ -50,9 +50,9 @@ async fn ask(
 ) -> Result<ElicitResult, BoxError> {
     let request = ServerRequest::ElicitRequest(ElicitRequest::new(form));
     let sent = client.send_cancellable_request(request, PeerRequestOptions::no_options()).await?;
-    let mut withdrawal = Withdrawal { client: client.clone(), unanswered: Some(sent.id.clone()) };
+    let unanswered = scopeguard::guard(sent.id.clone(), |id| withdraw(client.clone(), id));
     let response = sent.await_response().await;
-    withdrawal.unanswered = None;
+    scopeguard::ScopeGuard::into_inner(unanswered);
     match response? {
         ClientResult::ElicitResult(answer) => Ok(answer),
         _ => Err("the MCP client sent something other than an answer".into()),
@@ -60,18 +60,9 @@ async fn ask(
 }
 
 /// Takes the question off the user's screen when nobody waits for its answer any more.
-struct Withdrawal {
-    client: Peer<RoleServer>,
-    unanswered: Option<RequestId>,
-}
-
-impl Drop for Withdrawal {
-    fn drop(&mut self) {
-        let Some(id) = self.unanswered.take() else { return };
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let reason = "the action no longer waits for approval".into();
-        let notice = CancelledNotificationParam::new(Some(id), Some(reason));
-        let client = self.client.clone();
-        runtime.spawn(async move { client.notify_cancelled(notice).await });
-    }
+fn withdraw(client: Peer<RoleServer>, id: RequestId) {
+    let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+    let reason = "the action no longer waits for approval".into();
+    let notice = CancelledNotificationParam::new(Some(id), Some(reason));
+    runtime.spawn(async move { client.notify_cancelled(notice).await });
 }

@@ -1,7 +1,7 @@
 //! The tools as a server of the Model Context Protocol.
 //!
 //! ```
-//! # use cofferdam_core::{Result, SandboxBuilder};
+//! # use cofferdam_runtime::{Result, SandboxBuilder};
 //! # use cofferdam_tools::{Toolbox, mcp::Server};
 //! # async fn example(builder: SandboxBuilder) -> Result<()> {
 //! let server = Server::new();
@@ -13,13 +13,13 @@
 
 mod elicitation;
 mod handler;
-mod input;
+
 mod transport;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use cofferdam_core::{Approver, Error, Result};
+use cofferdam_runtime::{Approver, Error, Result};
 use rmcp::service::ServerInitializeError;
 use rmcp::{Peer, RoleServer, ServiceExt};
 use tokio_util::sync::CancellationToken;
@@ -52,21 +52,26 @@ impl Server {
     /// then, or when the future is dropped, are ended.
     pub async fn serve_stdio(self, toolbox: Toolbox) -> Result<()> {
         let (stdin, stdout) = rmcp::transport::io::stdio_pipes();
-        let (input, ended) = input::watch(stdin);
+        let (lines, reading) = transport::CheckedLines::new(stdin, stdout);
         let stop = CancellationToken::new();
         let _stop_on_return = stop.clone().drop_guard();
         let handler = handler::Handler { toolbox, client: self.client };
         let serve = async {
-            match handler.serve_with_ct(transport::CheckedLines::new(input, stdout), stop).await {
+            match handler.serve_with_ct(lines, stop).await {
                 Ok(running) => running.waiting().await.map(drop).map_err(|error| error.to_string()),
                 Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
                 Err(error) => Err(error.to_string()),
             }
         };
+        let mut serve = std::pin::pin!(serve);
         let served = tokio::select! {
-            served = serve => served,
-            () = async { ended.wait().await; tokio::time::sleep(SHUTDOWN_TIMEOUT).await } => Ok(()),
+            biased;
+            read = reading => {
+                let served = tokio::time::timeout(SHUTDOWN_TIMEOUT, serve).await;
+                read.map_err(|error| error.to_string()).and(served.unwrap_or(Ok(())))
+            }
+            served = &mut serve => served,
         };
-        ended.fault().map_or(served, Err).map_err(|reason| Error::invalid("MCP message", reason))
+        served.map_err(|reason| Error::invalid("MCP message", reason))
     }
 }

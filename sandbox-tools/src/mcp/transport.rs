@@ -1,4 +1,5 @@
-//! Answers a line that is not JSON. rmcp would pass over it, and its sender would wait for ever.
+//! Bounds the client's messages, and answers a line that is not JSON. rmcp would pass over that, and its
+//! sender would wait for ever.
 
 use std::io;
 
@@ -9,11 +10,14 @@ use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer};
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 const BUFFER: usize = 64 << 10;
+const LONGEST_MESSAGE: u64 = 32 << 20;
 
 type Outgoing = TxJsonRpcMessage<RoleServer>;
 
@@ -24,12 +28,15 @@ pub(super) struct CheckedLines<W: AsyncWrite> {
 }
 
 impl<W: AsyncWrite + Send + Unpin + 'static> CheckedLines<W> {
-    pub(super) fn new(input: impl AsyncRead + Send + Unpin + 'static, output: W) -> Self {
+    /// Also returns the reading of the input, which the caller must drive until that ends.
+    pub(super) fn new(
+        input: impl AsyncRead + Unpin,
+        output: W,
+    ) -> (Self, impl Future<Output = io::Result<()>>) {
         let (checked, from_checker) = tokio::io::duplex(BUFFER);
         let (rejected, errors) = mpsc::channel(1);
-        let mut tasks = JoinSet::new();
-        tasks.spawn(check_lines(input, checked, rejected));
-        Self { inner: AsyncRwTransport::new(from_checker, output), errors, tasks }
+        let inner = AsyncRwTransport::new(from_checker, output);
+        (Self { inner, errors, tasks: JoinSet::new() }, check_lines(input, checked, rejected))
     }
 }
 
@@ -41,8 +48,10 @@ async fn check_lines(
     let mut input = BufReader::with_capacity(BUFFER, input);
     loop {
         let mut line = Vec::new();
-        if input.read_until(b'\n', &mut line).await? == 0 {
-            return Ok(());
+        match (&mut input).take(LONGEST_MESSAGE).read_until(b'\n', &mut line).await? as u64 {
+            0 => return Ok(()),
+            LONGEST_MESSAGE => return Err(io::Error::other("it exceeds 32 MiB")),
+            _ => {}
         }
         match parse_error(&line) {
             Some(reply) => rejected.send(reply).await.map_err(io::Error::other)?,

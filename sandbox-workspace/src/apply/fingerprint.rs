@@ -4,14 +4,13 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use cofferdam_core::FileType;
+use cofferdam_layers::format::StoredPath;
+use cofferdam_layers::{HostDir, Status, is_missing};
+use cofferdam_runtime::FileType;
 use serde::{Deserialize, Serialize};
 
 use crate::blocking::Job;
-use crate::changes::spool::{Digest, digest_of};
-use crate::format::StoredPath;
-use crate::host_dir::is_missing;
-use crate::{HostDir, Status};
+use crate::changes::{Digest, digest_of};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Fingerprint {

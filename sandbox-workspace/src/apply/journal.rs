@@ -3,26 +3,26 @@
 //! The journal is in a private directory. In the workspace, a repository could forge one.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
-use cofferdam_leftovers::{OwnedDirectory, remove_tree, temporary_directory};
+use cofferdam_layers::format::{self, Durability, Format, StoredPath, damaged};
+use cofferdam_layers::paths::{is_safe_path, parent_of};
+use cofferdam_layers::{HostDir, Timestamp, is_missing, sys};
+use cofferdam_leftovers::{OwnedDirectory, make_private, remove_tree, temporary_directory};
+use cofferdam_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::keep;
 use super::recovery::{JOURNAL_LABEL, STAGING_PREFIX, journals_in};
 use super::steps::{self, Action, Step, fault_point, slot_name};
-use crate::entry::{is_safe_path, parent_of};
-use crate::format::{self, Durability, StoredPath, damaged};
-use crate::git::state::RepositoryChange;
-use crate::host_dir::is_missing;
-use crate::{HostDir, Timestamp, sys};
+use crate::blocking::Lock;
+use crate::git::change::RepositoryChange;
+use crate::legacy;
 
-const TARGET_FILE: &str = "target";
-pub(super) const STEPS_FILE: &str = "steps";
+const TARGET: Format = Format { name: "target", version: 1 };
+pub(super) const STEPS: Format = Format { name: "steps", version: 2 };
 /// Exists once every step has been taken and checked.
 const COMMITTED_FILE: &str = "committed";
 /// Up to this many files are synced one by one, which does not wait for other programs' writes.
@@ -30,12 +30,12 @@ const MOST_SINGLE_SYNCS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Target {
-    #[serde(with = "crate::format::path")]
+    #[serde(with = "format::path")]
     pub(super) path: PathBuf,
     /// Finds the directory again if it is renamed.
     pub(super) inode: u64,
     /// A name in that directory.
-    #[serde(with = "crate::format::path")]
+    #[serde(with = "format::path")]
     pub(super) staging: PathBuf,
     /// Where what is displaced goes, if the work is saved.
     keep_in: Option<StoredPath>,
@@ -44,7 +44,7 @@ pub(super) struct Target {
 impl Target {
     /// Returns `None` if the journal's apply has not begun or has just ended.
     pub(super) fn read(place: &Path) -> io::Result<Option<Self>> {
-        let Some(target) = format::read::<Self>(place, TARGET_FILE)? else { return Ok(None) };
+        let Some(target) = TARGET.read::<Self>(place)? else { return Ok(None) };
         if target.staging.file_name() != Some(target.staging.as_os_str()) {
             return Err(damaged("its staging directory is no plain name"));
         }
@@ -71,7 +71,11 @@ pub(super) struct ApplyRecord {
 
 impl ApplyRecord {
     pub(super) fn read(directory: &Path) -> io::Result<Option<Self>> {
-        let Some(record) = format::read::<Self>(directory, STEPS_FILE)? else { return Ok(None) };
+        let record = match legacy::read_apply(directory)? {
+            Some((steps, repositories)) => Some(Self { steps, repositories }),
+            None => STEPS.read(directory)?,
+        };
+        let Some(record) = record else { return Ok(None) };
         let is_safe = |step: &Step| is_safe_path(&step.path) && step.path.file_name().is_some();
         if !record.steps.iter().all(is_safe)
             || !record.repositories.iter().all(RepositoryChange::is_well_formed)
@@ -91,15 +95,6 @@ pub(super) struct Journal {
     _lock: Lock,
 }
 
-struct Lock(File);
-
-impl Drop for Lock {
-    /// Closing is not enough, because a child that another thread is starting shares the descriptor.
-    fn drop(&mut self) {
-        self.0.unlock().ok();
-    }
-}
-
 impl Journal {
     /// Begins the journal, and also makes the staging directory.
     pub(super) fn begin(
@@ -109,14 +104,13 @@ impl Journal {
         keep_in: Option<PathBuf>,
     ) -> Result<Self> {
         let parent = store.map_or_else(temporary_directory, journals_in);
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&parent);
+        let made = make_private(&parent);
         made.map_err(|error| Error::io("create", &parent, error))?;
         let place = OwnedDirectory::new(&parent, JOURNAL_LABEL)?;
         let cannot_write = |error| Error::io("write a journal in", &parent, error);
         let failed = |error| Error::io("apply changes to", target, error);
 
-        let lock = File::open(place.path()).map_err(cannot_write)?;
-        lock.lock().map_err(cannot_write)?;
+        let lock = Lock::exclusive(place.path()).map_err(cannot_write)?;
         let Timestamp { seconds, nanos } = Timestamp::now();
         let described = Target {
             path: target.into(),
@@ -124,22 +118,22 @@ impl Journal {
             staging: format!("{STAGING_PREFIX}{}-{seconds}{nanos:09}", std::process::id()).into(),
             keep_in: keep_in.map(StoredPath),
         };
-        format::write(place.path(), TARGET_FILE, &described, Durability::Synced)
-            .map_err(cannot_write)?;
+        TARGET.write(place.path(), &described, Durability::Synced).map_err(cannot_write)?;
         directory.make_directory(&described.staging, 0o700).map_err(failed)?;
-        Ok(Self { place: place.keep(), target: described, _lock: Lock(lock) })
+        Ok(Self { place: place.keep(), target: described, _lock: lock })
     }
 
     /// Returns `None` if its apply is still running, or has not begun or has just ended.
     pub(super) fn open_abandoned(place: &Path) -> io::Result<Option<Self>> {
-        let lock = match File::open(place) {
+        // `Lock::if_unused` would take a journal that cannot be opened for one that is in use.
+        let opened = match File::open(place) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             other => other?,
         };
-        if lock.try_lock().is_err() {
+        if opened.try_lock().is_err() {
             return Ok(None);
         }
-        let lock = Lock(lock);
+        let lock = Lock(opened);
         let Some(target) = Target::read(place)? else { return Ok(None) };
         Ok(Some(Self { place: place.into(), target, _lock: lock }))
     }
@@ -159,7 +153,7 @@ impl Journal {
         } else {
             directory.open_directory(self.staging())?.sync_all()?;
         }
-        format::write(&self.place, STEPS_FILE, record, Durability::Synced)?;
+        STEPS.write(&self.place, record, Durability::Synced)?;
         format::sync_directory(parent_of(&self.place))
     }
 
@@ -306,8 +300,8 @@ impl Journal {
     pub(super) fn discard(self, directory: &HostDir, root: &Path) -> Result<()> {
         let remove_staging = || -> io::Result<()> {
             // The steps go first, because a slot that is missing looks like a step that was taken.
-            if self.place.join(STEPS_FILE).exists() && !self.place.join(COMMITTED_FILE).exists() {
-                fs::remove_file(self.place.join(STEPS_FILE))?;
+            if self.place.join(STEPS.name).exists() && !self.place.join(COMMITTED_FILE).exists() {
+                fs::remove_file(self.place.join(STEPS.name))?;
             }
             if !directory.has(self.staging())? {
                 return Ok(());
@@ -325,12 +319,28 @@ impl Journal {
     pub(super) fn forget(self) -> Result<()> {
         // Without this file, what is left of the journal is never acted on.
         let removed =
-            fs::remove_file(self.place.join(TARGET_FILE)).and_then(|()| remove_tree(&self.place));
+            fs::remove_file(self.place.join(TARGET.name)).and_then(|()| remove_tree(&self.place));
         match removed {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(Error::io("remove", &self.place, error))
             }
             _ => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_journal_that_cannot_be_opened_is_not_taken_for_a_running_apply() {
+        let parent = tempfile::tempdir().unwrap();
+        let place = parent.path().join("journal");
+        assert!(Journal::open_abandoned(&place).unwrap().is_none());
+
+        // Not even root can open a link to itself.
+        std::os::unix::fs::symlink(&place, &place).unwrap();
+        assert!(Journal::open_abandoned(&place).is_err());
     }
 }

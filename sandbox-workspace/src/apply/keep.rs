@@ -1,18 +1,18 @@
 //! Keeps the files that an apply or an undo has displaced.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::FileType;
-use cofferdam_leftovers::remove_tree;
+use cofferdam_layers::format::Durability;
+use cofferdam_layers::paths::parent_of;
+use cofferdam_layers::{HostDir, sys};
+use cofferdam_leftovers::{make_private, remove_tree};
+use cofferdam_runtime::FileType;
 
 use super::fingerprint::open_even_if_closed;
-use super::journal::{ApplyRecord, STEPS_FILE};
-use crate::entry::parent_of;
-use crate::format::{self, Durability};
-use crate::{HostDir, sys};
+use super::journal::{ApplyRecord, STEPS};
 
 /// The directory with the slots, beside the record of an apply.
 pub(super) const SLOTS: &str = "replaced";
@@ -26,8 +26,8 @@ pub(super) fn move_to_store(
     record: &ApplyRecord,
 ) -> io::Result<()> {
     let keep = || -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(keep_in)?;
-        format::write(keep_in, STEPS_FILE, record, Durability::Synced)?;
+        make_private(keep_in)?;
+        STEPS.write(keep_in, record, Durability::Synced)?;
         match fs::rename(root.join(staging), keep_in.join(SLOTS)) {
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {}
             other => return other,
@@ -54,7 +54,7 @@ pub(super) fn copy_by_path<'a>(
     if destination.exists() {
         remove_tree(destination)?;
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(destination)?;
+    make_private(destination)?;
     let opened = HostDir::open(destination)?;
     for (source, path) in files {
         if directory.has(&source)? {

@@ -3,12 +3,21 @@
 use crate::patch::hunks::count_lines;
 
 /// Larger files are not merged, since all three versions are held in memory.
-pub(super) const LARGEST_MERGED: u64 = 16 << 20;
+pub(crate) const LARGEST_MERGED: u64 = 16 << 20;
 /// The merge takes time in the square of this, and cannot be interrupted.
 const MOST_CHANGED_LINES: u64 = 20_000;
 
+/// The mode of a merged file. Returns `None` if both sides have set another.
+pub(crate) fn merge_modes(base: u32, first: u32, second: u32) -> Option<u32> {
+    match (first, second) {
+        _ if first == base => Some(second),
+        _ if second == base || second == first => Some(first),
+        _ => None,
+    }
+}
+
 /// Returns `None` if the edits overlap, or the file is not text.
-pub(super) fn merge(base: &[u8], host: &[u8], sandbox: &[u8]) -> Option<Vec<u8>> {
+pub(crate) fn merge(base: &[u8], host: &[u8], sandbox: &[u8]) -> Option<Vec<u8>> {
     if host == base || host == sandbox {
         return Some(sandbox.to_vec());
     }

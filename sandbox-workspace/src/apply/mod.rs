@@ -4,10 +4,12 @@
 //! keeps what it displaces, and that is checked by content. If any is not what the plan expected, the
 //! user has just changed it, and everything is swapped back.
 
+mod branch;
+mod commits;
 mod fingerprint;
 mod journal;
 mod keep;
-mod merge;
+pub(crate) mod merge;
 mod plan;
 pub(crate) mod recovery;
 mod spelling;
@@ -15,79 +17,95 @@ mod stage;
 mod steps;
 pub(crate) mod undo;
 
-use std::collections::HashSet;
-use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{Applied, ApplyOptions, Error, Result, WorkStage};
+pub(crate) use branch::to_branch;
+use cofferdam_layers::HostDir;
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Applied, ApplyOptions, Error, Result, WorkStage};
+use commits::Imports;
 use journal::{ApplyRecord, Journal};
 use plan::ApplyPlan;
+pub(crate) use steps::Step;
 
-use crate::HostDir;
-use crate::blocking::Job;
-use crate::changes::changeset::Changeset;
-use crate::changes::node::Difference;
-use crate::git::import::{Direction, Import};
-use crate::git::state::RepositoryChange;
+use crate::blocking::{Job, Lock, wait_for_lock};
+use crate::changes::{Changeset, Difference};
+use crate::git::change::RepositoryChange;
+use crate::git::export::Commits;
+use crate::git::standing::Moves;
 use crate::saved::WorkDirectory;
 
 /// A file that changes during an apply may merge, or be an ignored one, so the plan is made again.
 const MOST_ATTEMPTS: u32 = 3;
-const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 pub(crate) struct Request<'a> {
     pub(crate) changeset: &'a Changeset,
-    pub(crate) chosen: Vec<&'a Difference>,
     pub(crate) options: &'a ApplyOptions,
     /// The target directory, with links resolved.
     pub(crate) target: &'a Path,
     /// Whether the target is the directory that the sandbox started on.
     pub(crate) is_original: bool,
-    /// A mirror overwrites whatever the host has, and keeps modification times.
+    /// A mirror keeps modification times. Unless it merges, it overwrites whatever the host has.
     pub(crate) is_mirror: bool,
+    /// When a mirrored directory was copied into the sandbox.
+    pub(crate) copied_at: Option<cofferdam_layers::Timestamp>,
+    /// Whether the sandbox's files are in the target's work tree whatever becomes of its commits.
+    pub(crate) shares_work_tree: bool,
     pub(crate) work_id: &'a str,
     pub(crate) work: Option<&'a WorkDirectory>,
     pub(crate) job: &'a Job,
 }
 
-pub(crate) enum Outcome {
-    /// The work was applied. The paths are the work trees of the repositories that got all of their
-    /// files.
-    Applied(Applied, Vec<PathBuf>),
+pub(crate) enum Outcome<'a> {
+    Applied(Applied, Delivery<'a>),
     /// Nothing was changed.
     Conflict(Vec<PathBuf>),
 }
 
-pub(crate) fn apply(request: &Request<'_>) -> Result<Outcome> {
+/// What an apply has carried over.
+pub(crate) struct Delivery<'a> {
+    /// The differences that the directory now has, sorted by path.
+    pub(crate) files: Vec<&'a Difference>,
+    /// What each repository now has in common with the sandbox.
+    pub(crate) repositories: Vec<(&'a Commits, Moves)>,
+    /// Whether all but the ignored and the withheld changes are in the directory or on a branch.
+    pub(crate) is_whole: bool,
+    /// Where the apply can be undone from.
+    pub(crate) record: Option<PathBuf>,
+    /// A sync must not come between the apply and the move of the merge base.
+    _turn: Lock,
+}
+
+pub(crate) fn apply<'a>(request: &Request<'a>) -> Result<Outcome<'a>> {
     let Request { target, job, .. } = *request;
     job.begin(WorkStage::Applying);
     let store = request.work.map(WorkDirectory::store);
     let failed = |error| Error::io("apply changes to", target, error);
-    let (directory, _lock) = recovery::open_settled(target, store, job, failed)?;
-
-    let mut plan = plan::make(request, &directory)?;
+    let (directory, turn) = recovery::open_settled(target, store, job, failed)?;
+    let mut chosen = request.changeset.choose(request.options);
+    let is_whole = request
+        .changeset
+        .choose(&ApplyOptions::new())
+        .iter()
+        .all(|it| chosen.binary_search_by(|found| found.path.cmp(&it.path)).is_ok());
+    let mut imports = Imports::open(request, &directory)?;
+    let diverted = imports.divert(&mut chosen)?;
+    let mut plan = plan::make(request, &chosen, &directory)?;
     if !plan.conflicts.is_empty() {
         return Ok(Outcome::Conflict(plan.conflicts));
     }
-    let imports = add_objects(request, &directory)?;
-    let mut pending = Vec::new();
-    for import in &imports {
-        if import.is_pending().map_err(|error| cannot_import(request, import.change(), error))? {
-            pending.push(RepositoryChange { pack: None, ..import.change().clone() });
-        }
-    }
+    let pending = imports.add_objects()?;
 
     let mut applied = Applied::default();
+    let record = request.work.map(WorkDirectory::next_apply_directory);
     let mut attempts = 1;
     while !plan.changes.is_empty() || !pending.is_empty() {
         let Some(raced) = transact(request, &directory, &plan, &pending, &mut applied.notes)?
         else {
             break;
         };
-        plan = plan::make(request, &directory)?;
+        plan = plan::make(request, &chosen, &directory)?;
         if !plan.conflicts.is_empty() {
             return Ok(Outcome::Conflict(plan.conflicts));
         }
@@ -96,70 +114,28 @@ pub(crate) fn apply(request: &Request<'_>) -> Result<Outcome> {
         }
         attempts += 1;
     }
+
+    let repositories = imports.finish(&chosen, &mut applied.notes)?;
+    chosen.retain(|difference| plan.kept.binary_search(&difference.path).is_err());
     applied.merged = plan.merged;
     applied.kept = plan.kept;
-
-    let mut whole_repositories = Vec::new();
-    for import in imports {
-        let change = import.change();
-        let has_all_files = has_all_files(request, change);
-        let notes = import.finish(has_all_files).map_err(|error| {
-            let action =
-                "bring the commits home, though the files are applied; apply again to finish in";
-            Error::io(action, target.join(change.dot_git()), error)
-        })?;
-        applied.notes.extend(notes);
-        if has_all_files {
-            whole_repositories.push(change.work_tree.clone());
-        }
-    }
-    Ok(Outcome::Applied(applied, whole_repositories))
+    applied.on_a_branch = diverted;
+    let delivery = Delivery {
+        files: chosen,
+        is_whole: is_whole && repositories.len() == request.changeset.repositories.len(),
+        repositories,
+        record: record.filter(|record| record.exists()),
+        _turn: turn,
+    };
+    Ok(Outcome::Applied(applied, delivery))
 }
 
 /// Two applies to one directory take turns, so that each sees the other's changes.
-fn open_locked(target: &Path, job: &Job) -> io::Result<(HostDir, File)> {
+fn open_locked(target: &Path, job: &Job) -> io::Result<(HostDir, Lock)> {
     let directory = HostDir::open(target)?;
-    let lock = directory.open_directory("".as_ref())?;
-    // Not every network file system can lock a directory, and the checks hold without the lock.
-    while let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        job.check()?;
-        std::thread::sleep(LOCK_PAUSE);
-    }
+    // Where a directory cannot be locked, the checks still hold.
+    let lock = wait_for_lock(directory.open_directory("".as_ref())?, job)?;
     Ok((directory, lock))
-}
-
-/// This is the step of an import that can fail for its content, so it comes before any file is changed.
-fn add_objects<'a>(request: &Request<'a>, directory: &HostDir) -> Result<Vec<Import<'a>>> {
-    let mut imports = Vec::new();
-    let Changeset { manifest, content, .. } = request.changeset;
-    for change in manifest.repositories.iter().filter(|_| request.options.includes_commits()) {
-        let failed = |error| cannot_import(request, change, error);
-        let opened = Import::open(
-            request.target,
-            directory,
-            change,
-            request.is_original,
-            request.work_id,
-            Direction::Apply,
-        );
-        let Some(mut import) = opened.map_err(failed)? else { continue };
-        import.add_objects(change.pack.map(|pack| content.spool.reader(pack))).map_err(failed)?;
-        imports.push(import);
-    }
-    Ok(imports)
-}
-
-fn cannot_import(request: &Request<'_>, change: &RepositoryChange, error: io::Error) -> Error {
-    Error::io("bring the commits to", request.target.join(change.dot_git()), error)
-}
-
-/// Whether the apply takes every file that the commits, or the staged entries, are about.
-fn has_all_files(request: &Request<'_>, change: &RepositoryChange) -> bool {
-    let chosen: HashSet<&Path> =
-        request.chosen.iter().map(|difference| &*difference.path).collect();
-    let needed: HashSet<PathBuf> = change.paths().collect();
-    let mut differences = request.changeset.manifest.differences.iter();
-    differences.all(|Difference { path, .. }| chosen.contains(&**path) || !needed.contains(path))
 }
 
 /// Carries out a plan. If the user has changed a path meanwhile, undoes it and returns that path.

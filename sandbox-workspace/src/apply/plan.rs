@@ -1,20 +1,21 @@
 //! Compares each chosen change with what the host has now, and decides what to do about it.
 
+use std::cell::OnceCell;
 use std::collections::HashSet;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
-use cofferdam_leftovers::temporary_directory;
+use cofferdam_layers::paths::parent_of;
+use cofferdam_layers::{Draft, HostDir, Node, RegularFile, Status, Timestamp};
+use cofferdam_runtime::{Error, Result};
 
 use super::Request;
 use super::fingerprint::Fingerprint;
-use super::merge::{LARGEST_MERGED, merge};
+use super::merge::{LARGEST_MERGED, merge, merge_modes};
 use super::spelling::{Spellings, collision};
-use crate::changes::node::{Difference, Node, is_directory};
-use crate::changes::spool::{Blob, Spool, digest_of};
-use crate::entry::parent_of;
-use crate::{HostDir, Status};
+use crate::changes::{Difference, digest_of, is_directory};
+use crate::private::temporary_layers;
+use crate::state::Part;
 
 pub(super) struct ApplyPlan<'a> {
     /// Parents come first.
@@ -23,42 +24,45 @@ pub(super) struct ApplyPlan<'a> {
     pub(super) merged: Vec<PathBuf>,
     /// Ignored files of which the host's version stays.
     pub(super) kept: Vec<PathBuf>,
-    /// Holds the results of merges.
-    pub(super) spool: Spool,
 }
 
 pub(super) struct Planned<'a> {
     pub(super) difference: &'a Difference,
     /// What the host has at the path.
     pub(super) current: Option<(Fingerprint, Status)>,
-    /// The mode and the content to write in place of the sandbox's own.
-    pub(super) merged: Option<(u32, Blob)>,
+    /// What to write in place of the sandbox's own.
+    pub(super) merged: Option<RegularFile>,
 }
 
 enum Verdict {
     Take,
-    TakeMerged(u32, Blob),
+    TakeMerged(RegularFile),
     AlreadyThere,
     Conflict,
 }
 
-pub(super) fn make<'a>(request: &Request<'a>, directory: &HostDir) -> Result<ApplyPlan<'a>> {
-    let removed = request.chosen.iter().filter(|difference| difference.new.is_none());
+pub(super) fn make<'a>(
+    request: &Request<'a>,
+    chosen: &[&'a Difference],
+    directory: &HostDir,
+) -> Result<ApplyPlan<'a>> {
+    let removed = chosen.iter().filter(|difference| difference.new.is_none());
     let mut planner = Planner {
         request,
         directory,
         removed: removed.map(|difference| &*difference.path).collect(),
         directories: HashSet::from([Path::new("")]),
         spellings: Spellings::new(directory),
+        frozen_files: OnceCell::new(),
+        merges: temporary_layers().draft(),
         plan: ApplyPlan {
             changes: Vec::new(),
             conflicts: Vec::new(),
             merged: Vec::new(),
             kept: Vec::new(),
-            spool: Spool::nameless(&temporary_directory()),
         },
     };
-    for difference in &request.chosen {
+    for difference in chosen {
         let failed =
             |error| Error::io("apply the change to", request.target.join(&difference.path), error);
         planner.add(difference).map_err(failed)?;
@@ -73,6 +77,10 @@ struct Planner<'a, 'r> {
     /// The directories that exist, or will.
     directories: HashSet<&'a Path>,
     spellings: Spellings<'r>,
+    /// The inode, size and time of each file that came from the directory.
+    frozen_files: OnceCell<HashSet<(u64, u64, Timestamp)>>,
+    /// Takes the results of merges.
+    merges: Draft,
     plan: ApplyPlan<'a>,
 }
 
@@ -105,9 +113,9 @@ impl<'a> Planner<'a, '_> {
                 return Ok(());
             }
             Verdict::Take => None,
-            Verdict::TakeMerged(mode, content) => {
+            Verdict::TakeMerged(merged) => {
                 self.plan.merged.push(path.clone());
-                Some((mode, content))
+                Some(merged)
             }
         };
         if is_directory(&difference.new) {
@@ -123,27 +131,42 @@ impl<'a> Planner<'a, '_> {
         found: Option<&(Fingerprint, Status)>,
     ) -> io::Result<Verdict> {
         let Difference { path, old, new, .. } = difference;
-        if let (Some((Fingerprint::Directory, status)), Some(Node::Directory { mode })) =
-            (found, new)
-        {
+        if let (Some((Fingerprint::Directory, status)), Some(Node::Directory(new))) = (found, new) {
             // A mode that the user has set on a directory stays.
             let mode_now = status.mode & 0o777;
-            let is_as_at_start = *old == Some(Node::Directory { mode: mode_now });
-            let is_wanted = mode_now != *mode && (is_as_at_start || self.request.is_mirror);
+            let is_as_at_start = matches!(old, Some(Node::Directory(old)) if old.mode == mode_now);
+            let is_wanted = mode_now != new.mode && (is_as_at_start || self.request.is_mirror);
             return Ok(if is_wanted { Verdict::Take } else { Verdict::AlreadyThere });
         }
         let current = found.map(|(fingerprint, _)| fingerprint);
         let has_other_time = match (found, new) {
-            (Some((_, status)), Some(Node::File { modified, .. })) => status.modified != *modified,
+            (Some((_, status)), Some(Node::File(new))) => status.modified != new.modified,
             _ => false,
         };
-        if self.is(path, current, new)? && !(self.request.is_mirror && has_other_time) {
+        if self.is(path, found, new)? && !(self.request.is_mirror && has_other_time) {
             return Ok(Verdict::AlreadyThere);
         }
         if current.is_none() && !self.has_directory(parent_of(path))? {
             return Ok(Verdict::Conflict);
         }
-        if self.request.is_mirror || self.is(path, current, old)? {
+        let overwrites = self.request.is_mirror && !self.request.options.merges();
+        // A mirror lets go of the content that it has written, and knows its own files by their times.
+        let is_as_mirrored = match (found, old) {
+            (Some((_, status)), Some(Node::File(old))) if self.request.is_mirror => {
+                let is_coarse =
+                    status.modified.nanos == 0 && status.modified.seconds == old.modified.seconds;
+                let is_as_copied =
+                    self.request.copied_at.is_some_and(|time| status.changed <= time);
+                is_as_copied
+                    || (status.size == old.size && (status.modified == old.modified || is_coarse))
+            }
+            _ => false,
+        };
+        if overwrites
+            || is_as_mirrored
+            || self.is(path, found, old)?
+            || self.is(path, found, new)?
+        {
             let replaces_directory = current == Some(&Fingerprint::Directory) && new.is_some();
             let is_blocked = replaces_directory && !self.will_be_empty(path)?;
             return Ok(if is_blocked { Verdict::Conflict } else { Verdict::Take });
@@ -160,24 +183,20 @@ impl<'a> Planner<'a, '_> {
     fn is(
         &self,
         path: &Path,
-        current: Option<&Fingerprint>,
+        found: Option<&(Fingerprint, Status)>,
         node: &Option<Node>,
     ) -> io::Result<bool> {
+        let Some(((current, status), node)) = found.zip(node.as_ref()) else {
+            return Ok(found.is_none() && node.is_none());
+        };
         Ok(match (current, node) {
-            (None, None) | (Some(Fingerprint::Directory), Some(Node::Directory { .. })) => true,
-            (Some(Fingerprint::Special), Some(Node::Special)) => true,
-            (Some(Fingerprint::Symlink(target)), Some(Node::Symlink(other))) => target == other,
-            (
-                Some(Fingerprint::File { mode, digest }),
-                Some(Node::File { mode: other, content, .. }),
-            ) => {
-                mode == other
-                    && *digest
-                        == self.request.changeset.content.digest(
-                            path,
-                            *content,
-                            self.request.job,
-                        )?
+            (Fingerprint::Directory, Node::Directory(_))
+            | (Fingerprint::Special, Node::Special) => true,
+            (Fingerprint::Symlink(target), Node::Symlink(other)) => target.0 == *other,
+            (Fingerprint::File { mode, digest }, Node::File(file)) => {
+                file.is_kept()
+                    && (*mode, status.size) == (file.mode, file.size)
+                    && *digest == digest_of(file.open(path)?, self.request.job)?
             }
             _ => false,
         })
@@ -203,54 +222,59 @@ impl<'a> Planner<'a, '_> {
         Ok(true)
     }
 
+    /// Whether the user has put another file of the project in this one's place. The sandbox's edit was
+    /// not meant for that, however well it would merge.
+    fn is_moved_here(&self, path: &Path, old: &RegularFile, found: &Status) -> bool {
+        let identify = |file: &RegularFile| Some((file.stamp?.inode, file.size, file.modified));
+        let Some(basis) = &self.request.changeset.basis else { return false };
+        let base = basis.state.base[Part::Workspace].tree();
+        let found = (found.inode, found.size, found.modified);
+        // Work that was resumed has a base which is newer than its merge base.
+        let was_frozen_here = base.file(path).and_then(identify) == Some(found);
+        if was_frozen_here || identify(old).is_none_or(|old| old.0 == found.0) {
+            return false;
+        }
+        let frozen_files = self.frozen_files.get_or_init(|| {
+            let files = base.files_beneath("".as_ref()).into_iter();
+            files.filter_map(|(_, file)| identify(file)).collect()
+        });
+        frozen_files.contains(&found)
+    }
+
     fn try_merging(
         &self,
         difference: &Difference,
         current: &Fingerprint,
         status: &Status,
     ) -> io::Result<Verdict> {
-        let Some(Node::File { mode: old_mode, content: old, .. }) = &difference.old else {
-            return Ok(Verdict::Conflict);
-        };
-        let Some(Node::File { mode: new_mode, content: new, .. }) = &difference.new else {
+        let Difference { path, old: Some(Node::File(old)), new: Some(Node::File(new)), .. } =
+            difference
+        else {
             return Ok(Verdict::Conflict);
         };
         let Fingerprint::File { mode: host_mode, digest: host_digest } = current else {
             return Ok(Verdict::Conflict);
         };
-        let path = &difference.path;
-        let parent_inode = self.directory.status(parent_of(path))?.map(|parent| parent.inode);
-        let is_another_file = self.request.is_original && difference.parent_inode != parent_inode;
-        let have_modes_diverged =
-            old_mode != new_mode && old_mode != host_mode && new_mode != host_mode;
-        if is_another_file
-            || have_modes_diverged
-            || old.length.max(new.length).max(status.size) > LARGEST_MERGED
-        {
+        let Some(mode) = merge_modes(old.mode, *host_mode, new.mode) else {
+            return Ok(Verdict::Conflict);
+        };
+        if !old.is_kept() || old.size.max(new.size).max(status.size) > LARGEST_MERGED {
             return Ok(Verdict::Conflict);
         }
-        let job = self.request.job;
-        let read = |blob: &Blob| -> io::Result<Vec<u8>> {
-            let mut content = Vec::new();
-            self.request
-                .changeset
-                .content
-                .reader(path, *blob)?
-                .read_to_end(&mut content)
-                .map(|_| content)
-        };
+        if self.is_moved_here(path, old, status) {
+            return Ok(Verdict::Conflict);
+        }
         let host = self.directory.read(path, LARGEST_MERGED)?;
         // The swap checks against the fingerprint, so that must be of the very text that is merged.
-        if digest_of(&host[..], job)? != *host_digest {
+        if digest_of(&host[..], self.request.job)? != *host_digest {
             return Ok(Verdict::Conflict);
         }
-        let Some(merged) = merge(&read(old)?, &host, &read(new)?) else {
+        let Some(merged) = merge(&old.read(path)?, &host, &new.read(path)?) else {
             return Ok(Verdict::Conflict);
         };
-        let mode = if old_mode == new_mode { *host_mode } else { *new_mode };
         if merged == host && mode == *host_mode {
             return Ok(Verdict::AlreadyThere);
         }
-        Ok(Verdict::TakeMerged(mode, self.plan.spool.store(&merged[..], job)?))
+        Ok(Verdict::TakeMerged(self.merges.add(path, mode, &merged[..])?))
     }
 }

@@ -1,19 +1,18 @@
 //! Finds the applies that were cut off, and settles each in its own directory.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{Error, Result};
 use cofferdam_leftovers::{abandoned_in, has_label, is_own, temporary_directory};
+use cofferdam_runtime::text::printable;
+use cofferdam_runtime::{Error, Result};
 
 use super::journal::{Journal, Target};
-use super::{LOCK_PAUSE, open_locked};
+use super::open_locked;
 use crate::HostDir;
-use crate::blocking::Job;
+use crate::blocking::{Job, LOCK_PAUSE, Lock};
 
 pub(super) const STAGING_PREFIX: &str = ".cofferdam-apply-";
 /// The word in the name of a journal's directory.
@@ -67,12 +66,12 @@ pub(crate) fn recover_in(root: &Path, store: Option<&Path>) -> Result<()> {
 ///
 /// The apply that we wait for may be killed. If we built on what it left, its recovery would take
 /// back a part of ours.
-pub(super) fn open_settled(
+pub(crate) fn open_settled(
     root: &Path,
     store: Option<&Path>,
     job: &Job,
     failed: impl Fn(io::Error) -> Error,
-) -> Result<(HostDir, File)> {
+) -> Result<(HostDir, Lock)> {
     loop {
         recover_in(root, store)?;
         let locked = open_locked(root, job).map_err(&failed)?;

@@ -6,10 +6,9 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::text::printable;
-
-use crate::entry::parent_of;
-use crate::{HostDir, Status};
+use cofferdam_layers::paths::parent_of;
+use cofferdam_layers::{HostDir, Status, is_missing};
+use cofferdam_runtime::text::printable;
 
 /// An editor that saves by renaming can make one listing miss a name.
 const MOST_LISTINGS: u32 = 3;
@@ -48,7 +47,7 @@ impl<'a> Spellings<'a> {
                 Ok(names) => names.into_iter().collect(),
                 // A directory may let its files be changed without letting them be listed.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(None),
-                Err(error) if crate::host_dir::is_missing(&error) => return Ok(None),
+                Err(error) if is_missing(&error) => return Ok(None),
                 Err(error) => return Err(error),
             };
             let names = self.listings.entry(parent.into()).insert_entry(names).into_mut();

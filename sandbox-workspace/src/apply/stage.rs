@@ -5,16 +5,16 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use cofferdam_core::{Error, Result};
+use cofferdam_layers::format::StoredPath;
+use cofferdam_layers::paths::parent_of;
+use cofferdam_layers::{HostDir, Node, RegularFile, SparseWriter, Status};
+use cofferdam_runtime::{Error, Result};
+use sha2::{Digest, Sha256};
 
 use super::Request;
 use super::fingerprint::Fingerprint;
 use super::plan::{ApplyPlan, Planned};
 use super::steps::{Action, Step, slot_name};
-use crate::changes::node::Node;
-use crate::changes::spool::{SparseWriter, Verified};
-use crate::entry::parent_of;
-use crate::{HostDir, Status, Timestamp};
 
 const COPY_BUFFER: usize = 256 << 10;
 /// What a directory's owner needs in order to change what is in it.
@@ -33,7 +33,6 @@ pub(super) fn stage(
         request,
         directory,
         slots,
-        plan,
         buffer: vec![0; COPY_BUFFER],
         phases: Phases::default(),
     };
@@ -66,7 +65,6 @@ struct Stager<'a> {
     request: &'a Request<'a>,
     directory: &'a HostDir,
     slots: HostDir,
-    plan: &'a ApplyPlan<'a>,
     buffer: Vec<u8>,
     phases: Phases,
 }
@@ -85,8 +83,8 @@ impl Stager<'_> {
             (Some((Fingerprint::Directory, status)), _) => {
                 let mode = status.mode & 0o777;
                 self.phases.opening.extend(set_mode(mode, mode | OPEN));
-                if let Some(Node::Directory { mode: wanted }) = new {
-                    self.phases.closing.extend(set_mode(mode | OPEN, *wanted));
+                if let Some(Node::Directory(wanted)) = new {
+                    self.phases.closing.extend(set_mode(mode | OPEN, wanted.mode));
                     return Ok(());
                 }
                 let is_required = new.is_some();
@@ -97,7 +95,7 @@ impl Stager<'_> {
                 // the user's.
                 self.phases.closing.extend(set_mode(mode | OPEN, mode).filter(|_| !is_required));
             }
-            (Some((current, _)), None | Some(Node::Directory { .. })) => {
+            (Some((current, _)), None | Some(Node::Directory(_))) => {
                 self.phases.removing.push(step(Action::Remove { slot, expected: current.clone() }));
             }
             (Some((current, _)), Some(_)) => expected = Some(current.clone()),
@@ -106,32 +104,20 @@ impl Stager<'_> {
         let Some(new) = new else { return Ok(()) };
         let owner = self.owner_for(planned)?;
         let installed = match new {
-            Node::Directory { mode } => {
+            Node::Directory(directory) => {
+                let mode = directory.mode;
                 self.phases
                     .installing
                     .push(step(Action::MakeDirectory { mode: mode | OPEN, owner }));
-                self.phases.closing.extend(set_mode(mode | OPEN, *mode));
+                self.phases.closing.extend(set_mode(mode | OPEN, mode));
                 return Ok(());
             }
             Node::Symlink(target) => {
-                self.slots.make_link(&slot_name(slot), &target.0)?;
-                Fingerprint::Symlink(target.clone())
+                self.slots.make_link(&slot_name(slot), target)?;
+                Fingerprint::Symlink(StoredPath(target.clone()))
             }
-            Node::File { mode, modified, content } => {
-                let modified = self.request.is_mirror.then_some(*modified);
-                match planned.merged {
-                    Some((mode, merged)) => {
-                        self.write(slot, self.plan.spool.reader(merged), mode, None)?
-                    }
-                    None => {
-                        let content = self.request.changeset.content.reader(path, *content)?;
-                        self.write(slot, content, *mode, modified)?
-                    }
-                }
-            }
-            Node::Special | Node::Unknown { .. } => {
-                return Err(io::Error::other("it has no content"));
-            }
+            Node::File(file) => self.write(slot, path, planned.merged.as_ref().unwrap_or(file))?,
+            Node::Special => return Err(io::Error::other("it has no content")),
         };
         if let Some(owner) = owner {
             // A user who is not in that group cannot give it the file, and keeps it.
@@ -154,28 +140,22 @@ impl Stager<'_> {
         Ok(model.map(|status| status.owner).filter(|owner| *owner != own))
     }
 
-    fn write(
-        &mut self,
-        slot: u64,
-        mut content: Verified<impl Read>,
-        mode: u32,
-        modified: Option<Timestamp>,
-    ) -> io::Result<Fingerprint> {
-        let file = self.slots.create_new(&slot_name(slot))?;
-        let mut out = SparseWriter::new(&file, 0);
+    fn write(&mut self, slot: u64, path: &Path, new: &RegularFile) -> io::Result<Fingerprint> {
+        let mut content = new.open(path)?;
+        let mut out = SparseWriter::new(self.slots.create_new(&slot_name(slot))?);
+        let mut hasher = Sha256::new();
         while let count @ 1.. = content.read(&mut self.buffer)? {
             self.request.job.check()?;
+            hasher.update(&self.buffer[..count]);
             out.write(&self.buffer[..count])?;
         }
-        out.finish()?;
-        if let Some(modified) = modified {
-            file.set_modified(modified.to_system_time())?;
+        let file = out.finish()?;
+        if self.request.is_mirror {
+            file.set_modified(new.modified.to_system_time())?;
         }
-        file.set_permissions(Permissions::from_mode(mode))?;
+        file.set_permissions(Permissions::from_mode(new.mode))?;
         // Some file systems keep no modes, so the fingerprint has the one that the file really got.
-        Ok(Fingerprint::File {
-            mode: Status::of_file(&file)?.mode & 0o777,
-            digest: content.digest(),
-        })
+        let mode = Status::of_file(&file)?.mode & 0o777;
+        Ok(Fingerprint::File { mode, digest: hasher.finalize().into() })
     }
 }

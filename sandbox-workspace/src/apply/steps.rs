@@ -6,19 +6,19 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::{Error, Result};
+use cofferdam_layers::paths::parent_of;
+use cofferdam_layers::sys::SafeRename;
+use cofferdam_layers::{HostDir, is_missing};
+use cofferdam_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::fingerprint::Fingerprint;
 use super::spelling::{Spellings, collision};
-use crate::HostDir;
 use crate::blocking::Job;
-use crate::host_dir::is_missing;
-use crate::sys::SafeRename;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Step {
-    #[serde(with = "crate::format::path")]
+    #[serde(with = "cofferdam_layers::format::path")]
     pub(super) path: PathBuf,
     pub(super) action: Action,
 }
@@ -164,7 +164,7 @@ fn take_back(directory: &HostDir, staging: &Path, Step { path, action }: &Step) 
         Action::SetMode { from, to } => return change_mode(directory, path, *to, *from),
         Action::MakeDirectory { .. } => return directory.remove_directory(path),
         Action::RemoveDirectory { mode, .. } => {
-            let parent = directory.status(crate::entry::parent_of(path))?;
+            let parent = directory.status(parent_of(path))?;
             return make_directory(directory, path, *mode, parent.map(|parent| parent.owner));
         }
         Action::Remove { slot, .. } => {
@@ -222,13 +222,22 @@ fn make_directory(
     change_mode(directory, path, 0o700, mode)
 }
 
+/// Returns false if the file system cannot rename in this way.
+fn rename_safely(directory: &HostDir, from: &Path, to: &Path, how: SafeRename) -> io::Result<bool> {
+    #[cfg(test)]
+    if crate::tests::faults::refuses_rename_flags() {
+        return Ok(false);
+    }
+    directory.rename_safely(from, to, how)
+}
+
 /// Fails if the new name exists.
 fn move_to_free_name(directory: &HostDir, from: &Path, to: &Path) -> io::Result<()> {
-    if directory.rename_safely(from, to, SafeRename::NoReplace)? {
+    if rename_safely(directory, from, to, SafeRename::NoReplace)? {
         return Ok(());
     }
     // Making a link fails on an existing name too, on every file system that has links.
-    match directory.hard_link(from, to) {
+    match directory.hard_link(from, directory, to) {
         Ok(()) => {
             fault_point();
             directory.remove_file(from)
@@ -240,7 +249,7 @@ fn move_to_free_name(directory: &HostDir, from: &Path, to: &Path) -> io::Result<
 }
 
 fn exchange(directory: &HostDir, slot: &Path, path: &Path) -> io::Result<()> {
-    if directory.rename_safely(slot, path, SafeRename::Exchange)? {
+    if rename_safely(directory, slot, path, SafeRename::Exchange)? {
         return Ok(());
     }
     if directory.has(&aside(slot))? {

@@ -4,27 +4,24 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::text::printable;
-use cofferdam_core::{Applied, ApplyOptions, Error, Result, WorkStage};
+use cofferdam_layers::format::Durability;
 use cofferdam_leftovers::remove_tree;
+use cofferdam_runtime::text::first_few;
+use cofferdam_runtime::{Applied, ApplyOptions, Error, Result, WorkStage};
 
 use super::fingerprint::Fingerprint;
-use super::journal::{ApplyRecord, Journal, STEPS_FILE};
+use super::journal::{ApplyRecord, Journal, STEPS};
 use super::spelling::Spellings;
 use super::steps::{Action, Step, slot_name};
 use super::{keep, recovery};
 use crate::HostDir;
 use crate::blocking::Job;
-use crate::format::{self, Durability};
+use crate::git::change::RepositoryChange;
 use crate::git::import::{Direction, Import};
-use crate::git::state::RepositoryChange;
 use crate::saved::WorkDirectory;
-
-const MOST_NAMED: usize = 10;
 
 pub(crate) struct Undo<'a> {
     pub(crate) work: &'a WorkDirectory,
-    pub(crate) sandbox_id: &'a str,
     /// The target directory, with links resolved.
     pub(crate) target: &'a Path,
     pub(crate) is_original: bool,
@@ -55,6 +52,12 @@ impl Undo<'_> {
             repositories: Vec::new(),
         };
 
+        // This comes first. If a kill came between the two, undone work would else pass for applied.
+        if self.is_original {
+            let mut paths: Vec<&Path> = record.steps.iter().map(|step| &*step.path).collect();
+            paths.sort_unstable();
+            self.work.move_merge_base_back(&kept_in, &paths, &reversed).map_err(failed)?;
+        }
         let keep_in = self.work.next_undo_directory();
         let journal =
             Journal::begin(&directory, self.target, Some(self.work.store()), Some(keep_in))?;
@@ -67,14 +70,14 @@ impl Undo<'_> {
 
         let mut undone = Applied::default();
         for import in imports {
-            undone.notes.extend(import.finish(true).map_err(failed)?);
+            undone.notes.extend(import.finish(true).map_err(failed)?.0);
         }
         let remaining = ApplyRecord { steps: rest, repositories: whole.repositories };
         let updated =
             if moves_commits || (remaining.steps.is_empty() && remaining.repositories.is_empty()) {
                 remove_tree(&kept_in)
             } else {
-                format::write(&kept_in, STEPS_FILE, &remaining, Durability::Synced)
+                STEPS.write(&kept_in, &remaining, Durability::Synced)
             };
         updated.map_err(|error| Error::io("note the undo in", kept_in, error))?;
         Ok(undone)
@@ -94,7 +97,7 @@ impl Undo<'_> {
                 return Ok((kept_in, record));
             }
         }
-        Err(Error::invalid("request", "no apply of this work, or of these paths, is left to undo"))
+        Err(Error::invalid("request", "no apply is left to undo, of this work or of these paths"))
     }
 
     fn open_imports<'c>(
@@ -104,7 +107,7 @@ impl Undo<'_> {
     ) -> io::Result<Vec<Import<'c>>> {
         let mut imports = Vec::new();
         for change in changes {
-            let id = self.sandbox_id;
+            let id = self.work.id();
             let opened = Import::open(
                 self.target,
                 directory,
@@ -152,19 +155,14 @@ impl Undo<'_> {
             if is_applied {
                 applied.push(step);
             } else if !is_undone {
-                changed.push(printable(&step.path));
+                changed.push(step.path.clone());
             }
         }
         if changed.is_empty() {
             return Ok(applied);
         }
-        let more = changed.len().saturating_sub(MOST_NAMED);
-        changed.truncate(MOST_NAMED);
-        let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-        Err(io::Error::other(format!(
-            "nothing was undone, because of later changes to {}{rest}",
-            changed.join(", ")
-        )))
+        let changed = first_few(&changed);
+        Err(io::Error::other(format!("nothing was undone, because of later changes to {changed}")))
     }
 
     /// Fills the slots as they were when the apply had taken its steps.

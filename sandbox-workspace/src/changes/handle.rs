@@ -1,62 +1,51 @@
 //! What stands behind the application's `Changes`.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
-use cofferdam_core::backend::ChangeStore;
-use cofferdam_core::{
+use cofferdam_runtime::backend::ChangeStore;
+use cofferdam_runtime::{
     Applied, ApplyOptions, Changes, Error, LineCounts, Result, WorkProgress, async_trait,
 };
 
-use super::changeset::Changeset;
-use super::state::CollectorState;
-use super::{Collector, WriteMode};
+use super::Changeset;
 use crate::apply::{self, Outcome, Request};
 use crate::blocking::{Job, run_blocking, run_cancellable};
-use crate::git::state::RepositoryChange;
+use crate::ledger::Ledger;
 use crate::saved::WorkDirectory;
-use crate::{HostWorkspace, patch};
+use crate::state::UserDirectory;
+use crate::{WorkspaceFiles, WriteMode, patch};
 
 #[derive(Clone)]
 pub(crate) struct ChangesHandle {
     pub(crate) changeset: Arc<Changeset>,
     pub(crate) id: String,
     /// The directory that the sandbox started on.
-    pub(crate) original: Option<PathBuf>,
+    pub(crate) original: Option<UserDirectory>,
     pub(crate) write_mode: WriteMode,
+    /// Where an apply keeps what it displaces.
     pub(crate) work: Option<WorkDirectory>,
-    /// Whether these are the changes that `work` holds, and not a live sandbox's at some moment.
-    pub(crate) is_saved_work: bool,
+    /// Has the merge base that an apply moves.
+    pub(crate) ledger: Option<Ledger>,
+    pub(crate) disk_limit: u64,
     pub(crate) progress: WorkProgress,
-    /// For as long as the sandbox lives, its collector must learn what has been applied.
-    pub(crate) live: Weak<Mutex<CollectorState>>,
-    /// The host's directory, if the sandbox has written to it directly.
-    pub(crate) direct: Option<Arc<HostWorkspace>>,
+    /// The host's directory, if the sandbox has written to it directly or it is mirrored.
+    pub(crate) start: Option<Arc<WorkspaceFiles>>,
 }
 
 impl ChangesHandle {
-    pub(crate) fn of_live(changeset: Changeset, collector: &Collector) -> Self {
-        let options = &collector.options;
-        Self {
-            changeset: Arc::new(changeset),
-            id: options.id.clone(),
-            original: options.workspace.as_ref().map(|workspace| workspace.root().into()),
-            write_mode: options.write_mode,
-            work: collector.work.clone(),
-            is_saved_work: false,
-            progress: options.progress.clone(),
-            live: Arc::downgrade(&collector.state),
-            direct: options.workspace.clone().filter(|_| options.write_mode == WriteMode::Direct),
-        }
+    pub(crate) fn into_changes(self) -> Changes {
+        let changeset = &self.changeset;
+        let refs =
+            changeset.repositories.iter().flat_map(|commits| commits.change.describe()).collect();
+        let notes = changeset.notes.clone();
+        Changes::new(changeset.list(), Arc::new(self)).with_refs(refs).with_notes(notes)
     }
 
-    pub(crate) fn into_changes(self) -> Changes {
-        let manifest = &self.changeset.manifest;
-        let refs = manifest.repositories.iter().flat_map(RepositoryChange::describe).collect();
-        let notes = manifest.notes.clone();
-        Changes::new(self.changeset.list(), Arc::new(self)).with_refs(refs).with_notes(notes)
+    fn live(&self) -> Option<&crate::HostWorkspace> {
+        self.start.as_ref()?.live.as_ref()
     }
 
     fn check_isolated(&self) -> Result<()> {
@@ -65,6 +54,20 @@ impl ChangesHandle {
         }
         let reason = "a read-write workspace already holds its changes, and not what they replaced";
         Err(Error::invalid("request", reason))
+    }
+
+    /// The files of an unfinished merge have conflict markers, and a rebase has put work aside.
+    fn check_finished(&self, options: &ApplyOptions) -> Result<()> {
+        let unfinished = self.changeset.repositories.iter().find_map(|commits| commits.unfinished);
+        match unfinished
+            .filter(|_| self.write_mode == WriteMode::Isolated && options.takes_all_paths())
+        {
+            None => Ok(()),
+            Some(operation) => Err(Error::Unfinished(format!(
+                "nothing was applied, because the sandbox is in the middle of a {operation}; finish or \
+                     abort that inside, or apply the work to a branch, or name the paths to apply"
+            ))),
+        }
     }
 
     pub(crate) fn apply_now(
@@ -77,92 +80,48 @@ impl ChangesHandle {
         let target = directory
             .canonicalize()
             .map_err(|error| Error::io("apply changes to", directory, error))?;
-        let is_mirror = self.write_mode == WriteMode::Mirrored;
-        let is_original = self.original.as_ref() == Some(&target);
-        let chosen = self.changeset.choose(options);
-        let is_live = self.live.strong_count() > 0 && is_original && !is_mirror;
-        let copy = self.work.as_ref().filter(|_| is_live && !self.changeset.is_empty());
-        let copy =
-            copy.map(|work| work.save_applied_copy(&self.changeset, &chosen, job)).transpose();
-        let copy = copy.map_err(|error| Error::io("save what is applied to", &target, error))?;
         let request = Request {
             changeset: &self.changeset,
-            chosen,
             options,
             target: &target,
-            is_original,
-            is_mirror,
+            is_original: self.original.as_ref().is_some_and(|original| original.is(&target)),
+            is_mirror: self.write_mode == WriteMode::Mirrored,
+            copied_at: self.live().map(|scanned| scanned.started),
+            shares_work_tree: self.write_mode != WriteMode::Isolated,
             work_id: &self.id,
-            work: copy.as_ref().or(self.work.as_ref()),
+            work: self.work.as_ref(),
             job,
         };
-        let outcome = apply::apply(&request);
-        if let Some(copy) = copy.as_ref().filter(|_| !matches!(outcome, Ok(Outcome::Applied(..)))) {
-            copy.discard_applied_copy();
+        if let Some(branch) = options.branch_name() {
+            return apply::to_branch(&request, branch, self.disk_limit);
         }
-        let (mut applied, whole_repositories) = match outcome? {
-            Outcome::Applied(applied, whole_repositories) => (applied, whole_repositories),
-            Outcome::Conflict(paths) => {
-                let patch = self.rescue(options, job).map_err(|error| {
-                    Error::io("save a patch after a conflict in", &paths[0], error)
-                })?;
-                return Err(Error::Conflict { paths, patch });
-            }
+        self.check_finished(options)?;
+        let (mut applied, delivery) = match apply::apply(&request)? {
+            Outcome::Applied(applied, delivery) => (applied, delivery),
+            Outcome::Conflict(paths) => return Err(Error::Conflict { paths }),
         };
+
         let cannot_note = |error| Error::io("note what was applied to", &target, error);
-        if let Some(copy) = &copy {
-            copy.note_applied(&self.changeset, &request.chosen, &whole_repositories)
-                .map_err(cannot_note)?;
-            applied.saved_as = Some(copy.id().into());
+        if let Some((ledger, basis)) = self.ledger.as_ref().zip(self.changeset.basis.as_ref())
+            && request.is_original
+        {
+            ledger.note_applied(basis, &delivery).map_err(cannot_note)?;
         }
-        match (self.live.upgrade(), &self.work) {
-            (Some(state), _) if request.is_original => {
-                let mut state = state.lock().unwrap_or_else(PoisonError::into_inner);
-                state
-                    .note_applied(&request.chosen, &self.changeset.content, !is_mirror)
-                    .map_err(cannot_note)?;
-                for work_tree in whole_repositories {
-                    state.note_repository_applied(&self.changeset, &work_tree);
-                }
+        if let Some(work) = &self.work {
+            // Another directory is no substitute for the work's own, as long as that exists.
+            let has_no_own =
+                self.original.as_ref().is_none_or(|original| !original.path().is_dir());
+            if request.is_original || has_no_own {
+                work.note_applied(delivery.is_whole).map_err(cannot_note)?;
             }
-            (None, Some(work)) if self.is_saved_work => {
-                work.note_applied(&self.changeset, &request.chosen, &whole_repositories)
-                    .map_err(cannot_note)?;
-            }
-            _ => {}
+            applied.saved_as = delivery.record.map(|_| work.id().into());
         }
         Ok(applied)
-    }
-
-    /// Saves the changes as a patch, so that a conflict loses nothing.
-    fn rescue(&self, options: &ApplyOptions, job: &Job) -> io::Result<PathBuf> {
-        if let Some(work) = &self.work {
-            let file = work.path().join("conflict.patch");
-            return patch::save(&self.changeset, options, &file, job).map(|()| file);
-        }
-        let file = tempfile::Builder::new().prefix("cofferdam-").suffix(".patch").tempfile()?;
-        patch::write(&self.changeset, options, file.as_file(), job)?;
-        Ok(file.keep()?.1)
     }
 }
 
 #[async_trait]
 impl ChangeStore for ChangesHandle {
-    fn as_any(&self) -> Option<&dyn std::any::Any> {
-        Some(self)
-    }
-
-    async fn patch(&self) -> Result<Vec<u8>> {
-        self.check_isolated()?;
-        let changeset = self.changeset.clone();
-        run_cancellable(&self.progress, move |job| {
-            let mut patch = Vec::new();
-            let written = patch::write(&changeset, &ApplyOptions::new(), &mut patch, job);
-            written.map(|()| patch).map_err(|error| Error::io("write", "the patch", error))
-        })
-        .await
-    }
-
     async fn write_patch(&self, out: Box<dyn Write + Send>, options: &ApplyOptions) -> Result<()> {
         self.check_isolated()?;
         let changeset = self.changeset.clone();
@@ -174,11 +133,7 @@ impl ChangeStore for ChangesHandle {
         .await
     }
 
-    async fn save_patch(&self, file: &Path) -> Result<()> {
-        self.save_selected_patch(file, &ApplyOptions::new()).await
-    }
-
-    async fn save_selected_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
+    async fn save_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
         self.check_isolated()?;
         let changeset = self.changeset.clone();
         let options = options.clone();
@@ -187,6 +142,18 @@ impl ChangeStore for ChangesHandle {
         run_blocking(move || {
             patch::save(&changeset, &options, &file, &job)
                 .map_err(|error| Error::io("write", file, error))
+        })
+        .await
+    }
+
+    async fn write_commits(&self, mut out: Box<dyn Write + Send>) -> Result<()> {
+        let changeset = self.changeset.clone();
+        run_blocking(move || {
+            let written =
+                changeset.repositories.iter().try_for_each(|commits| commits.write_log(&mut out));
+            written
+                .and_then(|()| out.flush())
+                .map_err(|error| Error::io("write", "the commits", error))
         })
         .await
     }
@@ -205,18 +172,13 @@ impl ChangeStore for ChangesHandle {
     async fn digests(&self) -> Result<BTreeMap<PathBuf, String>> {
         let handle = self.clone();
         run_cancellable(&self.progress, move |job| {
-            Ok(handle
-                .changeset
-                .digests(handle.direct.as_ref().map(|direct| &direct.directory), job))
+            let direct = handle.live().filter(|_| handle.write_mode == WriteMode::Direct);
+            Ok(handle.changeset.digests(direct.map(|scanned| &scanned.directory), job))
         })
         .await
     }
 
-    async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<()> {
-        self.apply_selected(directory, options).await.map(drop)
-    }
-
-    async fn apply_selected(&self, directory: &Path, options: &ApplyOptions) -> Result<Applied> {
+    async fn apply(&self, directory: &Path, options: &ApplyOptions) -> Result<Applied> {
         let handle = self.clone();
         let directory = directory.to_owned();
         let options = options.clone();

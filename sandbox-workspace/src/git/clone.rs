@@ -1,13 +1,13 @@
 //! Clones a repository with the host's own git, so that no credential enters the sandbox.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, ExposeSecret, GitSource, Result, WorkspaceSource};
-use cofferdam_leftovers::OwnedDirectory;
+use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, ExposeSecret, GitSource, Result, WorkspaceSource};
 use tokio::process::Command;
 
 use super::config::without_logins;
@@ -92,13 +92,11 @@ fn redact(text: &str) -> String {
     String::from_utf8_lossy(&without_logins(text.as_bytes())).into()
 }
 
-/// Clones the workspace into a new directory beneath `parent`, if it is a git URL.
-pub async fn clone_beneath(
-    spec: &Spec,
-    parent: impl FnOnce() -> Result<PathBuf>,
-) -> Result<Option<OwnedDirectory>> {
+/// Clones the workspace into a temporary directory, if it is a git URL.
+pub(crate) async fn clone_workspace(spec: &Spec) -> Result<Option<OwnedDirectory>> {
     let WorkspaceSource::Git(source) = spec.workspace().source() else { return Ok(None) };
-    let clone = OwnedDirectory::new(&parent()?, &spec.identity().sandbox().to_string())?;
-    fetch(source, clone.path(), spec.limits().lifetime()).await?;
+    let clone =
+        OwnedDirectory::new(&temporary_directory(), &spec.identity().sandbox().to_string())?;
+    fetch(source, clone.path(), spec.limits().lifetime().unwrap_or(Duration::MAX)).await?;
     Ok(Some(clone))
 }

@@ -2,11 +2,14 @@
 //! attribute from the work tree, and no lazy fetch.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
+
+use super::spool::Spool;
 
 /// The most that is read of one command's output. A crafted tree can list without end.
 const LARGEST_OUTPUT: u64 = 512 << 20;
@@ -21,6 +24,11 @@ const SETTINGS: [&str; 5] = [
 const EMPTY_TREE_SHA1: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
 const EMPTY_TREE_SHA256: &str = "6ef19b41225c5369f1c104d45d8d85efa9b057b53b14b4b9b939dd74decc5321";
 
+pub(super) fn is_empty_blob(id: &str) -> bool {
+    id == "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+        || id == "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813"
+}
+
 pub(crate) fn is_installed() -> bool {
     static IS_INSTALLED: LazyLock<bool> = LazyLock::new(|| {
         let path = std::env::var_os("PATH").unwrap_or_default();
@@ -30,16 +38,19 @@ pub(crate) fn is_installed() -> bool {
 }
 
 /// One repository to run git in.
+#[derive(Clone)]
 pub(crate) struct Git {
+    directory: PathBuf,
     work_tree: PathBuf,
+    is_sha256: bool,
     variables: Vec<(&'static str, OsString)>,
 }
 
 impl Git {
     /// A repository of the user's, with the user's own configuration.
     pub(crate) fn of_user(git_directory: &Path, work_tree: &Path, is_sha256: bool) -> Self {
-        let empty_tree = if is_sha256 { EMPTY_TREE_SHA256 } else { EMPTY_TREE_SHA1 };
-        let mut git = Self::new(git_directory, work_tree).with("GIT_ATTR_SOURCE", empty_tree);
+        let mut git = Self::new(git_directory, work_tree, is_sha256);
+        git.variables.push(("GIT_ATTR_SOURCE", git.empty_tree().into()));
         for name in ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM"] {
             git.variables.extend(std::env::var_os(name).map(|value| (name, value)));
         }
@@ -47,13 +58,16 @@ impl Git {
     }
 
     /// A repository that we have put together, with no configuration but its own.
-    pub(crate) fn isolated(git_directory: &Path, work_tree: &Path) -> Self {
-        let git = Self::new(git_directory, work_tree);
+    pub(crate) fn isolated(git_directory: &Path, work_tree: &Path, is_sha256: bool) -> Self {
+        let git = Self::new(git_directory, work_tree, is_sha256);
         git.with("GIT_CONFIG_GLOBAL", "/dev/null").with("GIT_CONFIG_NOSYSTEM", "1")
     }
 
-    fn new(git_directory: &Path, work_tree: &Path) -> Self {
-        Self { work_tree: work_tree.into(), variables: Vec::new() }
+    fn new(git_directory: &Path, work_tree: &Path, is_sha256: bool) -> Self {
+        let directory = git_directory.into();
+        let variables = Vec::new();
+        Self { directory, work_tree: work_tree.into(), is_sha256, variables }
+            .with("GIT_LITERAL_PATHSPECS", "1")
             .with("GIT_DIR", git_directory)
             .with("GIT_WORK_TREE", work_tree)
             .with("GIT_NO_LAZY_FETCH", "1")
@@ -67,6 +81,28 @@ impl Git {
         self
     }
 
+    pub(crate) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub(crate) fn work_tree(&self) -> &Path {
+        &self.work_tree
+    }
+
+    pub(crate) fn empty_tree(&self) -> &'static str {
+        if self.is_sha256 { EMPTY_TREE_SHA256 } else { EMPTY_TREE_SHA1 }
+    }
+
+    /// The id that stands for no object.
+    pub(crate) fn null_id(&self) -> String {
+        "0".repeat(self.empty_tree().len())
+    }
+
+    /// False as well if git cannot tell, as for a tag of a tree.
+    pub(crate) fn is_ancestor(&self, older: &str, newer: &str) -> bool {
+        self.text(&["merge-base", "--is-ancestor", older, newer]).is_ok()
+    }
+
     /// Returns the output as text, without its last line break.
     pub(crate) fn text(&self, args: &[&str]) -> io::Result<String> {
         let output = String::from_utf8(self.bytes(args, io::empty())?).map_err(io::Error::other)?;
@@ -75,24 +111,31 @@ impl Git {
 
     /// Asks a question to which git answers "none" with status 1 and no message.
     pub(crate) fn optional_text(&self, args: &[&str]) -> io::Result<Option<String>> {
-        let mut output = Vec::new();
-        let ended = self.run(args, io::empty(), |stdout| stdout.read_to_end(&mut output))?;
+        let ended = self.run(args, io::empty(), |stdout| io::read_to_string(stdout))?;
         if ended.code == Some(1) && ended.complaint.is_empty() {
             return Ok(None);
         }
-        ended.check(args)?;
-        let output = String::from_utf8(output).map_err(io::Error::other)?;
-        Ok(Some(output.trim_end_matches('\n').into()))
+        ended.check(args).map(|()| Some(ended.value.trim_end_matches('\n').into()))
     }
 
     /// Runs a listing that must be whole. git only warns about what it leaves out.
     pub(crate) fn whole_listing(&self, args: &[&str]) -> io::Result<String> {
-        let mut output = String::new();
-        let ended = self.run(args, io::empty(), |stdout| stdout.read_to_string(&mut output))?;
+        let ended = self.run(args, io::empty(), |stdout| io::read_to_string(stdout))?;
         if !ended.complaint.is_empty() {
             return Err(ended.error(args));
         }
-        ended.check(args).map(|()| output)
+        ended.check(args).map(|()| ended.value)
+    }
+
+    /// Runs a command that answers each line of its input with one of its own.
+    pub(crate) fn answers(
+        &self,
+        args: &[&str],
+        asked: impl Iterator<Item = impl Display>,
+    ) -> io::Result<Vec<String>> {
+        let input: String = asked.map(|line| format!("{line}\n")).collect();
+        let output = self.bytes(args, input.as_bytes())?;
+        Ok(String::from_utf8_lossy(&output).lines().map(str::to_owned).collect())
     }
 
     pub(crate) fn bytes(&self, args: &[&str], input: impl Read) -> io::Result<Vec<u8>> {
@@ -124,11 +167,10 @@ impl Git {
         consume: impl FnOnce(&mut dyn Read) -> io::Result<T>,
     ) -> io::Result<Ended<T>> {
         // With files for its input and its errors, git can never wait for us while we wait for it.
-        let temporary = cofferdam_leftovers::temporary_directory();
-        let mut stdin = tempfile::tempfile_in(&temporary)?;
-        io::copy(&mut input, &mut stdin)?;
-        stdin.rewind()?;
-        let mut stderr = tempfile::tempfile_in(&temporary)?;
+        let mut stdin = Spool::new()?;
+        io::copy(&mut input, &mut stdin.file)?;
+        stdin.file.rewind()?;
+        let mut stderr = Spool::new()?;
 
         let mut command = Command::new("git");
         for setting in SETTINGS {
@@ -136,7 +178,11 @@ impl Git {
         }
         command.args(args).env_clear().envs(self.variables.clone()).current_dir(&self.work_tree);
         // Out of reach of Ctrl-C, so that git is never cut off between two of its steps.
-        command.process_group(0).stdin(stdin).stdout(Stdio::piped()).stderr(stderr.try_clone()?);
+        command.process_group(0);
+        command
+            .stdin(stdin.file.try_clone()?)
+            .stdout(Stdio::piped())
+            .stderr(stderr.file.try_clone()?);
         let mut child = command.spawn()?;
         let consumed = match child.stdout.take() {
             Some(mut stdout) => consume(&mut stdout),
@@ -146,7 +192,7 @@ impl Git {
         let status = child.wait()?;
 
         let mut complaint = Vec::new();
-        stderr.rewind()?;
+        stderr.file.rewind()?;
         stderr.take(LONGEST_STDERR).read_to_end(&mut complaint)?;
         let complaint = String::from_utf8_lossy(&complaint);
         let complaint = complaint.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -12,11 +12,44 @@ pub(crate) fn within_git(path: &Path) -> Option<Vec<&OsStr>> {
     names.next().map(|_| names.collect())
 }
 
+/// Whether the path is in the directory of jj, whose files fit only the repository that they were made with.
+pub(crate) fn is_within_jj(path: &Path) -> bool {
+    path.iter().any(|name| name.eq_ignore_ascii_case(".jj"))
+}
+
+/// Whether a name in a git directory is that of a lock, or of a file that git is still writing.
+pub(crate) fn is_unfinished(name: &OsStr) -> bool {
+    let name = name.as_encoded_bytes();
+    let is_temporary = ["tmp_obj_", "tmp_pack_", "tmp_idx_", "tmp_rev_"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix.as_bytes()));
+    is_temporary || name.ends_with(b".lock") || name == b"gc.pid"
+}
+
+/// Whether a path in a git directory is that of an object, a pack or a large file. Their names are made
+/// from their content, so they never change.
+pub(crate) fn is_object(path: &Path) -> bool {
+    let is_hexadecimal = |name: &str| name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let names: Vec<&str> = path.iter().rev().take(5).map_while(|name| name.to_str()).collect();
+    match names[..] {
+        [name, "pack", "objects", ..] => {
+            let extension = name.strip_prefix("pack-").and_then(|name| name.rsplit('.').next());
+            matches!(extension, Some("pack" | "idx" | "rev"))
+        }
+        [name, _, _, "objects", "lfs"] => name.len() == 64 && is_hexadecimal(name),
+        [name, fan, "objects", ..] => {
+            fan.len() == 2 && is_hexadecimal(fan) && name.len() >= 38 && is_hexadecimal(name)
+        }
+        _ => false,
+    }
+}
+
 /// Whether a file at this path could make the host's git run code.
 pub fn is_control_file(path: &Path) -> bool {
-    within_git(path).is_some_and(|names| {
-        !is_data(&names.iter().map(|name| name.to_str().unwrap_or("")).collect::<Vec<_>>())
-    })
+    is_within_jj(path)
+        || within_git(path).is_some_and(|names| {
+            !is_data(&names.iter().map(|name| name.to_str().unwrap_or("")).collect::<Vec<_>>())
+        })
 }
 
 /// Whether a path, relative to a git directory, is git's own bookkeeping: objects, refs, reflogs, the
@@ -25,7 +58,9 @@ pub(crate) fn is_bookkeeping(path: &Path) -> bool {
     let names: Vec<&str> = path.iter().map(|name| name.to_str().unwrap_or("")).collect();
     match names[..] {
         ["objects", "info", name] => !name.contains("alternates"),
-        ["objects" | "refs" | "logs" | "reftable" | "rr-cache", ..] | ["info", "refs"] => true,
+        ["objects" | "refs" | "logs" | "reftable" | "rr-cache" | "lfs", ..] | ["info", "refs"] => {
+            true
+        }
         [
             "index" | "packed-refs" | "AUTO_MERGE" | "MERGE_MODE" | "MERGE_RR" | "gc.log"
             | "gc.pid",

@@ -1,15 +1,13 @@
 //! Just enough of git's index format (versions 2 to 4) to tell what is tracked and clean, to compare
-//! two indexes, and to mark entries. Any other file is treated as plain bytes.
+//! two indexes, and to edit entries. Any other file is treated as plain bytes.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use cofferdam_core::text::hex;
+use cofferdam_layers::{RegularFile, Stamp, Timestamp};
 use sha1::{Digest, Sha1};
 use sha2::Sha256;
-
-use crate::{Status, Timestamp};
 
 /// The most that is read of an index: some two million entries.
 pub(crate) const LARGEST: u64 = 256 << 20;
@@ -21,12 +19,16 @@ const CHANGED: usize = 0;
 const MODIFIED: usize = 8;
 const INODE: usize = 20;
 const MODE: usize = 24;
+const USER: usize = 28;
+const GROUP: usize = 32;
 const SIZE: usize = 36;
 const OBJECT: usize = 40;
 // Bits in the first byte of the flags.
 const ASSUME_UNCHANGED: u8 = 0x80;
 const EXTENDED: u8 = 0x40;
 const STAGE: u8 = 0x30;
+// A bit in the first byte of the extended flags.
+const INTENT_TO_ADD: u8 = 0x20;
 
 pub(crate) fn is_index(path: &Path) -> bool {
     path.ends_with("index") && super::control::within_git(path).is_some()
@@ -55,15 +57,27 @@ impl IndexEntry<'_> {
         self.fixed[OBJECT + self.id_length]
     }
 
+    fn extended_flags(&self) -> u8 {
+        self.fixed.get(OBJECT + self.id_length + 2).copied().unwrap_or_default()
+    }
+
+    /// Whether `git add --intent-to-add` made it.
+    pub(crate) fn is_intended(&self) -> bool {
+        self.extended_flags() & INTENT_TO_ADD != 0
+    }
+
     pub(crate) fn object_id(&self) -> String {
-        hex(&self.fixed[OBJECT..OBJECT + self.id_length])
+        hex::encode(&self.fixed[OBJECT..OBJECT + self.id_length])
+    }
+
+    /// Whether git has noted just this version of the file.
+    pub(crate) fn has_stamp(&self, stamp: Stamp) -> bool {
+        self.time(CHANGED) == stamp.changed && self.number(INODE) == stamp.inode as u32
     }
 
     pub(crate) fn summary(&self) -> FileSummary {
         FileSummary {
-            changed: self.time(CHANGED),
             modified: self.time(MODIFIED),
-            inode: self.number(INODE),
             size: self.number(SIZE),
             is_executable: self.number(MODE) & 0o100 != 0,
             is_plain: self.flags() & (EXTENDED | STAGE) == 0,
@@ -74,9 +88,7 @@ impl IndexEntry<'_> {
 /// What git noted of a file when it last saw that the file held the staged content.
 #[derive(Clone, Copy)]
 pub(crate) struct FileSummary {
-    changed: Timestamp,
     pub(crate) modified: Timestamp,
-    inode: u32,
     pub(crate) size: u32,
     pub(crate) is_executable: bool,
     is_plain: bool,
@@ -85,13 +97,12 @@ pub(crate) struct FileSummary {
 impl FileSummary {
     /// Whether the file is still that one. One that was written just before the index could have been
     /// written again within the same tick, so it does not count.
-    pub(crate) fn matches(&self, status: &Status, index_written: Timestamp) -> bool {
+    pub(crate) fn matches(&self, file: &RegularFile, index_written: Timestamp) -> bool {
         self.is_plain
-            && self.changed == status.changed
-            && self.modified == status.modified
-            && self.inode == status.inode as u32
-            && u64::from(self.size) == status.size
-            && status.changed.seconds < index_written.seconds
+            && self.modified.seconds == file.modified.seconds
+            && u64::from(self.size) == file.size
+            && self.is_executable == (file.mode & 0o100 != 0)
+            && file.modified < index_written
     }
 }
 
@@ -149,14 +160,14 @@ fn varint(bytes: &[u8], at: &mut usize) -> Option<usize> {
     }
 }
 
-/// A digest of what an index stages. Every `git status` rewrites the cached file times, and the marks
-/// on hidden files are ours, so neither counts.
+/// A digest of what an index stages. Every `git status` rewrites the cached file times, so those do not
+/// count.
 pub(crate) fn staged_digest(index: &[u8]) -> [u8; 32] {
     let mut hasher = Sha256::new();
     let parsed = entries(index, |entry| {
         hasher.update(&entry.fixed[MODE..MODE + 4]);
         hasher.update(&entry.fixed[OBJECT..OBJECT + entry.id_length]);
-        hasher.update([entry.flags() & STAGE]);
+        hasher.update([entry.flags() & (STAGE | ASSUME_UNCHANGED), entry.extended_flags()]);
         hasher.update(entry.path.as_os_str().as_bytes());
         hasher.update(b"\0");
     });
@@ -184,13 +195,39 @@ pub(crate) fn assume_unchanged(
     for at in to_flip {
         index[at] ^= ASSUME_UNCHANGED;
     }
+    Some(with_new_checksum(index, id_length))
+}
+
+/// Makes entries stand for other copies of their files, which belong to `owner`.
+pub(crate) fn restamp(
+    mut index: Vec<u8>,
+    owner: u32,
+    mut stamp_of_copy: impl FnMut(&IndexEntry<'_>) -> Option<Stamp>,
+) -> Option<Vec<u8>> {
+    let mut stamps = Vec::new();
+    let id_length = entries(&index, |entry| {
+        let start = entry.flags_at - entry.id_length - OBJECT;
+        stamps.extend(stamp_of_copy(&entry).map(|stamp| (start, stamp)));
+    })?;
+    for (start, Stamp { inode, changed }) in stamps {
+        let times = [(CHANGED, changed.seconds as u32), (CHANGED + 4, changed.nanos)];
+        for (at, value) in
+            times.into_iter().chain([(INODE, inode as u32), (USER, owner), (GROUP, owner)])
+        {
+            index[start + at..][..4].copy_from_slice(&value.to_be_bytes());
+        }
+    }
+    Some(with_new_checksum(index, id_length))
+}
+
+fn with_new_checksum(mut index: Vec<u8>, id_length: usize) -> Vec<u8> {
     index.truncate(index.len() - id_length);
     let checksum = match id_length {
         SHA1_LENGTH => Sha1::digest(&index).to_vec(),
         _ => Sha256::digest(&index).to_vec(),
     };
     index.extend(checksum);
-    Some(index)
+    index
 }
 
 #[cfg(test)]
@@ -231,7 +268,7 @@ mod tests {
                 "H a\nH a-long-name\nh a-longer-name\nH z\n"
             );
             git(repo.path(), &["fsck"]);
-            assert_eq!(staged_digest(&original), staged_digest(&marked));
+            assert_ne!(staged_digest(&original), staged_digest(&marked));
             let unmarked = assume_unchanged(marked, false, |_| true).unwrap();
             assert_eq!(unmarked[..original.len() - 32], original[..original.len() - 32]);
             git(repo.path(), &["rm", "-qf", "a"]);

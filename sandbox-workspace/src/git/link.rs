@@ -5,8 +5,14 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cofferdam_layers::Snapshot;
+use cofferdam_layers::format::StoredPath;
+use cofferdam_layers::paths::join;
+use serde::{Deserialize, Serialize};
+
 use super::config;
 use crate::HostWorkspace;
+use crate::state::{Part, Parts};
 
 /// Where a sandbox sees the git directory that its workspace points to.
 pub const LINKED_GIT: &str = "/run/git";
@@ -48,11 +54,37 @@ pub(crate) fn repository_of(root: &Path) -> Option<PathBuf> {
     (resolve(&git, &work_tree)? == root).then_some(git)
 }
 
-/// Points every `.git` file at where its target will be, when the workspace is at `inside`.
-pub(crate) fn rewrite(
+/// A file that names a path in the workspace or in its git directory. Those can be at other paths in
+/// each sandbox, so each sandbox gets its own content for it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pointer {
+    pub(crate) part: Part,
+    pub(crate) path: StoredPath,
+    target: (Part, StoredPath),
+}
+
+impl Pointer {
+    fn new(part: Part, path: &Path, target: (Part, &Path)) -> Self {
+        Self {
+            part,
+            path: StoredPath(path.into()),
+            target: (target.0, StoredPath(target.1.into())),
+        }
+    }
+
+    /// What it holds in a sandbox that has the parts at these paths.
+    pub(crate) fn content(&self, inside: &Parts<PathBuf>) -> Vec<u8> {
+        let prefix = if self.path.0.ends_with(".git") { PREFIX } else { b"" };
+        let target = join(&inside[self.target.0], &self.target.1.0);
+        [prefix, target.as_os_str().as_bytes(), b"\n"].concat()
+    }
+}
+
+/// Scans the git directory that the workspace points to, and notes each file that has to be pointed anew.
+pub(crate) fn follow_all(
     workspace: &mut HostWorkspace,
     git_files: &[PathBuf],
-    inside: &Path,
+    base_of: impl Fn(&Path) -> Snapshot,
 ) -> io::Result<()> {
     let root = workspace.root().to_owned();
     let points_out =
@@ -60,30 +92,32 @@ pub(crate) fn rewrite(
     if git_files.iter().any(|file| file == Path::new(".git") && points_out(file)) {
         match repository_of(&root) {
             Some(repository) => {
-                workspace.linked_git = Some(Box::new(HostWorkspace::open_git(repository)?))
+                let base = base_of(&repository);
+                workspace.linked_git = Some(Box::new(HostWorkspace::open_git(repository, base)?));
             }
             None => workspace.survey.notes.push(
                 "git will not work: .git points to a repository that does not point back".into(),
             ),
         }
     }
-    let line = |prefix: &[u8], path: PathBuf| {
-        Some([prefix, PathBuf::from_iter(&path).as_os_str().as_bytes(), b"\n"].concat())
-    };
     for file in git_files {
         let Some(git) = follow(&root.join(file), PREFIX) else { continue };
+        let to = |part, target| Pointer::new(Part::Workspace, file, (part, target));
         if let Ok(relative) = git.strip_prefix(&root) {
-            if workspace.directory.read(file, PREFIX.len() as u64 + 1)?.ends_with(b"/") {
-                workspace.edits.insert(file.clone(), line(PREFIX, inside.join(relative)));
-            }
+            let is_absolute =
+                workspace.directory.read(file, PREFIX.len() as u64 + 1)?.ends_with(b"/");
+            workspace.pointers.extend(is_absolute.then(|| to(Part::Workspace, relative)));
         } else if let Some(linked) = &mut workspace.linked_git
             && let Ok(relative) = git.strip_prefix(linked.root())
         {
-            workspace
-                .edits
-                .insert(file.clone(), line(PREFIX, Path::new(LINKED_GIT).join(relative)));
+            workspace.pointers.push(to(Part::LinkedGit, relative));
             if git.join("gitdir").is_file() {
-                linked.edits.insert(relative.join("gitdir"), line(b"", inside.join(file)));
+                let back = (Part::Workspace, &**file);
+                workspace.pointers.push(Pointer::new(
+                    Part::LinkedGit,
+                    &relative.join("gitdir"),
+                    back,
+                ));
             } else if let Ok(content) =
                 linked.directory.read(&relative.join("config"), config::LARGEST)
             {
@@ -93,19 +127,4 @@ pub(crate) fn rewrite(
         }
     }
     Ok(())
-}
-
-impl HostWorkspace {
-    /// For a sandbox that has the linked git directory elsewhere than at [`LINKED_GIT`].
-    #[must_use]
-    pub fn with_linked_git_at(mut self, path: &Path) -> Self {
-        let usual = [PREFIX, LINKED_GIT.as_bytes()].concat();
-        let git_files = self.edits.iter_mut().filter(|(file, _)| file.ends_with(".git"));
-        for content in git_files.filter_map(|(_, content)| content.as_mut()) {
-            if let Some(rest @ [b'/' | b'\n', ..]) = content.strip_prefix(&*usual) {
-                *content = [PREFIX, path.as_os_str().as_bytes(), rest].concat();
-            }
-        }
-        self
-    }
 }

@@ -1,75 +1,49 @@
-//! The repositories that a workspace has at the start, and where their branches then stand.
+//! The repositories that a workspace has, and which of their files say where they stand.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::FileType;
+use cofferdam_layers::paths::{is_safe_path, join, parent_of};
+use cofferdam_layers::{Directory, Node, RegularFile, format};
 use serde::{Deserialize, Serialize};
 
-use super::control::within_git;
-use super::{config, index, link};
-use crate::entry::{is_safe_path, join, parent_of};
-use crate::format::StoredPath;
-use crate::{HostWorkspace, Status, Timestamp};
+use super::control::{is_bookkeeping, is_object, within_git};
+use super::{config, link};
+use crate::HostWorkspace;
+use crate::state::Part;
 
-/// The most that is read of one file of refs.
-const LARGEST_REF_FILE: u64 = 256 << 20;
+/// Each file or directory that shows that git is in the middle of something, and what that is.
+pub(super) const UNFINISHED: [(&str, &str); 6] = [
+    ("rebase-merge", "rebase"),
+    ("rebase-apply", "rebase"),
+    ("MERGE_HEAD", "merge"),
+    ("CHERRY_PICK_HEAD", "cherry-pick"),
+    ("REVERT_HEAD", "revert"),
+    ("sequencer", "cherry-pick"),
+];
 
-/// The content of a repository's `HEAD` and refs, by path in its common directory.
-pub(crate) type RefFiles = BTreeMap<StoredPath, Vec<u8>>;
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Repository {
     /// The path, relative to the workspace.
-    #[serde(with = "crate::format::path")]
+    #[serde(with = "format::path")]
     pub(crate) work_tree: PathBuf,
-    /// Whether its git directory is in the linked tree, and not in the workspace.
-    pub(crate) is_linked: bool,
+    /// The tree that holds its git directory.
+    pub(crate) part: Part,
     /// The directory of its objects and refs, relative to the tree that holds it.
-    #[serde(with = "crate::format::path")]
+    #[serde(with = "format::path")]
     pub(crate) common: PathBuf,
     /// The directory of its `HEAD` and index, relative to `common`. Empty except for a worktree.
-    #[serde(with = "crate::format::path")]
+    #[serde(with = "format::path")]
     pub(crate) own: PathBuf,
     pub(crate) is_sha256: bool,
     pub(crate) has_reftable: bool,
-    pub(crate) ref_files: RefFiles,
-    /// git replaces its index and never rewrites it, so this keeps showing the original.
-    #[serde(skip)]
-    pub(crate) held_index: Option<File>,
-    #[serde(skip)]
-    pub(crate) index_written: Option<Timestamp>,
 }
 
-/// Indexes are held open for this many repositories, so that descriptors do not run out.
-const MOST_HELD_INDEXES: usize = 64;
-
-pub(crate) fn find_all(
-    workspace: &HostWorkspace,
-    git_files: &[PathBuf],
-    is_written: bool,
-) -> Vec<Repository> {
+/// The outermost come first.
+pub(crate) fn find_all(workspace: &HostWorkspace, git_files: &[PathBuf]) -> Vec<Repository> {
     let mut named: Vec<&PathBuf> =
         workspace.survey.git_directories.iter().chain(git_files).collect();
     named.sort_by_key(|path| (path.iter().count(), *path));
-    let mut repositories: Vec<Repository> = Vec::new();
-    for dot_git in named {
-        let Some(mut repository) = Repository::locate(workspace, dot_git) else { continue };
-        let holder = workspace.holder_of(&repository);
-        if is_written {
-            repository.ref_files = repository.read_ref_files(holder);
-        }
-        if repositories.len() < MOST_HELD_INDEXES {
-            // A repository in which nothing has been staged yet has none.
-            repository.held_index = holder.directory.open_file(&repository.index_path()).ok();
-            let status = repository.held_index.as_ref().and_then(|file| Status::of_file(file).ok());
-            repository.index_written = status.map(|status| status.modified);
-        }
-        repositories.push(repository);
-    }
-    repositories
+    named.into_iter().filter_map(|dot_git| Repository::locate(workspace, dot_git)).collect()
 }
 
 impl Repository {
@@ -83,28 +57,26 @@ impl Repository {
         if !is_worktree && !own.as_os_str().is_empty() {
             return None;
         }
-        let linked = workspace.linked_git().filter(|_| !common.starts_with(workspace.root()));
-        let holder = linked.unwrap_or(workspace);
+        let is_inside = common.starts_with(workspace.root());
+        let part = if is_inside { Part::Workspace } else { Part::LinkedGit };
+        let holder = workspace.part(part)?;
         let common = common.strip_prefix(holder.root()).ok()?;
         // Outside a `.git`, its configuration would be an ordinary file that a sandbox can change.
-        if linked.is_none() && within_git(common).is_none() {
+        if is_inside && within_git(common).is_none() {
             return None;
         }
-        holder.listing.get(&common.join(own).join("HEAD"))?;
-        holder.listing.directory_mode(&common.join("objects"))?;
+        holder.tree.get(&common.join(own).join("HEAD"))?;
+        holder.tree.directory(&common.join("objects"))?;
         let settings =
             holder.directory.read(&common.join("config"), config::LARGEST).unwrap_or_default();
         let extension = |key| config::value(&settings, "extensions", key).unwrap_or_default();
         Some(Self {
             work_tree: parent_of(dot_git).into(),
-            is_linked: linked.is_some(),
+            part,
             common: common.into(),
             own: own.into(),
             is_sha256: extension("objectformat") == b"sha256",
             has_reftable: extension("refstorage") == b"reftable",
-            ref_files: RefFiles::new(),
-            held_index: None,
-            index_written: None,
         })
     }
 
@@ -117,80 +89,76 @@ impl Repository {
         self.git_directory().join("index")
     }
 
-    /// Whether a path in the common directory says where a branch, a tag or this `HEAD` stands.
-    pub(crate) fn is_ref_file(&self, path: &Path) -> bool {
-        let is_lock = path.extension().is_some_and(|extension| extension == "lock");
-        !is_lock && self.ref_locations().iter().any(|location| path.starts_with(location))
+    /// Whether a path of the tree that holds it is git's own bookkeeping.
+    pub(crate) fn is_bookkeeping(&self, path: &Path) -> bool {
+        let Ok(relative) = path.strip_prefix(&self.common) else { return false };
+        is_bookkeeping(relative) || relative.strip_prefix(&self.own).is_ok_and(is_bookkeeping)
     }
 
-    /// `packed-refs` is last, so that a ref that is being packed meanwhile is read in one of its places.
-    fn ref_locations(&self) -> [PathBuf; 8] {
-        let shared =
-            ["refs/heads", "refs/tags", "refs/stash", "reftable", "shallow", "packed-refs"];
-        let [heads, tags, stash, reftable, shallow, packed] = shared.map(PathBuf::from);
-        [
-            self.own.join("HEAD"),
-            self.own.join("reftable"),
-            heads,
-            tags,
-            stash,
-            reftable,
-            shallow,
-            packed,
-        ]
+    /// The paths, in the tree that holds it, that say where its refs, its stashes and its index stand.
+    fn state_locations(&self) -> impl Iterator<Item = PathBuf> {
+        let shared = ["refs", "reftable", "packed-refs", "shallow", "logs/refs/stash"];
+        let own = ["HEAD", "index"].into_iter().chain(self.own.file_name().map(|_| "reftable"));
+        let shared = shared.into_iter().map(|name| self.common.join(name));
+        shared.chain(own.map(|name| self.git_directory().join(name)))
     }
 
-    fn read_ref_files(&self, holder: &HostWorkspace) -> RefFiles {
-        let mut files = RefFiles::new();
-        for location in self.ref_locations() {
-            let location = self.common.join(location);
-            let beneath = holder.listing.descendants(&location).into_iter();
-            let beneath = beneath.filter(|(_, listed)| listed.file_type == FileType::File);
-            for path in beneath.map(|(path, _)| path).chain([location]) {
-                // Most of these locations are directories, or do not exist.
-                let Ok(content) = holder.directory.read(&path, LARGEST_REF_FILE) else { continue };
-                let relative = path.strip_prefix(&self.common).unwrap_or(&path);
-                if self.is_ref_file(relative) {
-                    files.insert(StoredPath(relative.into()), content);
-                }
-            }
+    /// Whether a path of the tree that holds it is one of its [state files](Self::state_files).
+    pub(crate) fn is_state_file(&self, path: &Path) -> bool {
+        if !path.starts_with(&self.common) || path.extension().is_some_and(|it| it == "lock") {
+            return false;
         }
-        files
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        (name.starts_with(b"sharedindex.") && parent_of(path) == self.git_directory())
+            || self.state_locations().any(|location| path.starts_with(location))
     }
 
-    /// A split index leans on files that never change, so the host's own serve for the start too.
-    pub(crate) fn with_shared_indexes(&self, holder: &HostWorkspace, files: &RefFiles) -> RefFiles {
+    /// All files that git needs, besides objects, to say where the repository stands.
+    pub(crate) fn state_files<'a>(&self, holder: &'a Directory) -> Vec<(PathBuf, &'a RegularFile)> {
         let git_directory = self.git_directory();
-        let mut files = files.clone();
-        for (name, _) in holder.listing.children(&git_directory) {
-            if name.as_encoded_bytes().starts_with(b"sharedindex.")
-                && let Ok(content) =
-                    holder.directory.read(&git_directory.join(name), index::LARGEST)
-            {
-                files.entry(StoredPath(self.own.join(name))).or_insert(content);
-            }
+        let beside_index =
+            holder.directory(&git_directory).into_iter().flat_map(Directory::children);
+        let shared_indexes = beside_index
+            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"sharedindex."))
+            .map(|(name, _)| git_directory.join(name));
+        let mut files = Vec::new();
+        for location in self.state_locations().chain(shared_indexes) {
+            files.extend(holder.files_beneath(&location));
+            files.extend(holder.file(&location).map(|file| (location, file)));
         }
+        files.retain(|(path, _)| path.extension().is_none_or(|extension| extension != "lock"));
         files
     }
 
-    /// The path that is noted as contested when both sides have moved a ref of this repository.
-    pub(crate) fn contest_mark(&self) -> PathBuf {
-        self.work_tree.join(".git/HEAD")
+    /// Gives a tree the refs and the index that another has, with the objects that those need.
+    pub(crate) fn copy_state(&self, from: &Directory, to: &mut Directory) {
+        for (path, _) in self.state_files(&to.clone()) {
+            to.graft(&path, None);
+        }
+        for (path, file) in self.state_files(from) {
+            to.put(&path, Some(Node::File(file.clone())));
+        }
+        self.copy_objects(from, to);
     }
 
-    pub(crate) fn read_held_index(&self) -> Option<Vec<u8>> {
-        let file = self.held_index.as_ref()?;
-        let length = file.metadata().ok()?.len().min(index::LARGEST);
-        let mut content = vec![0; length as usize];
-        // Read at an offset, because several threads share the file.
-        file.read_exact_at(&mut content, 0).ok()?;
-        Some(content)
+    /// Gives a tree the objects that it lacks and another has, those of Git LFS included.
+    pub(crate) fn copy_objects(&self, from: &Directory, to: &mut Directory) {
+        let directories = ["objects", "lfs"].map(|name| self.common.join(name));
+        for (path, file) in directories.iter().flat_map(|directory| from.files_beneath(directory)) {
+            if is_object(&path) && to.get(&path).is_none() {
+                to.put(&path, Some(Node::File(file.clone())));
+            }
+        }
+    }
+
+    /// What git is in the middle of, if anything.
+    pub(crate) fn unfinished(&self, holder: &Directory) -> Option<&'static str> {
+        let own = holder.directory(&self.git_directory())?;
+        let mut found = UNFINISHED.iter().filter(|(name, _)| own.child(name.as_ref()).is_some());
+        found.next().map(|(_, operation)| *operation)
     }
 
     pub(crate) fn has_safe_paths(&self) -> bool {
-        let own = [&self.work_tree, &self.common, &self.own];
-        own.into_iter()
-            .chain(self.ref_files.keys().map(|path| &path.0))
-            .all(|path| is_safe_path(path))
+        [&self.work_tree, &self.common, &self.own].into_iter().all(|path| is_safe_path(path))
     }
 }

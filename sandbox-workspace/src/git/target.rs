@@ -1,18 +1,25 @@
 //! The user's repository that commits are brought to.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use backon::{BlockingRetryable, ConstantBuilder};
+use cofferdam_layers::paths::{join, parent_of};
+use cofferdam_layers::{HostDir, Status, Timestamp, copy_content, sys};
+use cofferdam_leftovers::{Readers, write_whole};
 
+use super::change::RepositoryChange;
 use super::control::within_git;
-use super::state::{Head, IndexUpdate, RepositoryChange};
+use super::export::Commits;
+use super::quarantine::{pack_objects, revisions};
+use super::repository::UNFINISHED;
+use super::standing::{Staged, update_index};
 use super::{Git, link};
-use crate::entry::join;
-use crate::{HostDir, Timestamp, sys};
+use crate::blocking::Job;
+use crate::changes::digest_of;
 
 const REFLOG_MESSAGE: &str = "cofferdam: apply";
 /// The user's own git may hold the index for a moment.
@@ -22,7 +29,6 @@ const INDEX_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct TargetRepository {
     pub(super) git: Git,
     common: PathBuf,
-    id_length: usize,
     /// Keeps a `git gc` from removing the new pack before a ref leads to it.
     keep_file: Option<PathBuf>,
     opened: Timestamp,
@@ -54,46 +60,89 @@ impl TargetRepository {
         Ok(Some(Self {
             git: Git::of_user(&git_directory, &work_tree, change.is_sha256),
             common: link::common_directory_of(&git_directory),
-            id_length: if change.is_sha256 { 64 } else { 40 },
             keep_file: None,
             opened: sys::file_clock(),
         }))
     }
 
+    /// Adds what these ids lead to and the repository lacks, which may be history that the user has
+    /// pruned since. This changes nothing that the user can see.
+    pub(super) fn add_objects<'a>(
+        &mut self,
+        commits: &Commits,
+        ids: impl IntoIterator<Item = &'a str>,
+    ) -> io::Result<()> {
+        let ids: Vec<&str> = ids.into_iter().collect();
+        let own_tips = self.git.text(&["rev-parse", "--all"])?;
+        // The quotes keep a colon in the path from being taken for a separator.
+        let borrowed = format!("{:?}", commits.quarantine.path("objects"));
+        let borrowing = self.git.clone().with("GIT_ALTERNATE_OBJECT_DIRECTORIES", borrowed);
+        let wanted = revisions(&self.git, ids.iter().copied(), own_tips.lines())?;
+        if let Some(pack) = pack_objects(&borrowing, &wanted)? {
+            self.add_pack(pack)?;
+        }
+        self.git.bytes(&["rev-list", "--objects", "--quiet", "--stdin"], wanted.as_bytes())?;
+        self.add_large_files(commits)
+    }
+
     /// git checks each object's id and form as it takes the pack.
-    pub(super) fn add_pack(&mut self, pack: impl Read) -> io::Result<()> {
+    fn add_pack(&mut self, pack: impl io::Read) -> io::Result<()> {
+        let packs = self.common.join("objects/pack");
+        let drafts = || -> BTreeSet<OsString> {
+            let names =
+                fs::read_dir(&packs).into_iter().flatten().flatten().map(|it| it.file_name());
+            names.filter(|name| name.as_encoded_bytes().starts_with(b"tmp_")).collect()
+        };
+        let others = drafts();
         let arguments = ["index-pack", "--stdin", "--fsck-objects", "--keep=cofferdam"];
-        let answer = self.git.bytes(&arguments, pack)?;
+        let answer = self.git.bytes(&arguments, pack).inspect_err(|_| {
+            // git leaves its unfinished pack, which would keep a full disk full.
+            drafts().difference(&others).for_each(|name| drop(fs::remove_file(packs.join(name))));
+        })?;
         if let Some(name) = String::from_utf8_lossy(&answer).trim_end().strip_prefix("keep\t") {
-            self.keep_file = Some(self.common.join(format!("objects/pack/pack-{name}.keep")));
+            self.keep_file = Some(packs.join(format!("pack-{name}.keep")));
         }
         Ok(())
     }
 
-    /// Fails unless these objects are there, with all that they lead to.
-    pub(super) fn check_complete<'a>(&self, ids: impl Iterator<Item = &'a str>) -> io::Result<()> {
-        let ids: String = ids.map(|id| format!("{id}\n")).collect();
-        let arguments = ["rev-list", "--objects", "--quiet", "--stdin", "--not", "--all"];
-        self.git.bytes(&arguments, ids.as_bytes()).map(drop)
+    /// An object of Git LFS is named after its SHA-256, so a forged one is none, and is passed over.
+    fn add_large_files(&self, commits: &Commits) -> io::Result<()> {
+        for (path, file) in commits.large_files.iter().filter(|(_, file)| file.is_kept()) {
+            let id = hex::encode(digest_of(file.open(path)?, &Job::default())?);
+            let place = self.common.join(format!("lfs/objects/{}/{}/{id}", &id[..2], &id[2..4]));
+            if !path.ends_with(&id) || place.exists() {
+                continue;
+            }
+            fs::create_dir_all(parent_of(&place))?;
+            let source = file.open(path)?;
+            let status = Status::of_file(&source)?;
+            write_whole(&place, Readers::Any, |copy| {
+                copy_content(&source, &status, copy).map(drop)
+            })?;
+        }
+        Ok(())
     }
 
-    /// The branches that other worktrees have checked out.
-    pub(super) fn checked_out_elsewhere(&self, head: &Head) -> io::Result<BTreeSet<String>> {
+    /// The branch that each worktree has checked out, this one included.
+    pub(super) fn checked_out(&self) -> io::Result<Vec<String>> {
         let listing = self.git.bytes(&["worktree", "list", "--porcelain"], io::empty())?;
         let listing = String::from_utf8_lossy(&listing);
-        let mut branches: Vec<&str> =
-            listing.lines().filter_map(|line| line.strip_prefix("branch ")).collect();
-        if let Some(own) =
-            branches.iter().position(|branch| Some(*branch) == head.branch.as_deref())
-        {
-            branches.remove(own);
-        }
-        Ok(branches.into_iter().map(str::to_owned).collect())
+        let branches = listing.lines().filter_map(|line| line.strip_prefix("branch "));
+        // During a rebase, HEAD is detached, and git moves the branch when it is done.
+        let others = fs::read_dir(self.common.join("worktrees")).into_iter().flatten().flatten();
+        let git_directories = others.map(|entry| entry.path()).chain([self.common.clone()]);
+        let rebased = git_directories.flat_map(|directory| {
+            ["rebase-merge", "rebase-apply"].map(|name| directory.join(name).join("head-name"))
+        });
+        let rebased = rebased.filter_map(|file| Some(fs::read_to_string(file).ok()?.trim().into()));
+        Ok(branches.map(str::to_owned).chain(rebased).collect())
     }
 
-    /// False as well if git cannot tell, as for a tag of a tree.
-    pub(super) fn is_ancestor(&self, older: &str, newer: &str) -> bool {
-        self.git.text(&["merge-base", "--is-ancestor", older, newer]).is_ok()
+    /// What the user's git is in the middle of, if anything.
+    pub(super) fn unfinished(&self) -> Option<&'static str> {
+        let mut found =
+            UNFINISHED.iter().filter(|(name, _)| self.git.directory().join(name).exists());
+        found.next().map(|(_, operation)| *operation)
     }
 
     pub(super) fn resolve(&self, name: &str) -> io::Result<Option<String>> {
@@ -107,7 +156,7 @@ impl TargetRepository {
         expected: Option<&str>,
         new: Option<&str>,
     ) -> io::Result<()> {
-        let absent = "0".repeat(self.id_length);
+        let absent = self.git.null_id();
         let expected = expected.unwrap_or(&absent);
         let mut arguments = vec!["update-ref", "--no-deref", "-m", REFLOG_MESSAGE];
         match new {
@@ -121,28 +170,11 @@ impl TargetRepository {
         self.git.text(&["symbolic-ref", "-m", REFLOG_MESSAGE, "HEAD", branch]).map(drop)
     }
 
-    pub(super) fn update_index(&self, updates: &[&IndexUpdate]) -> io::Result<()> {
-        if updates.is_empty() {
-            return Ok(());
-        }
-        // Removals come first, so that a file can take the place of a directory.
-        let mut updates = updates.to_vec();
-        updates.sort_by_key(|update| update.after.is_some());
-        let mut lines = Vec::new();
-        for update in updates {
-            let entry = match &update.after {
-                Some(staged) => format!("{:o} {}\t", staged.mode, staged.id),
-                None => format!("0 {}\t", "0".repeat(self.id_length)),
-            };
-            lines.extend_from_slice(entry.as_bytes());
-            lines.extend_from_slice(update.path.as_os_str().as_bytes());
-            lines.push(0);
-        }
-        (|| self.git.bytes(&["update-index", "-z", "--index-info"], &lines[..]))
+    pub(super) fn update_index(&self, entries: &[(PathBuf, Option<Staged>)]) -> io::Result<()> {
+        (|| update_index(&self.git, entries))
             .retry(ConstantBuilder::new().with_delay(INDEX_PAUSE).with_max_times(INDEX_RETRIES))
             .when(|error| error.to_string().contains("index.lock"))
-            .call()?;
-        Ok(())
+            .call()
     }
 
     /// What root's git has written in a user's repository must stay that user's.
@@ -154,8 +186,7 @@ impl TargetRepository {
         while let Some(path) = pending.pop() {
             let Some(status) = directory.status(&path)? else { continue };
             // We write packs and no loose objects, and the rest of these are none of git's bookkeeping.
-            let is_skipped = path.starts_with("lfs")
-                || path.starts_with("hooks")
+            let is_skipped = path.starts_with("hooks")
                 || (path.parent() == Some("objects".as_ref()) && !path.ends_with("pack"));
             if is_skipped {
                 continue;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
-use cofferdam_core::LineCounts;
+use cofferdam_runtime::LineCounts;
 use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
 
 const CONTEXT: u32 = 3;

@@ -4,30 +4,23 @@ mod binary;
 pub(crate) mod hunks;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::text::hex;
-use cofferdam_core::{ApplyOptions, LineCounts, WorkStage};
+use cofferdam_layers::Node;
+use cofferdam_leftovers::{Readers, write_whole};
+use cofferdam_runtime::{ApplyOptions, LineCounts, WorkStage};
 use sha1::{Digest, Sha1};
 use sha2::Sha256;
 
 use crate::blocking::Job;
-use crate::changes::changeset::Changeset;
-use crate::changes::node::{Difference, Node};
-use crate::changes::spool::BUFFER_SIZE;
-use crate::entry::parent_of;
+use crate::changes::{BUFFER_SIZE, Changeset, Difference};
 use crate::git::control::within_git;
-use crate::sys;
+use crate::git::{EXECUTABLE, REGULAR, SYMLINK};
 
 /// Larger text is written whole, as binary, instead of being compared in memory.
 const LARGEST_TEXT: u64 = 128 << 20;
-const SYMLINK: u32 = 0o120_000;
-const REGULAR: u32 = 0o100_644;
-const EXECUTABLE: u32 = 0o100_755;
 
 /// Writes the patch to a file, which gets its name only when it is whole.
 pub(crate) fn save(
@@ -36,43 +29,7 @@ pub(crate) fn save(
     file: &Path,
     job: &Job,
 ) -> io::Result<()> {
-    let is_stream =
-        file.starts_with("/dev") && !file.starts_with("/dev/shm") || file.starts_with("/proc");
-    let existing = fs::metadata(file).ok();
-    let write_in_place = || write(changeset, options, File::create(file)?, job);
-    if is_stream || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-        return write_in_place();
-    }
-    // A link stays a link, and the file that it leads to is replaced.
-    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
-    let fill = |partial: &File| -> io::Result<()> {
-        if let Some(existing) = &existing {
-            partial.set_permissions(existing.permissions())?;
-        }
-        write(changeset, options, partial, job)?;
-        partial.sync_data()
-    };
-    let directory = parent_of(&file);
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".cofferdam-partial-").permissions(Permissions::from_mode(0o666));
-    // A file with no name leaves nothing behind if this process is killed.
-    if let Ok(nameless) = sys::create_nameless(directory) {
-        fill(&nameless)?;
-        builder.make_in(directory, |name| sys::give_name(&nameless, name))?.persist(&file)?;
-        return Ok(());
-    }
-    match builder.tempfile_in(directory) {
-        Ok(partial) => {
-            fill(partial.as_file())?;
-            partial.persist(&file)?;
-            Ok(())
-        }
-        // Only the file itself is ours to write.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied && existing.is_some() => {
-            write_in_place()
-        }
-        Err(error) => Err(error),
-    }
+    write_whole(file, Readers::Any, |file| write(changeset, options, file, job))
 }
 
 pub(crate) fn write(
@@ -145,11 +102,11 @@ impl<'a> Side<'a> {
         let node = node.as_ref()?;
         let side = |mode, length| Some(Self { path, node, mode, length });
         match node {
-            Node::File { mode, content, .. } if mode & 0o100 == 0 => side(REGULAR, content.length),
-            Node::File { content, .. } => side(EXECUTABLE, content.length),
-            Node::Symlink(target) => side(SYMLINK, target.0.as_os_str().len() as u64),
-            Node::Unknown { .. } => side(REGULAR, 0),
-            Node::Directory { .. } | Node::Special => None,
+            Node::File(file) if !file.is_kept() => side(REGULAR, 0),
+            Node::File(file) if file.mode & 0o100 == 0 => side(REGULAR, file.size),
+            Node::File(file) => side(EXECUTABLE, file.size),
+            Node::Symlink(target) => side(SYMLINK, target.as_os_str().len() as u64),
+            Node::Directory(_) | Node::Special => None,
         }
     }
 }
@@ -166,7 +123,7 @@ impl<'a, W: Write> Patch<'a, W> {
             (None, None) => Ok(()),
             // With no base, the patch adds the whole file. git then refuses it over the user's version,
             // where a diff from that version would undo the user's edit.
-            (Some(old), Some(new)) if matches!(old.node, Node::Unknown { .. }) => {
+            (Some(old), Some(new)) if old.node.as_file().is_some_and(|file| !file.is_kept()) => {
                 self.file(path, None, Some(new))
             }
             (Some(old), Some(new)) if (old.mode == SYMLINK) != (new.mode == SYMLINK) => {
@@ -200,7 +157,7 @@ impl<'a, W: Write> Patch<'a, W> {
         if old_id == new_id && modes.is_empty() {
             return Ok(());
         }
-        let path = self.changeset.manifest.patch_prefix.join(path);
+        let path = self.changeset.patch_prefix.join(path);
         let before = quote("a/", &path);
         let after = quote("b/", &path);
         write!(self.out, "diff --git {before} {after}\n{modes}")?;
@@ -225,11 +182,11 @@ impl<'a, W: Write> Patch<'a, W> {
 
     fn reader(&self, side: Option<Side<'a>>) -> io::Result<Box<dyn Read + 'a>> {
         Ok(match side {
-            Some(Side { path, node: Node::File { content, .. }, .. }) => {
-                Box::new(self.changeset.content.reader(path, *content)?)
+            Some(Side { path, node: Node::File(file), .. }) if file.is_kept() => {
+                Box::new(file.open(path)?)
             }
             Some(Side { node: Node::Symlink(target), .. }) => {
-                Box::new(target.0.as_os_str().as_bytes())
+                Box::new(target.as_os_str().as_bytes())
             }
             _ => Box::new(io::empty()),
         })
@@ -247,7 +204,7 @@ impl<'a, W: Write> Patch<'a, W> {
     }
 
     fn object_id(&self, side: Option<Side<'a>>, text: Option<&[u8]>) -> io::Result<String> {
-        let is_sha256 = self.changeset.manifest.is_sha256;
+        let is_sha256 = self.changeset.is_sha256;
         let Some(Side { length, .. }) = side else {
             return Ok("0".repeat(if is_sha256 { 64 } else { 40 }));
         };
@@ -257,19 +214,10 @@ impl<'a, W: Write> Patch<'a, W> {
         };
         let heading = format!("blob {length}\0");
         if is_sha256 {
-            self.hash(Sha256::new_with_prefix(heading), content)
+            self.job.hash(Sha256::new_with_prefix(heading), content).map(hex::encode)
         } else {
-            self.hash(Sha1::new_with_prefix(heading), content)
+            self.job.hash(Sha1::new_with_prefix(heading), content).map(hex::encode)
         }
-    }
-
-    fn hash(&self, mut hasher: impl Digest, mut content: impl Read) -> io::Result<String> {
-        let mut buffer = [0; BUFFER_SIZE];
-        while let count @ 1.. = content.read(&mut buffer)? {
-            self.job.check()?;
-            hasher.update(&buffer[..count]);
-        }
-        Ok(hex(&hasher.finalize()))
     }
 }
 
@@ -302,8 +250,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::changes::changeset::{Content, Manifest};
-    use crate::changes::spool::Spool;
+    use crate::private::temporary_layers;
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
@@ -320,15 +267,10 @@ mod tests {
             let directory = tempfile::tempdir().unwrap();
             std::fs::write(directory.path().join(&name), &old).unwrap();
             let job = Job::default();
-            let spool = Spool::nameless(directory.path());
-            let node = |text: &str| Some(Node::File { mode: 0o644, modified: Default::default(), content: spool.store(text.as_bytes(), &job).unwrap() });
+            let add = |text: &str| temporary_layers().draft().add(name.as_ref(), 0o644, text.as_bytes());
+            let node = |text: &str| Some(Node::File(add(text).unwrap()));
             let differences = vec![Difference::new(name.clone().into(), node(&old), node(&new))];
-            let changeset = Changeset {
-                manifest: Manifest { differences, ..Manifest::default() },
-                content: Content { spool: spool.into(), layer: None },
-                states: Vec::new(),
-                spool_number: None,
-            };
+            let changeset = Changeset { differences, ..Changeset::default() };
             save(&changeset, &ApplyOptions::new(), &directory.path().join("patch"), &job).unwrap();
 
             let git = Command::new("git").args(["apply", "patch"]).current_dir(&directory).output().unwrap();

@@ -1,17 +1,19 @@
 //! The one decision on how a host directory gets inside a sandbox. It does no I/O.
 
+use crate::Part;
+
 /// How a directory gets inside.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Method {
     /// The directory starts empty, and is writable.
     Empty,
-    /// An overlay over the host's directory receives the writes, and hides the secrets.
+    /// An overlay over the frozen layers receives the writes.
     Overlay,
-    /// A read-only overlay hides the secrets.
+    /// A read-only overlay shows the frozen layers.
     ReadOnlyOverlay,
     /// The host's directory is mounted, and writes reach it at once.
     Bind,
-    /// The host's directory is mounted read-only.
+    /// A directory is mounted read-only: the host's own, or one that holds a frozen workspace.
     ReadOnlyBind,
     /// The backend provides an empty, writable directory, and the host fills it.
     Copy,
@@ -40,6 +42,17 @@ pub enum Purpose {
     Volume,
     /// A further host path that the caller has made readable.
     Readable,
+}
+
+impl Purpose {
+    /// The part of the workspace that it is, if any.
+    pub fn part(self) -> Option<Part> {
+        match self {
+            Self::Workspace => Some(Part::Workspace),
+            Self::LinkedGit => Some(Part::LinkedGit),
+            Self::Volume | Self::Readable => None,
+        }
+    }
 }
 
 /// Where the caller wants the sandbox's writes to a directory to go.
@@ -79,13 +92,7 @@ pub struct Abilities {
     pub mask_within_readable: bool,
 }
 
-/// `has_secrets` says that the sandbox must not see the directory just as it is on the host.
-pub(super) fn choose(
-    purpose: Purpose,
-    writes: Writes,
-    has_secrets: bool,
-    abilities: &Abilities,
-) -> Method {
+pub(super) fn choose(purpose: Purpose, writes: Writes, abilities: &Abilities) -> Method {
     let can_overlay = abilities.overlay == Ability::Yes;
     match (purpose, writes) {
         (Purpose::Readable, _) if abilities.bind_readable => Method::ReadOnlyBind,
@@ -93,10 +100,7 @@ pub(super) fn choose(
 
         // git refreshes its index even to show a status, so this is writable wherever that is cheap.
         (Purpose::LinkedGit, _) if can_overlay => Method::Overlay,
-        // A mount can only cover a secret, whereas an overlay removes its name too.
-        (Purpose::Workspace, Writes::Refused) if can_overlay && has_secrets => {
-            Method::ReadOnlyOverlay
-        }
+        (Purpose::Workspace, Writes::Refused) if can_overlay => Method::ReadOnlyOverlay,
         (_, Writes::Refused) if abilities.bind_read_only => Method::ReadOnlyBind,
         (_, Writes::Refused) => Method::ReadOnlyCopy,
 
@@ -147,7 +151,7 @@ mod tests {
     #[test]
     fn the_cheapest_method_that_the_backend_has_is_chosen() {
         let methods =
-            |purpose, bits| WRITES.map(|writes| choose(purpose, writes, true, &with_bits(bits)));
+            |purpose, bits| WRITES.map(|writes| choose(purpose, writes, &with_bits(bits)));
         assert_eq!(methods(Purpose::Workspace, 0b11111), [ReadOnlyOverlay, Overlay, Bind]);
         assert_eq!(methods(Purpose::Workspace, 0b11110), [ReadOnlyBind, Copy, Bind]);
         assert_eq!(methods(Purpose::Workspace, 0), [ReadOnlyCopy, Copy, Mirror]);
@@ -159,7 +163,7 @@ mod tests {
         for bits in 0..32 {
             for purpose in [Purpose::Workspace, Purpose::LinkedGit, Purpose::Volume] {
                 for writes in WRITES {
-                    let method = choose(purpose, writes, false, &with_bits(bits));
+                    let method = choose(purpose, writes, &with_bits(bits));
                     let is_wanted = writes == Writes::ReachTheHost && purpose != Purpose::LinkedGit;
                     assert_eq!(matches!(method, Bind | Mirror), is_wanted, "{purpose:?} {bits:b}");
                 }

@@ -8,14 +8,14 @@ mod readable;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Access, Error, Result, WorkspaceSource};
-pub use covers::{Bind, Cover, Covers};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Access, Error, Result, WorkspaceSource};
+pub use covers::{Bind, Covers};
 use method::Writes;
 pub use method::{Abilities, Ability, Method, Purpose};
 pub use readable::{overlaps, refuse_readable};
 
-use crate::{HostWorkspace, LINKED_GIT};
+use crate::{LINKED_GIT, Part, WorkspaceFiles};
 
 /// One directory of a sandbox, or one readable file.
 #[derive(Debug, Clone)]
@@ -24,13 +24,19 @@ pub struct Placed {
     pub purpose: Purpose,
     /// How it gets inside.
     pub method: Method,
-    /// The path on the host, which is empty for [`Method::Empty`].
+    /// The path on the host. It is empty if what gets inside is a stack of layers, or nothing.
     pub source: PathBuf,
     /// The path inside.
     pub target: PathBuf,
 }
 
 impl Placed {
+    /// The frozen tree that it shows, unless it is a directory of the host's own.
+    pub fn frozen_part(&self) -> Option<Part> {
+        let is_frozen = !matches!(self.method, Method::Empty | Method::Bind | Method::Mirror);
+        self.purpose.part().filter(|_| is_frozen)
+    }
+
     /// The target, moved beneath a directory in which it is filled before it becomes read-only.
     pub fn target_beneath(&self, staging: impl AsRef<Path>) -> PathBuf {
         staging.as_ref().join(self.target.strip_prefix("/").unwrap_or(&self.target))
@@ -40,20 +46,20 @@ impl Placed {
 /// How all of a sandbox's directories get inside. The default has none.
 #[derive(Debug, Clone, Default)]
 pub struct Placement {
-    workspace: Option<Arc<HostWorkspace>>,
+    workspace: Arc<WorkspaceFiles>,
     directories: Vec<Placed>,
     notes: Vec<String>,
 }
 
 impl Placement {
-    /// Checks the request, and plans it for a backend. `workspace` is `None` for an empty workspace.
+    /// Checks the request, and plans it for a backend.
     pub fn plan(
         spec: &Spec,
-        workspace: Option<Arc<HostWorkspace>>,
+        workspace: Arc<WorkspaceFiles>,
         abilities: &Abilities,
     ) -> Result<Self> {
         let mut plan = Self { workspace, ..Self::default() };
-        plan.add_workspace(spec, abilities);
+        plan.add_workspace(spec, abilities)?;
         plan.add_volumes(spec, abilities)?;
         for named in spec.readable() {
             plan.add_readable(named, spec, abilities)?;
@@ -61,41 +67,42 @@ impl Placement {
         Ok(plan)
     }
 
-    fn add_workspace(&mut self, spec: &Spec, abilities: &Abilities) {
-        let purpose = Purpose::Workspace;
-        let target = spec.workspace().path().to_owned();
-        let Some(workspace) = &self.workspace else {
-            let source = PathBuf::new();
-            self.directories.push(Placed { purpose, method: Method::Empty, source, target });
-            return;
-        };
+    fn add_workspace(&mut self, spec: &Spec, abilities: &Abilities) -> Result<()> {
+        let files = &self.workspace;
         let writes = match spec.workspace().source() {
             WorkspaceSource::ReadOnly(_) => Writes::Refused,
             WorkspaceSource::ReadWrite(_) => Writes::ReachTheHost,
             _ => Writes::KeptApart,
         };
-        let place = |purpose, scanned: &HostWorkspace, target| Placed {
-            purpose,
-            method: method::choose(purpose, writes, !scanned.edits().is_empty(), abilities),
-            source: scanned.root().into(),
-            target,
+        let place = |purpose, part, target| -> Result<Placed> {
+            let method = if files.has(part) {
+                method::choose(purpose, writes, abilities)
+            } else {
+                Method::Empty
+            };
+            let source = match (method, files.live()) {
+                (Method::Bind | Method::Mirror, Some(live)) => live.root().into(),
+                (Method::ReadOnlyBind, _) => files
+                    .flatten(part)
+                    .map_err(|error| Error::io("prepare", "the workspace", error))?,
+                _ => PathBuf::new(),
+            };
+            Ok(Placed { purpose, method, source, target })
         };
-        if let Some(linked) = workspace.linked_git() {
-            self.directories.push(place(
-                Purpose::LinkedGit,
-                linked,
-                spec.gate().real_path(LINKED_GIT),
-            ));
+        if files.has(Part::LinkedGit) {
+            let target = spec.gate().real_path(LINKED_GIT);
+            self.directories.push(place(Purpose::LinkedGit, Part::LinkedGit, target)?);
         }
-        let placed = place(purpose, workspace, target);
-        self.notes.extend_from_slice(&workspace.survey().notes);
+        let placed = place(Purpose::Workspace, Part::Workspace, spec.workspace().path().into())?;
+        self.notes.extend_from_slice(files.notes());
         self.notes.extend(method::explain(placed.method, abilities));
         self.directories.push(placed);
+        Ok(())
     }
 
     fn add_volumes(&mut self, spec: &Spec, abilities: &Abilities) -> Result<()> {
         for volume in spec.volumes() {
-            let root = self.workspace.as_deref().map(HostWorkspace::root);
+            let root = self.workspace.root();
             if root.is_some_and(|root| volume.directory.starts_with(root)) {
                 let reason = format!(
                     "{} is kept inside the workspace; keep its store elsewhere",
@@ -107,7 +114,7 @@ impl Placement {
             let writes = if is_writable { Writes::ReachTheHost } else { Writes::Refused };
             self.directories.push(Placed {
                 purpose: Purpose::Volume,
-                method: method::choose(Purpose::Volume, writes, false, abilities),
+                method: method::choose(Purpose::Volume, writes, abilities),
                 source: volume.directory.clone(),
                 target: spec.gate().real_path(&volume.path),
             });
@@ -116,11 +123,14 @@ impl Placement {
     }
 
     fn add_readable(&mut self, named: &Path, spec: &Spec, abilities: &Abilities) -> Result<()> {
-        let (source, target) = readable::check(named, spec, self.workspace.as_deref(), abilities)?;
-        let method = method::choose(Purpose::Readable, Writes::Refused, false, abilities);
+        let (source, target) = readable::check(named, spec, self.workspace.root(), abilities)?;
+        let method = method::choose(Purpose::Readable, Writes::Refused, abilities);
         if method == Method::ReadOnlyCopy {
             // Of two copies that lie within each other, only the outer one is needed.
-            if self.with_method(method).any(|other| target.starts_with(&other.target)) {
+            let holds_it = |other: &Placed| {
+                other.purpose != Purpose::Workspace && target.starts_with(&other.target)
+            };
+            if self.with_method(method).any(holds_it) {
                 return Ok(());
             }
             self.directories
@@ -130,9 +140,9 @@ impl Placement {
         Ok(())
     }
 
-    /// The scanned host directory behind the workspace, unless that starts empty.
-    pub fn workspace(&self) -> Option<&Arc<HostWorkspace>> {
-        self.workspace.as_ref()
+    /// What the workspace starts with.
+    pub fn workspace(&self) -> &Arc<WorkspaceFiles> {
+        &self.workspace
     }
 
     /// Every directory.
@@ -145,20 +155,18 @@ impl Placement {
         self.iter().filter(move |placed| placed.method == method)
     }
 
+    /// Whether it is a directory of the user's that is shown live within the frozen workspace.
+    pub fn is_within_workspace(&self, placed: &Placed) -> bool {
+        let holds_it = |other: &Placed| {
+            other.purpose == Purpose::Workspace && placed.target.starts_with(&other.target)
+        };
+        placed.purpose == Purpose::Readable && self.iter().any(holds_it)
+    }
+
     /// How the workspace gets inside.
     pub fn workspace_method(&self) -> Method {
         let workspace = self.iter().find(|placed| placed.purpose == Purpose::Workspace);
         workspace.map_or(Method::Empty, |placed| placed.method)
-    }
-
-    /// The scan of a directory. Only the workspace and its git directory are scanned for secrets.
-    pub fn scan_of(&self, placed: &Placed) -> Option<&HostWorkspace> {
-        let workspace = self.workspace.as_deref()?;
-        match placed.purpose {
-            Purpose::Workspace => Some(workspace),
-            Purpose::LinkedGit => workspace.linked_git(),
-            Purpose::Volume | Purpose::Readable => None,
-        }
     }
 
     /// What the user should know about the workspace and the way that it gets inside.
@@ -174,7 +182,9 @@ impl Placement {
             total += volume.size_limit.as_u64().max(size_of_tree(&volume.directory));
         }
         for placed in self.with_method(Method::ReadOnlyCopy) {
-            total += size_of_tree(&placed.source);
+            // Each entry may end in a block of its own, and needs an inode.
+            let frozen = placed.frozen_part().map(|part| self.workspace.weight(part) * 2);
+            total += frozen.unwrap_or_else(|| size_of_tree(&placed.source));
         }
         total
     }
@@ -182,15 +192,7 @@ impl Placement {
 
 /// The size of a tree, with each entry counted in whole blocks and as at least two. This call blocks.
 pub fn size_of_tree(root: &Path) -> u64 {
-    let mut pending = vec![root.to_owned()];
-    let mut total = 0;
-    while let Some(path) = pending.pop() {
-        let Ok(metadata) = path.symlink_metadata() else { continue };
-        total += metadata.len().next_multiple_of(4096).max(8192);
-        if metadata.is_dir() {
-            let entries = path.read_dir().into_iter().flatten().flatten();
-            pending.extend(entries.map(|entry| entry.path()));
-        }
-    }
-    total
+    let found =
+        walkdir::WalkDir::new(root).into_iter().flatten().flat_map(|entry| entry.metadata());
+    found.map(|metadata| metadata.len().next_multiple_of(4096).max(8192)).sum()
 }

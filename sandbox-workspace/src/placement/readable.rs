@@ -2,11 +2,12 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Error, Result};
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Error, Result};
 
 use super::Abilities;
-use crate::{HostWorkspace, LINKED_GIT, homes};
+use crate::source::shown_live;
+use crate::{LINKED_GIT, homes};
 
 /// Through these, a sandbox would reach the host's kernel.
 const KERNEL_PATHS: [&str; 3] = ["/dev", "/proc", "/sys"];
@@ -29,7 +30,7 @@ pub fn refuse_readable(named: &Path, cause: &str) -> Error {
 pub(super) fn check(
     named: &Path,
     spec: &Spec,
-    workspace: Option<&HostWorkspace>,
+    workspace: Option<&Path>,
     abilities: &Abilities,
 ) -> Result<(PathBuf, PathBuf)> {
     let failed = |error| Error::io("show", named, error);
@@ -50,11 +51,18 @@ pub(super) fn check(
     if !source.is_dir() && !source.is_file() {
         return refuse("is neither a file nor a directory");
     }
-    let holds_workspace = workspace.is_some_and(|workspace| workspace.root().starts_with(&source));
+    let holds_workspace = workspace.is_some_and(|root| root.starts_with(&source));
     if holds_workspace && !abilities.mask_within_readable {
         return refuse("holds the workspace, with the secrets that it hides");
     }
 
+    // The freeze has left such a directory empty, to be mounted over.
+    if let Some(within) = workspace.and_then(|root| source.strip_prefix(root).ok())
+        && shown_live(spec).iter().any(|live| live.0 == within)
+    {
+        let target = spec.workspace().path().join(within);
+        return Ok((source, target));
+    }
     let covered = OWN_PATHS.into_iter().map(Path::new).filter(|own| own.starts_with(&target));
     let volumes = spec.volumes().iter().map(|volume| volume.path.as_path());
     let mounted = volumes.chain([spec.workspace().path()]).filter(|own| overlaps(own, &target));

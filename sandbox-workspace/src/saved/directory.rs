@@ -1,28 +1,26 @@
 //! The directory of one piece of saved work, and the files in it.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_leftovers::remove_tree;
+use cofferdam_layers::format::{Durability, damaged};
+use cofferdam_layers::{LayerStore, Timestamp};
+use cofferdam_leftovers::{make_private, remove_tree};
 
-use super::record::{Record, Sealed, Summary};
-use crate::changes::changeset::{Changeset, Content};
-use crate::changes::node::{Difference, Node};
-use crate::changes::spool::Spool;
-use crate::format::{self, Durability, damaged};
-use crate::{HostDir, Timestamp};
+use super::record::{MERGE_BASE, RECORD, Record, STATE, SUMMARY, StoredState, Summary};
+use super::run::Run;
+use crate::blocking::{Job, Lock, wait_for_lock};
+use crate::changes::{Changeset, edit};
+use crate::freeze::bases;
+use crate::git::change::RepositoryChange;
+use crate::legacy;
+use crate::state::{Part, StackNames, Stacks, State};
 
-pub(crate) const RECORD_FILE: &str = "record";
-pub(super) const BASE_FILE: &str = "base";
-const CHANGES_FILE: &str = "changes";
-const SUMMARY_FILE: &str = "summary";
 /// The sandbox's application holds a lock on this file for as long as the sandbox lives.
 pub(super) const LIVE_FILE: &str = "live";
-const SPOOL_PREFIX: &str = "content-";
 const APPLY_PREFIX: &str = "applied-";
 const UNDO_PREFIX: &str = "undone-";
 
@@ -37,9 +35,38 @@ pub(super) fn all_work_in(store: &Path) -> PathBuf {
     store.join("work")
 }
 
+pub(crate) fn layers_in(store: &Path) -> io::Result<LayerStore> {
+    LayerStore::open(&store.join("layers"))
+}
+
+/// Removes the layers that no work and no base has.
+pub(crate) fn collect_layers(store: &Path) {
+    let needed = || -> io::Result<HashSet<String>> {
+        let mut names: HashSet<String> = bases::layer_names(store).collect();
+        for work in WorkDirectory::all_in(store)? {
+            names.extend(work.layer_names()?);
+        }
+        Ok(names)
+    };
+    // Work that cannot be read may need any layer. What stays only takes room until the next time.
+    if let Err(error) = layers_in(store).and_then(|layers| layers.collect(needed)) {
+        tracing::debug!(%error, "unneeded layers stay in the store");
+    }
+}
+
 impl WorkDirectory {
     pub(crate) fn new(store: &Path, id: &str) -> Self {
         Self { store: store.into(), id: id.into(), path: all_work_in(store).join(id) }
+    }
+
+    pub(super) fn all_in(store: &Path) -> io::Result<Vec<Self>> {
+        let is_id = |id: &String| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let mut all = Vec::new();
+        for entry in fs::read_dir(all_work_in(store))? {
+            let id = entry?.file_name().into_string().ok().filter(is_id);
+            all.extend(id.map(|id| Self::new(store, &id)));
+        }
+        Ok(all)
     }
 
     pub(crate) fn store(&self) -> &Path {
@@ -54,56 +81,130 @@ impl WorkDirectory {
         &self.path
     }
 
+    /// Makes it, with a copy of all of this state, and durably.
+    pub(super) fn create_with(&self, record: &Record, state: &State) -> io::Result<()> {
+        self.create()?;
+        self.write_state(&state.taken_into(&layers_in(self.store())?)?, Durability::Synced)?;
+        RECORD.write(self.path(), record, Durability::Synced)
+    }
+
     pub(crate) fn create(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)
+        make_private(&self.path)
     }
 
-    /// This lock is held while the work is sealed, pruned or removed.
-    pub(super) fn lock(&self) -> io::Result<File> {
-        let directory = File::open(&self.path)?;
-        // Where a file system cannot lock a directory, two such steps at once are rare enough.
-        directory.lock().ok();
-        Ok(directory)
+    pub(crate) fn exists(&self) -> bool {
+        self.path.join(RECORD.name).exists()
     }
 
-    pub(super) fn is_live(&self) -> bool {
+    /// This lock is held while the state is changed.
+    pub(crate) fn lock(&self) -> io::Result<Lock> {
+        wait_for_lock(File::open(&self.path)?, &Job::default())
+    }
+
+    pub(crate) fn is_live(&self) -> bool {
         let would_block =
             |live: File| matches!(live.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
         File::open(self.path.join(LIVE_FILE)).is_ok_and(would_block)
     }
 
-    pub(super) fn record(&self) -> io::Result<Option<Record>> {
-        format::read(&self.path, RECORD_FILE)
+    pub(crate) fn record(&self) -> io::Result<Option<Record>> {
+        if legacy::holds(self) { legacy::read_record(self) } else { RECORD.read(&self.path) }
     }
 
-    pub(super) fn summary(&self) -> io::Result<Option<Summary>> {
-        format::read(&self.path, SUMMARY_FILE)
+    pub(super) fn stored_state(&self) -> io::Result<StoredState> {
+        let stored: StoredState =
+            STATE.read(&self.path)?.ok_or_else(|| damaged("its state is missing"))?;
+        if !stored.origin.has_safe_paths() {
+            return Err(damaged("its state has an unsafe path"));
+        }
+        Ok(stored)
     }
 
-    pub(super) fn write_summary(&self, summary: &Summary) -> io::Result<()> {
-        format::write(&self.path, SUMMARY_FILE, summary, Durability::Synced)
+    pub(crate) fn read_state(&self) -> io::Result<State> {
+        let _lock = self.lock()?;
+        self.load(&self.stored_state()?)
     }
 
-    pub(super) fn is_sealed(&self) -> bool {
-        self.path.join(SUMMARY_FILE).exists()
+    pub(super) fn load(&self, stored: &StoredState) -> io::Result<State> {
+        let layers = layers_in(&self.store)?;
+        Ok(State {
+            origin: Arc::new(stored.origin.clone()),
+            base: Stacks::load(&layers, &stored.base)?,
+            merge_base: Stacks::load(&layers, &stored.merge_base)?,
+            current: Stacks::load(&layers, &stored.current)?,
+        })
     }
 
-    /// False if there is no such work, or it has neither a layer nor a checkpoint.
-    pub(super) fn has_content(&self) -> bool {
-        self.has_changes()
-            || self
-                .record()
-                .is_ok_and(|record| record.is_some_and(|record| !record.layers.is_empty()))
+    /// Writes the first state of the work, whose layers must be in its store.
+    pub(crate) fn write_state(&self, state: &State, durability: Durability) -> io::Result<()> {
+        STATE.write(&self.path, &StoredState::of(state), durability)
     }
 
-    /// The base is removed once the work is sealed and its layers outside the store are gone.
-    pub(super) fn has_base(&self) -> bool {
-        self.path.join(BASE_FILE).exists()
+    /// Changes the state, and returns when that is on the disk.
+    pub(crate) fn update_state(
+        &self,
+        change: impl FnOnce(&mut State) -> io::Result<()>,
+    ) -> io::Result<State> {
+        let _lock = self.lock()?;
+        let before = self.stored_state()?;
+        let mut state = self.load(&before)?;
+        change(&mut state)?;
+        let after = before.with(&state);
+        if after.merge_base != before.merge_base {
+            // After a power cut, the merge base must not have what the sandbox has lost.
+            Run::all_of(self)?.iter().try_for_each(Run::flush)?;
+        }
+        if after != before {
+            self.store_durably(&after)?;
+        }
+        Ok(state)
     }
 
-    /// A crash can come between the changes and their summary.
-    pub(super) fn has_changes(&self) -> bool {
-        self.path.join(CHANGES_FILE).exists()
+    /// Call this with the lock. The record may have been written in haste, before there was any work.
+    pub(super) fn store_durably(&self, stored: &StoredState) -> io::Result<()> {
+        File::open(self.path.join(RECORD.name))?.sync_data()?;
+        STATE.write(&self.path, stored, Durability::Synced)?;
+        cofferdam_layers::format::sync_directory(&all_work_in(&self.store))
+    }
+
+    fn layer_names(&self) -> io::Result<Vec<String>> {
+        // A run is settled by naming its layer in the state and then removing it, so it is read first.
+        let mut names: Vec<String> = Run::all_of(self)?.iter().flat_map(Run::layer_names).collect();
+        let mut stacks = Vec::new();
+        if let Some(stored) = STATE.read::<StoredState>(&self.path)? {
+            stacks.extend([stored.base, stored.merge_base, stored.current]);
+        }
+        for record in self.apply_directories() {
+            stacks.extend(MERGE_BASE.read::<StackNames>(&record)?);
+        }
+        names.extend(stacks.iter().flat_map(StackNames::iter).flatten().cloned());
+        Ok(names)
+    }
+
+    pub(crate) fn summary(&self) -> io::Result<Option<Summary>> {
+        SUMMARY.read(&self.path)
+    }
+
+    /// Lets a listing count the changes of a sandbox that is running.
+    pub(crate) fn note_progress(&self, changeset: &Changeset) {
+        // On a full disk, the listing is only out of date.
+        SUMMARY.write(&self.path, &Summary::of(changeset), Durability::Unsynced).ok();
+    }
+
+    /// Notes in the summary that an apply has taken all of the work, or has it made again.
+    pub(crate) fn note_applied(&self, is_whole: bool) -> io::Result<()> {
+        match self.summary()? {
+            Some(summary) if is_whole && !self.is_live() => SUMMARY.write(
+                &self.path,
+                &Summary { is_applied: true, ..summary },
+                Durability::Synced,
+            ),
+            _ => self.forget_summary(),
+        }
+    }
+
+    pub(crate) fn forget_summary(&self) -> io::Result<()> {
+        self.remove_part(SUMMARY.name)
     }
 
     /// The numbers of the entries that have this prefix, from the lowest.
@@ -116,155 +217,112 @@ impl WorkDirectory {
         numbers
     }
 
-    fn next_number(&self, prefix: &str) -> u64 {
-        self.numbers(prefix).last().map_or(1, |last| last.saturating_add(1))
+    fn numbered(&self, prefix: &str) -> Vec<PathBuf> {
+        self.numbers(prefix)
+            .iter()
+            .map(|number| self.path.join(format!("{prefix}{number}")))
+            .collect()
     }
 
-    fn numbered(&self, prefix: &str, number: u64) -> PathBuf {
+    fn next_numbered(&self, prefix: &str) -> PathBuf {
+        let number = self.numbers(prefix).last().map_or(1, |last| last.saturating_add(1));
         self.path.join(format!("{prefix}{number}"))
-    }
-
-    pub(crate) fn new_spool(&self) -> io::Result<(Spool, u64)> {
-        let number = self.next_number(SPOOL_PREFIX);
-        Ok((Spool::create(&self.numbered(SPOOL_PREFIX, number))?, number))
     }
 
     /// The records of the applies that can be undone, from the oldest.
     pub(crate) fn apply_directories(&self) -> Vec<PathBuf> {
-        self.numbers(APPLY_PREFIX)
-            .into_iter()
-            .map(|number| self.numbered(APPLY_PREFIX, number))
-            .collect()
+        self.numbered(APPLY_PREFIX)
     }
 
     pub(crate) fn next_apply_directory(&self) -> PathBuf {
-        self.numbered(APPLY_PREFIX, self.next_number(APPLY_PREFIX))
+        self.next_numbered(APPLY_PREFIX)
     }
 
     pub(crate) fn next_undo_directory(&self) -> PathBuf {
-        self.numbered(UNDO_PREFIX, self.next_number(UNDO_PREFIX))
+        self.next_numbered(UNDO_PREFIX)
     }
 
-    /// Whether it holds files that an apply or an undo has displaced.
-    pub(super) fn has_displaced_files(&self) -> bool {
-        !self.numbers(APPLY_PREFIX).is_empty() || !self.numbers(UNDO_PREFIX).is_empty()
+    /// The directories with the files that an apply or an undo has displaced.
+    pub(crate) fn displaced(&self) -> Vec<PathBuf> {
+        [self.apply_directories(), self.numbered(UNDO_PREFIX)].concat()
     }
 
-    /// Makes a changeset, whose content is in this directory, the durable state of the work.
-    pub(crate) fn write_changes(&self, changeset: &Changeset, summary: &Summary) -> io::Result<()> {
-        let spool_number = changeset.spool_number.ok_or(ErrorKind::InvalidInput)?;
-        changeset.content.spool.sync()?;
-        let sealed = Sealed { spool_number, manifest: &changeset.manifest };
-        format::write(&self.path, CHANGES_FILE, &sealed, Durability::Synced)?;
-        self.write_summary(summary)?;
-        for older in self.numbers(SPOOL_PREFIX).into_iter().filter(|number| *number < spool_number)
-        {
-            fs::remove_file(self.numbered(SPOOL_PREFIX, older))?;
-        }
-        Ok(())
+    pub(crate) fn keep_merge_base_for_undo(record: &Path, merge_base: &Stacks) -> io::Result<()> {
+        MERGE_BASE.write(record, &merge_base.names(), Durability::Synced)
     }
 
-    pub(crate) fn read_changes(&self) -> io::Result<Changeset> {
-        let sealed: Sealed = format::read(&self.path, CHANGES_FILE)?
-            .ok_or_else(|| damaged("its changes are missing"))?;
-        sealed.manifest.check()?;
-        let directory = HostDir::open(&self.path)?;
-        let spool_name = format!("{SPOOL_PREFIX}{}", sealed.spool_number);
-        let spool = Spool::of_file(directory.open_file(spool_name.as_ref()).map_err(damaged)?)?;
-        // Work that needs no layer has none, and content that needs a missing one is reported as damaged.
-        let layer = directory.subdirectory("layer".as_ref()).ok().map(Arc::new);
-        Ok(Changeset {
-            manifest: sealed.manifest,
-            content: Content { spool: Arc::new(spool), layer },
-            states: Vec::new(),
-            spool_number: Some(sealed.spool_number),
-        })
-    }
-
-    /// Marks the work as applied if nothing that matters is left of it.
-    pub(crate) fn note_applied(
+    /// Makes these sorted paths and these repositories count as changes again, as before an apply.
+    pub(crate) fn move_merge_base_back(
         &self,
-        changeset: &Changeset,
-        chosen: &[&Difference],
-        whole_repositories: &[PathBuf],
+        record: &Path,
+        paths: &[&Path],
+        repositories: &[RepositoryChange],
     ) -> io::Result<()> {
-        let chosen: HashSet<&Path> = chosen.iter().map(|difference| &*difference.path).collect();
-        let is_left = |change: &cofferdam_core::Change| {
-            let is_repository =
-                whole_repositories.iter().any(|work_tree| change.path == work_tree.join(".git"));
-            change.withheld.is_none()
-                && !change.is_ignored
-                && !is_repository
-                && !chosen.contains(&*change.path)
-        };
-        if changeset.list().iter().any(is_left) {
-            return Ok(());
-        }
-        self.set_applied(true)
-    }
-
-    pub(crate) fn is_applied(&self) -> bool {
-        self.summary().is_ok_and(|summary| summary.is_some_and(|summary| summary.is_applied))
-    }
-
-    pub(super) fn set_applied(&self, is_applied: bool) -> io::Result<()> {
-        match self.summary()? {
-            Some(summary) if summary.is_applied != is_applied => {
-                self.write_summary(&Summary { is_applied, ..summary })
+        let Some(names) = MERGE_BASE.read::<StackNames>(record)? else { return Ok(()) };
+        let layers = layers_in(&self.store)?;
+        let before = Stacks::load(&layers, &names)?.trees();
+        let move_back = |state: &mut State| {
+            let mut trees = state.merge_base.trees();
+            let files = paths.iter().map(|path| (*path, before[Part::Workspace].get(path)));
+            edit(&mut trees[Part::Workspace], files);
+            for repository in &state.origin.repositories {
+                if repositories.iter().any(|change| change.work_tree == repository.work_tree) {
+                    repository.copy_state(&before[repository.part], &mut trees[repository.part]);
+                }
             }
-            _ => Ok(()),
-        }
+            state.merge_base = state.merge_base.showing(&trees, &layers)?;
+            Ok(())
+        };
+        self.update_state(move_back).map(drop)
     }
 
     /// Removes a file or a tree in it, if that exists.
-    pub(super) fn remove_part(&self, name: &str) -> io::Result<()> {
+    pub(crate) fn remove_part(&self, name: impl AsRef<Path>) -> io::Result<()> {
         let path = self.path.join(name);
-        match path.symlink_metadata() {
+        let removed = match path.symlink_metadata() {
             Ok(metadata) if metadata.is_dir() => remove_tree(&path),
             Ok(_) => fs::remove_file(path),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error),
+        };
+        gone_is_fine(removed)
+    }
+
+    /// Its layers stay until they are [collected](collect_layers).
+    pub(crate) fn remove(&self) -> io::Result<()> {
+        // Once the record is gone, what is left of the work is never read.
+        self.remove_part(RECORD.name)?;
+        gone_is_fine(remove_tree(&self.path))
+    }
+}
+
+impl StoredState {
+    pub(super) fn of(state: &State) -> Self {
+        Self {
+            origin: (*state.origin).clone(),
+            base: state.base.names(),
+            merge_base: state.merge_base.names(),
+            current: state.current.names(),
+            saved: Timestamp::now(),
+            is_checkpoint: false,
+            settled_run: String::new(),
         }
     }
 
-    pub(super) fn remove(&self) -> io::Result<()> {
-        // Once the record is gone, what is left of the work is never read.
-        self.remove_part(RECORD_FILE)?;
-        match remove_tree(&self.path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            other => other,
+    /// What is stored once the work has this state.
+    pub(super) fn with(&self, state: &State) -> Self {
+        let new = Self::of(state);
+        Self {
+            saved: if new.current == self.current { self.saved } else { new.saved },
+            is_checkpoint: self.is_checkpoint,
+            settled_run: self.settled_run.clone(),
+            ..new
         }
     }
 }
 
-impl Summary {
-    pub(super) fn of(changeset: &Changeset, is_checkpoint: bool) -> Self {
-        let mut summary = Self { saved: Timestamp::now(), is_checkpoint, ..Self::default() };
-        summary.is_applied = changeset.is_empty();
-        let manifest = &changeset.manifest;
-        let repositories: HashSet<PathBuf> =
-            manifest.repositories.iter().map(|change| change.dot_git()).collect();
-        for change in changeset.list().iter().filter(|change| !repositories.contains(&change.path))
-        {
-            if change.is_ignored { summary.ignored_files += 1 } else { summary.files += 1 }
-        }
-        for difference in &manifest.differences {
-            let contents =
-                [&difference.old, &difference.new].into_iter().flatten().filter_map(Node::content);
-            let bytes = contents.map(|blob| blob.length).fold(0, u64::saturating_add);
-            summary.bytes = summary.bytes.saturating_add(bytes);
-            if difference.is_ignored {
-                summary.ignored_bytes = summary.ignored_bytes.saturating_add(bytes);
-            }
-        }
-        let refs = manifest.repositories.iter().flat_map(|change| &change.refs);
-        let commits: HashSet<&String> =
-            refs.flat_map(|update| &update.commits).map(|(id, _)| id).collect();
-        summary.commits = commits.len() as u64;
-        let packs = manifest.repositories.iter().filter_map(|change| change.pack);
-        for pack in packs {
-            summary.bytes = summary.bytes.saturating_add(pack.length);
-        }
-        summary
+pub(crate) fn gone_is_fine(removed: io::Result<()>) -> io::Result<()> {
+    match removed {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
     }
 }

@@ -1,27 +1,21 @@
 //! Saved work: what a sandbox has done, kept in a store however the sandbox ended.
 //!
-//! A piece of work is one directory. While the sandbox runs, that holds the record and what is known of
-//! the base. *Securing* the work moves the sandbox's layer there, or leaves the last checkpoint. *Sealing*
-//! it compares the layer with the base once, and stores the result, after which the base is not needed.
+//! A piece of work is one directory, whose state names its layers. While a sandbox runs on it, it also
+//! has a *run*, which says where that sandbox writes. *Settling* the run makes a layer of those writes.
 
-mod applied_copy;
 mod directory;
-mod layer;
 mod prune;
 mod record;
 mod recorder;
-mod seal;
+mod rules;
+pub(crate) mod run;
 mod store;
-mod work;
+pub(crate) mod work;
 
-pub(crate) use directory::WorkDirectory;
-pub use record::{LayerKind, LayerPlan};
+pub(crate) use directory::{WorkDirectory, collect_layers, gone_is_fine, layers_in};
+pub(crate) use record::{RECORD, Record};
 pub use recorder::Recorder;
+pub use rules::{AUDIT_LABELS, open_log};
+pub use run::{LayerKind, LayerPlan};
 pub use store::WorkStore;
 pub use work::{SavedWork, WorkState};
-#[cfg(test)]
-pub(crate) use {
-    directory::RECORD_FILE,
-    layer::{Layer, LayerFiles},
-    record::{FreshCopy, Record, Summary},
-};

@@ -3,140 +3,114 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use cofferdam_core::backend::Spec;
-use cofferdam_core::{Changes, Error, Result, WorkProgress, WorkStage, WorkspaceSource};
-use sha2::{Digest, Sha256};
+use cofferdam_layers::format::{Durability, StoredPath};
+use cofferdam_layers::{Snapshot, Timestamp, sys};
+use cofferdam_leftovers::temporary_directory;
+use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::{Changes, Error, Result, WorkProgress, WorkStage};
+use parking_lot::Mutex;
 
-use super::directory::{BASE_FILE, LIVE_FILE, RECORD_FILE};
-use super::record::{FreshCopy, LayerKind, LayerPlan, Record, Summary};
-use super::seal::Sealer;
+use super::directory::{LIVE_FILE, collect_layers};
+use super::record::{RECORD, Record, STATE, StoredState};
+use super::run::{LayerKind, LayerPlan, Run, RunPlan};
 use super::{WorkDirectory, work};
-use crate::base::Originals;
-use crate::blocking::{Job, run_blocking, run_cancellable};
-use crate::changes::state::CollectorState;
-use crate::changes::{Collector, CollectorOptions, Detail, WriteMode};
-use crate::format::{self, Durability, StoredPath};
-use crate::{HostWorkspace, Timestamp, sys};
+use crate::blocking::{Job, Lock, run_blocking, run_cancellable};
+use crate::ledger::Ledger;
+use crate::live::Detail;
+use crate::private::{Private, temporary_layers};
+use crate::state::{Origin, Part, State};
+use crate::{Collector, CollectorOptions, WorkspaceFiles, WriteMode};
 
-/// Saves one sandbox's work. Dropping it leaves the work for the next reader of the store to secure.
+/// Saves one sandbox's work. Dropping it leaves the work for the next reader of the store to settle.
 #[derive(Debug)]
 pub struct Recorder {
     work: WorkDirectory,
     record: Record,
+    spec: Spec,
+    /// Whether the work was there before the sandbox.
+    is_continued: bool,
+    needs_checkpoints: bool,
     collector: Collector,
     progress: WorkProgress,
-    /// Whether the directory that the sandbox started on is removed with the sandbox.
-    has_temporary_base: bool,
-    state: Mutex<RecorderState>,
+    /// This is `None` once the work has been secured.
+    live: Mutex<Option<Live>>,
 }
 
 #[derive(Debug)]
-struct RecorderState {
-    /// Locked for as long as the sandbox lives.
-    live: Option<File>,
-    /// A digest of the last checkpoint's manifest.
-    checkpoint: Option<[u8; 32]>,
-    is_finished: bool,
+struct Live {
+    run: Run,
+    private: Private,
+    /// Tells others that the sandbox lives.
+    lock: Option<Lock>,
 }
 
 impl Recorder {
-    /// Where in a store a sandbox's work is saved, which is known before the sandbox exists.
-    pub fn directory_for(spec: &Spec, store: &Path) -> PathBuf {
-        WorkDirectory::new(store, &spec.identity().sandbox().to_string()).path().into()
-    }
-
-    /// The file whose existence shows that a sandbox's work is to be kept. It is written before the first
+    /// What the process outside the sandbox needs to keep a layer: the file whose existence shows that
+    /// it is to be kept, and where to move it if it can be moved. That file is written before the first
     /// command runs, so an application that dies earlier leaves nothing to keep.
-    pub fn record_file_in(directory: &Path) -> PathBuf {
-        directory.join(RECORD_FILE)
-    }
-
-    /// Where the process outside the sandbox should move a layer, if it can.
-    pub fn destination_for(directory: &Path, layer: &LayerPlan) -> Option<PathBuf> {
-        (layer.kind == LayerKind::Upper).then(|| directory.join(layer.name()))
+    pub fn places_for(
+        spec: &Spec,
+        files: &WorkspaceFiles,
+        layer: &LayerPlan,
+    ) -> Option<(PathBuf, Option<PathBuf>)> {
+        let sandbox = spec.identity().sandbox().to_string();
+        let run = Run::new(files.work.as_ref()?, &sandbox, RunPlan::default());
+        Some((run.file(), (layer.kind == LayerKind::Upper).then(|| run.destination(layer))))
     }
 
     /// Writes all that a reader will need if this process dies. With no layers, the work is saved by
-    /// checkpoints. This call blocks.
+    /// checkpoints. Returns `None` if there is nothing to save, or nowhere. This call blocks.
     pub fn begin(
         spec: &Spec,
-        store: &Path,
+        files: &Arc<WorkspaceFiles>,
         options: CollectorOptions,
         layers: Vec<LayerPlan>,
-    ) -> Result<Self> {
-        let failed = |error| Error::io("save work in", store, error);
-        let work = WorkDirectory::new(store, &options.id);
-        let begun = Self::create(spec, work.clone(), options, layers);
-        // What is left if this fails too has no record, and is pruned.
-        begun.inspect_err(|_| drop(work.remove())).map_err(failed)
-    }
-
-    fn create(
-        spec: &Spec,
-        work: WorkDirectory,
-        options: CollectorOptions,
-        layers: Vec<LayerPlan>,
-    ) -> io::Result<Self> {
-        work.create()?;
-        let live = File::create_new(work.path().join(LIVE_FILE))?;
-        live.lock()?;
-
-        let workspace = options.workspace.as_deref();
-        let is_clone = matches!(spec.workspace().source(), WorkspaceSource::Git(_));
-        let is_ours =
-            |workspace: &HostWorkspace| crate::snapshot::is_own_directory(workspace.root());
-        let has_temporary_base = is_clone || workspace.is_some_and(is_ours);
-        let mut directory = None;
-        if let Some(workspace) = workspace.filter(|_| !has_temporary_base) {
-            let inode = workspace.directory.status("".as_ref())?.map_or(0, |status| status.inode);
-            directory = Some((StoredPath(workspace.root().into()), inode));
-        }
-        let clone = workspace.filter(|_| is_clone && !layers.is_empty());
-        let record = Record {
-            agent: spec.identity().agent().into(),
-            task: spec.identity().task().into(),
-            labels: spec.work_labels().clone(),
-            started: Timestamp::now(),
-            directory,
-            clone: clone.map(|workspace| StoredPath(workspace.root().into())),
-            disk_limit: options.disk_limit,
-            layers,
-        };
-
-        // A short command must not wait for the disk. These are synced with the first thing worth saving.
-        let originals;
-        let state;
-        if record.layers.is_empty() {
-            originals = Originals::temporary(&options.temporary_directory);
-            state = CollectorState::saved_in(&work)?;
+    ) -> Result<Option<Self>> {
+        let is_isolated = options.write_mode == WriteMode::Isolated;
+        let has_work =
+            is_isolated || (options.write_mode == WriteMode::Direct && !layers.is_empty());
+        let Some(work) = files.work.clone().filter(|_| has_work) else { return Ok(None) };
+        let is_kept_unchanged = is_isolated && (files.is_continued || spec.work().keeps_unchanged);
+        let record = Record { is_kept_unchanged, ..Record::of(spec, &files.state) };
+        let needs_checkpoints = layers.is_empty();
+        let private = files.private.untouched_in(&files.state);
+        let paths = private.paths().map(|(part, path)| (part, StoredPath(path.clone()))).collect();
+        let plan = RunPlan { layers, private: paths, copied: None };
+        let run = Run::new(&work, &spec.identity().sandbox().to_string(), plan);
+        let state = if is_isolated { files.state.clone() } else { only_linked_git(&files.state) };
+        let written = if files.is_continued {
+            go_on(&work, &record, &run, &state)
         } else {
-            format::write(
-                work.path(),
-                BASE_FILE,
-                &workspace.map(HostWorkspace::to_stored),
-                Durability::Unsynced,
-            )?;
-            originals = Originals::create_in(work.path())?;
-            state = CollectorState::new(&options.temporary_directory);
-        }
-        format::write(work.path(), RECORD_FILE, &record, Durability::Unsynced)?;
+            create(&work, &record, &run, &state)
+        };
+        let lock = written.map_err(|error| Error::io("save work in", work.store(), error))?;
 
         let progress = options.progress.clone();
-        let collector =
-            Collector::with_parts(options, Arc::new(originals), state, Some(work.clone()));
-        let state =
-            Mutex::new(RecorderState { live: Some(live), checkpoint: None, is_finished: false });
-        Ok(Self {
+        let collector = if is_isolated {
+            Collector::with_ledger(
+                options,
+                files.clone(),
+                Ledger::Stored(work.clone()),
+                needs_checkpoints,
+            )
+        } else {
+            Collector::new(options, files.clone())
+        };
+        let live = Mutex::new(Some(Live { run, private, lock: Some(lock) }));
+        let is_continued = files.is_continued;
+        Ok(Some(Self {
             work,
             record,
-            collector: collector.copying_dirty_files(),
+            spec: spec.clone(),
+            is_continued,
+            needs_checkpoints,
+            collector,
             progress,
-            has_temporary_base,
-            state,
-        })
+            live,
+        }))
     }
 
     /// The sandbox's collector, whose applies are saved so that they can be undone.
@@ -146,20 +120,21 @@ impl Recorder {
 
     /// Whether the work reaches the store only through [`checkpoint`](Self::checkpoint).
     pub fn needs_checkpoints(&self) -> bool {
-        self.record.layers.is_empty()
+        self.needs_checkpoints
     }
 
-    /// Notes how each whole copy looks before any command has run. This call blocks.
+    fn cannot_save(&self, error: io::Error) -> Error {
+        Error::io("save the work in", self.work.store(), error)
+    }
+
+    /// Notes that each copy is whole, and that no command has run yet. This call blocks.
     pub fn note_fresh_copies(&self) -> Result<()> {
-        for layer in self.record.layers.iter().filter(|layer| layer.kind == LayerKind::Copy) {
-            let copy = HostWorkspace::open_whole(&layer.source)?;
-            let fresh = FreshCopy { finished: copy.started, listing: &copy.listing };
-            let written =
-                format::write(self.work.path(), layer.copy_file(), &fresh, Durability::Unsynced);
-            written.map_err(|error| Error::io("save work in", self.work.store(), error))?;
-            while sys::file_clock() <= copy.started && copy.started <= Timestamp::now() {
-                std::thread::sleep(std::time::Duration::from_micros(200));
-            }
+        let Some(Live { run, .. }) = &mut *self.live.lock() else { return Ok(()) };
+        let copied = Timestamp::now();
+        run.plan.copied = Some(copied);
+        run.write(Durability::Unsynced).map_err(|error| self.cannot_save(error))?;
+        while sys::file_clock() <= copied && copied <= Timestamp::now() {
+            std::thread::sleep(std::time::Duration::from_micros(200));
         }
         Ok(())
     }
@@ -171,34 +146,22 @@ impl Recorder {
     }
 
     fn write_checkpoint(&self, is_last: bool) -> Result<()> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if state.is_finished {
+        let live = self.live.lock();
+        if live.is_none() {
             return Ok(());
         }
-        let failed = |error| Error::io("save the work in", self.work.store(), error);
-        let changeset =
-            self.collector.collect(Detail::Content, &Job::uncancellable(&self.progress))?;
-        if changeset.is_empty() && state.checkpoint.is_none() {
+        let job = Job::uncancellable(&self.progress);
+        self.collector.capture(self.collector.turn().session()?, Detail::Content, &job)?;
+        if !is_last {
             return Ok(());
         }
-        let encoded = postcard::to_allocvec(&changeset.manifest)
-            .map_err(|error| failed(io::Error::other(error)))?;
-        let digest = Sha256::digest(encoded).into();
-        let summary = Summary::of(&changeset, !is_last);
-        self.progress.begin(WorkStage::Saving);
-        if state.checkpoint.is_none() {
-            format::write(self.work.path(), RECORD_FILE, &self.record, Durability::Synced)
-                .map_err(failed)?;
-            format::sync_directory(crate::entry::parent_of(self.work.path())).map_err(failed)?;
-        }
-        let written = if state.checkpoint == Some(digest) {
-            self.work.write_summary(&summary)
-        } else {
-            self.work.write_changes(&changeset, &summary)
+        let mark_as_last = || {
+            let _lock = self.work.lock()?;
+            let stored = self.work.stored_state()?;
+            let last = StoredState { is_checkpoint: false, saved: Timestamp::now(), ..stored };
+            STATE.write(self.work.path(), &last, Durability::Synced)
         };
-        written.map_err(failed)?;
-        state.checkpoint = Some(digest);
-        Ok(())
+        mark_as_last().map_err(|error| self.cannot_save(error))
     }
 
     /// Saves the work in a new store in the temporary directory, and returns that store. Call this
@@ -206,24 +169,27 @@ impl Recorder {
     pub async fn rescue(self: &Arc<Self>) -> Result<PathBuf> {
         let recorder = self.clone();
         run_blocking(move || {
-            let options = CollectorOptions::clone(&recorder.collector.options);
-            let parent = options.temporary_directory.clone();
+            let parent = temporary_directory();
             let failed = |error| Error::io("save the work in", &parent, error);
+            let mut turn = recorder.collector.turn();
+            let session = turn.session()?;
+            let mut state = session.ledger.read().map_err(failed)?;
+            let job = Job::uncancellable(&recorder.progress);
+            recorder.collector.capture_into(
+                &mut state,
+                session,
+                &temporary_layers(),
+                Detail::Content,
+                &job,
+            )?;
+
             let mut builder = tempfile::Builder::new();
             builder
                 .prefix("cofferdam.rescued.")
                 .permissions(std::fs::Permissions::from_mode(0o700));
             let place = builder.tempdir_in(&parent).map_err(failed)?;
             let work = WorkDirectory::new(&place.path().join("cofferdam"), recorder.work.id());
-            work.create().map_err(failed)?;
-            format::write(work.path(), RECORD_FILE, &recorder.record, Durability::Synced)
-                .map_err(failed)?;
-            let state = CollectorState::saved_in(&work).map_err(failed)?;
-            let collector =
-                Collector::with_parts(options, recorder.collector.originals.clone(), state, None);
-            let changeset =
-                collector.collect(Detail::Content, &Job::uncancellable(&recorder.progress))?;
-            work.write_changes(&changeset, &Summary::of(&changeset, false)).map_err(failed)?;
+            work.create_with(&recorder.record, &state).map_err(failed)?;
             Ok(place.keep().join("cofferdam"))
         })
         .await
@@ -232,85 +198,130 @@ impl Recorder {
     /// Secures the work, once the sandbox is gone. If it fails, it can be called again.
     pub async fn finish(self: &Arc<Self>) -> Result<()> {
         let recorder = self.clone();
-        run_blocking(move || recorder.end(|| recorder.secure())).await
+        run_blocking(move || recorder.end(|live| recorder.secure(live))).await
     }
 
-    /// Removes the work of a sandbox that is gone, because the host's directory has all of it.
+    /// Ends the work of a sandbox that never ran, or whose directory has all that it did.
     pub async fn discard(self: &Arc<Self>) -> Result<()> {
         let recorder = self.clone();
-        run_blocking(move || recorder.end(|| recorder.remove())).await
+        let discard = move |recorder: &Self, live: &Live| {
+            live.run.remove()?;
+            if recorder.is_continued { Ok(()) } else { recorder.work.remove() }
+        };
+        run_blocking(move || recorder.end(|live| discard(&recorder, live))).await
     }
 
-    fn end(&self, how: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if state.is_finished {
+    fn end(&self, how: impl FnOnce(&Live) -> io::Result<()>) -> Result<()> {
+        let mut guard = self.live.lock();
+        let Some(live) = &mut *guard else { return Ok(()) };
+        let has_own_layers = self.collector.has_captured() || self.is_continued;
+        // A sync that is under way finishes first, since it would write to work that has been settled.
+        let mut turn = self.collector.turn();
+        let ended = how(live).and_then(|()| live.run.remove_scratch());
+        live.lock = None;
+        turn.close();
+        drop(turn);
+        ended.map_err(|error| self.cannot_save(live.run.explain(error)))?;
+        *guard = None;
+        if has_own_layers {
+            collect_layers(self.work.store());
+        }
+        Ok(())
+    }
+
+    fn secure(&self, Live { run, private, .. }: &Live) -> io::Result<()> {
+        self.progress.begin(WorkStage::Saving);
+        let work = &self.work;
+        if !work.exists() {
             return Ok(());
         }
-        self.collector.stop_copying();
-        let cannot_clear = |error| Error::io("remove", "the sandbox's scratch directory", error);
-        let ended = how().and_then(|()| self.sealer().remove_scratch().map_err(cannot_clear));
-        state.is_finished = ended.is_ok();
-        // Closing is not enough, because a child that another thread is starting shares the descriptor.
-        if let Some(live) = state.live.take() {
-            live.unlock().ok();
+        let lock = work.lock()?;
+        let stored = work.stored_state()?;
+        let is_unwanted = !self.record.is_kept_unchanged && work.displaced().is_empty();
+        // A short command that has written nothing must not wait for the disk.
+        if is_unwanted && stored.current == stored.merge_base && run.unsettled().is_none() {
+            run.remove()?;
+            return work.remove();
         }
-        ended
-    }
-
-    fn sealer(&self) -> Sealer<'_> {
-        Sealer { work: &self.work, record: &self.record, progress: &self.progress }
-    }
-
-    fn remove(&self) -> Result<()> {
-        let cleared = self.sealer().clear_away(false).and_then(|()| self.work.remove());
-        cleared.map_err(|error| Error::io("remove", self.work.path(), error))
-    }
-
-    fn secure(&self) -> Result<()> {
-        let failed = |error| Error::io("save the work in", self.work.store(), error);
-        let sealer = self.sealer();
-        if self.needs_checkpoints() {
-            let summary = self.work.summary().map_err(failed)?;
-            let is_empty = summary.is_none_or(|summary| summary.is_applied);
-            return if is_empty && !self.work.has_displaced_files() {
-                self.remove()
-            } else {
-                Ok(())
-            };
+        run.settle(private)?;
+        // The policy may have been replaced since the start.
+        let labels = self.spec.work_labels();
+        if labels != self.record.labels {
+            RECORD.write(
+                work.path(),
+                &Record { labels, ..self.record.clone() },
+                Durability::Synced,
+            )?;
         }
-        if self.work.is_sealed() {
-            return Ok(());
-        }
-        if sealer.has_no_layer() && !self.work.has_displaced_files() {
-            return self.remove();
-        }
-        let _lock = self.work.lock().map_err(failed)?;
-        sealer.secure().map_err(failed)?;
-        // A large layer is safe as it is, and is sealed when it is first read.
-        let must_seal = sealer.left_outside().is_some()
-            || self.has_temporary_base
-            || self.work.has_displaced_files();
-        if !must_seal && !sealer.is_small() {
-            return Ok(());
-        }
-        // A read-write sandbox's collector knows no bases.
-        let live =
-            Some(&self.collector).filter(|live| live.options.write_mode == WriteMode::Isolated);
-        match sealer.seal(live, &Job::uncancellable(&self.progress)) {
-            Err(error) if must_seal => Err(sealer.explain(error)),
-            // The work is secured all the same, and whoever reads it meets this error.
-            _ => Ok(()),
-        }
+        drop(lock);
+        // The work is safe by now, and whoever reads it meets this error.
+        work::summarize(work, &self.record, &Job::uncancellable(&self.progress)).ok();
+        Ok(())
     }
 
     /// The changes as they were saved. There are none if nothing was saved.
     pub async fn saved_changes(self: &Arc<Self>) -> Result<Changes> {
         let recorder = self.clone();
         run_cancellable(&self.progress, move |job| {
-            let original =
-                recorder.record.directory.as_ref().map(|(directory, _)| directory.0.clone());
-            work::read_changes(&recorder.work, original, &recorder.progress, job)
+            work::read_changes(&recorder.work, &recorder.record, &recorder.progress, job)
         })
         .await
     }
+}
+
+/// Of a read-write workspace, only the commits in a linked repository can be lost.
+fn only_linked_git(state: &State) -> State {
+    let mut origin = Origin::clone(&state.origin);
+    origin.repositories.retain(|repository| repository.part == Part::LinkedGit);
+    let mut base = state.base.clone();
+    base[Part::Workspace] = Snapshot::default();
+    State::fresh(origin, base)
+}
+
+fn take_live_lock(work: &WorkDirectory) -> io::Result<Lock> {
+    /// A listing holds the lock for a moment, to see whether it is held.
+    const MOST_ATTEMPTS: u32 = 100;
+    let live = File::create(work.path().join(LIVE_FILE))?;
+    for _ in 0..MOST_ATTEMPTS {
+        if !matches!(live.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+            return Ok(Lock(live));
+        }
+        std::thread::sleep(crate::blocking::LOCK_PAUSE);
+    }
+    Err(io::Error::other(format!("the sandbox of {} is still running", work.id())))
+}
+
+/// Nothing is synced here, so that a short command need not wait for the disk.
+fn create(work: &WorkDirectory, record: &Record, run: &Run, state: &State) -> io::Result<Lock> {
+    let write = || {
+        work.create()?;
+        let lock = take_live_lock(work)?;
+        let stored =
+            StoredState { is_checkpoint: run.plan.layers.is_empty(), ..StoredState::of(state) };
+        STATE.write(work.path(), &stored, Durability::Unsynced)?;
+        RECORD.write(work.path(), record, Durability::Unsynced)?;
+        // This comes last, because it spares the scratch directory, which only recorded work clears away.
+        run.write(Durability::Unsynced)?;
+        Ok(lock)
+    };
+    // What is left if the removal fails too has no record, and is pruned.
+    write().inspect_err(|_| drop(work.remove()))
+}
+
+fn go_on(work: &WorkDirectory, record: &Record, run: &Run, state: &State) -> io::Result<Lock> {
+    let live = take_live_lock(work)?;
+    let _lock = work.lock()?;
+    let stored = work.stored_state()?;
+    if stored.current != state.current.names() || !Run::all_of(work)?.is_empty() {
+        return Err(io::Error::other(
+            "another sandbox has gone on with the work meanwhile; try again",
+        ));
+    }
+    RECORD.write(work.path(), record, Durability::Synced)?;
+    run.write(Durability::Synced)?;
+    if run.plan.layers.is_empty() {
+        work.store_durably(&StoredState { is_checkpoint: true, ..stored })?;
+    }
+    work.forget_summary()?;
+    Ok(live)
 }

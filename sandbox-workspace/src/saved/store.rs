@@ -1,17 +1,18 @@
 //! The directory in which work is saved.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_core::{ByteSize, Error, Result, WorkProgress};
-use cofferdam_leftovers::{is_own, temporary_directory};
+use cofferdam_leftovers::{is_own, make_private, temporary_directory};
+use cofferdam_runtime::{ByteSize, Error, Result, Sandbox, WorkProgress};
 
 use super::directory::all_work_in;
+use super::record::Record;
 use super::{SavedWork, WorkDirectory, prune};
 use crate::apply::recovery;
 use crate::blocking::{Job, run_blocking, run_cancellable};
+use crate::freeze::bases;
+use crate::snapshot;
 use crate::sweep::sweep;
 
 /// A directory of saved work, private to its user. Several processes can share it.
@@ -22,6 +23,7 @@ use crate::sweep::sweep;
 pub struct WorkStore {
     root: PathBuf,
     progress: WorkProgress,
+    pub(super) spared: Vec<String>,
 }
 
 impl WorkStore {
@@ -30,18 +32,28 @@ impl WorkStore {
         let directory = directory.as_ref();
         let failed = |error| Error::io("save work in", directory, error);
         let work = all_work_in(directory);
-        DirBuilder::new().recursive(true).mode(0o700).create(&work).map_err(failed)?;
+        make_private(&work).map_err(failed)?;
         // Whoever can write in it decides what an apply writes.
         if !is_own(&work.canonicalize().map_err(failed)?) {
             return Err(failed(std::io::Error::other("it belongs to another user")));
         }
-        Ok(Self { root: directory.canonicalize().map_err(failed)?, progress: WorkProgress::new() })
+        Ok(Self {
+            root: directory.canonicalize().map_err(failed)?,
+            progress: WorkProgress::new(),
+            spared: Vec::new(),
+        })
     }
 
     /// Sets the handle for watching and cancelling the slow steps of reading and applying work.
     #[must_use]
     pub fn with_progress(self, progress: WorkProgress) -> Self {
         Self { progress, ..self }
+    }
+
+    /// Has [`prune`](Self::prune) leave the work with these whole ids as it is.
+    #[must_use]
+    pub fn sparing(self, spared: Vec<String>) -> Self {
+        Self { spared, ..self }
     }
 
     /// Where it is.
@@ -51,7 +63,7 @@ impl WorkStore {
 
     /// Whether it has anything of the sandbox with this whole id. This reads none of the work.
     pub fn contains(&self, id: impl ToString) -> bool {
-        WorkDirectory::new(&self.root, &id.to_string()).has_content()
+        WorkDirectory::new(&self.root, &id.to_string()).exists()
     }
 
     /// Lists all work in the store, the newest first. Work whose application died is secured on the
@@ -82,22 +94,37 @@ impl WorkStore {
         .await
     }
 
-    /// Removes the work that was saved longer ago than `age`. If the rest takes more than `size`, also
-    /// removes applied work and then ignored files, from the oldest, and nothing else. Describes each.
+    /// Removes what has expired after `age`: work with nothing left to apply, the ignored files of other
+    /// work, and what an undo needs. It also forgets the frozen directories that no work needs, if they
+    /// are a week old or take more than `size`. No change that is not applied is removed. Describes each.
     pub async fn prune(&self, age: Duration, size: ByteSize) -> Result<Vec<String>> {
-        self.prune_except(age, size, Vec::new()).await
+        let store = self.clone();
+        run_blocking(move || prune::prune(&store, age, size)).await
     }
 
-    /// Works like [`prune`](Self::prune), and leaves alone the work with these whole ids.
-    #[doc(hidden)]
-    pub async fn prune_except(
-        &self,
-        age: Duration,
-        size: ByteSize,
-        spared: Vec<String>,
-    ) -> Result<Vec<String>> {
+    /// Saves what a sandbox has now, as a piece of work under that sandbox's id. This is for a sandbox that
+    /// was made with no store.
+    pub async fn save(&self, sandbox: &dyn Sandbox) -> Result<()> {
+        let state = snapshot::state_of(&sandbox.snapshot().await?)?;
+        let record = Record::of(sandbox.info().spec(), &state);
+        let work = WorkDirectory::new(&self.root, &sandbox.id().to_string());
+        run_blocking(move || {
+            work.create_with(&record, &state)
+                .map_err(|error| Error::io("save the work in", work.store(), error))
+        })
+        .await
+    }
+
+    /// About how many bytes its work and its frozen directories take.
+    pub async fn size(&self) -> Result<ByteSize> {
         let store = self.clone();
-        run_blocking(move || prune::prune(&store, age, size.as_u64(), &spared)).await
+        run_blocking(move || {
+            let summaries =
+                store.directories()?.into_iter().filter_map(|work| work.summary().ok()?);
+            let sizes = summaries.map(|summary| summary.bytes);
+            Ok(ByteSize::bytes(sizes.fold(bases::weight(&store.root), u64::saturating_add)))
+        })
+        .await
     }
 
     /// Secures the work of applications that have died, undoes every apply of this user's that was cut
@@ -119,21 +146,14 @@ impl WorkStore {
         collected.await.unwrap_or_else(|error| vec![Err(error)])
     }
 
-    /// Where to keep a running sandbox's files, so that a rename can bring them in. This is for
-    /// backends.
-    #[doc(hidden)]
+    /// Where a backend keeps a running sandbox's files, so that a rename can bring them in.
     pub fn scratch_in(store: &Path) -> PathBuf {
         store.join("scratch")
     }
 
     pub(super) fn directories(&self) -> Result<Vec<WorkDirectory>> {
-        let parent = all_work_in(&self.root);
-        let entries = fs::read_dir(&parent).map_err(|error| Error::io("list", parent, error))?;
-        let directories =
-            entries.flatten().filter(|entry| entry.file_type().is_ok_and(|found| found.is_dir()));
-        let ids = directories.filter_map(|entry| entry.file_name().into_string().ok());
-        let is_id = |id: &String| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-        Ok(ids.filter(is_id).map(|id| WorkDirectory::new(&self.root, &id)).collect())
+        WorkDirectory::all_in(&self.root)
+            .map_err(|error| Error::io("list", all_work_in(&self.root), error))
     }
 
     pub(super) fn open_work(&self, work: WorkDirectory, job: &Job) -> Option<SavedWork> {

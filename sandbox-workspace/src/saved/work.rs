@@ -2,25 +2,30 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use cofferdam_core::{Applied, ApplyOptions, Changes, Error, Result, WorkProgress};
+use cofferdam_layers::format::Durability;
+use cofferdam_runtime::{
+    Applied, ApplyOptions, AuditSink, Changes, Error, Policy, Result, WorkProgress, Workspace,
+};
 
-use super::WorkDirectory;
-use super::applied_copy::APPLIED_FROM;
-use super::record::{Record, Summary};
-use super::seal::Sealer;
-use crate::apply::recovery::find_directory;
+use super::directory::collect_layers;
+use super::record::{Record, SUMMARY, Summary};
+use super::rules::Terms;
+use super::run::{Run, wait_for_supervisor};
+use super::{WorkDirectory, prune};
 use crate::apply::undo::Undo;
 use crate::blocking::{Job, run_blocking, run_cancellable};
-use crate::changes::changeset::{Changeset, Content, Manifest};
-use crate::changes::spool::Spool;
-use crate::changes::{ChangesHandle, WriteMode};
-use crate::format::damaged;
+use crate::changes::{ChangesHandle, Changeset, Comparison};
+use crate::ledger::Ledger;
+use crate::private::Private;
+use crate::state::{State, UserDirectory};
+use crate::{WriteMode, legacy, snapshot};
 
 /// How far a piece of saved work has come.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum WorkState {
     /// The sandbox has not been destroyed yet.
@@ -35,28 +40,19 @@ pub enum WorkState {
     Unreadable,
 }
 
-impl std::fmt::Display for WorkState {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(match self {
-            Self::Running => "running",
-            Self::Saved => "saved",
-            Self::Checkpoint => "checkpoint",
-            Self::Applied => "applied",
-            Self::Unreadable => "unreadable",
-        })
-    }
-}
+cofferdam_runtime::display_as_stored!(WorkState);
 
 /// The work of one sandbox in a [`WorkStore`](crate::WorkStore), as it was when it was looked up.
 #[derive(Debug, Clone)]
 pub struct SavedWork {
     pub(super) work: WorkDirectory,
-    record: Option<Record>,
+    pub(super) record: Option<Record>,
     pub(super) summary: Summary,
     directory: Option<PathBuf>,
     state: WorkState,
     problem: Option<String>,
     progress: WorkProgress,
+    terms: Terms,
 }
 
 impl SavedWork {
@@ -70,6 +66,7 @@ impl SavedWork {
             state: WorkState::Running,
             problem: None,
             progress: progress.clone(),
+            terms: Terms::default(),
         };
         match found.load(job) {
             Ok(exists) => exists.then_some(found),
@@ -85,25 +82,21 @@ impl SavedWork {
         let failed = |error| cannot_read(&self.work, error);
         let Some(record) = self.work.record().map_err(failed)? else { return Ok(false) };
         self.summary.saved = record.started;
-        self.directory = record.directory.as_ref().map(|(named, inode)| {
-            if named.0.is_dir() {
-                named.0.clone()
-            } else {
-                find_directory(&named.0, *inode).unwrap_or_else(|| named.0.clone())
-            }
-        });
-        self.record = Some(record);
+        self.directory = record.directory.as_ref().map(UserDirectory::path);
+        let record = self.record.insert(record);
         if self.work.is_live() {
+            // These are the counts of the last time that the sandbox's changes were listed.
+            self.summary = self.work.summary().ok().flatten().unwrap_or(self.summary.clone());
             return Ok(true);
         }
-        if !seal_if_need_be(&self.work, &self.progress, job)? {
-            return Ok(false);
-        }
-        self.summary = self
-            .work
-            .summary()
-            .map_err(failed)?
-            .ok_or_else(|| failed(damaged("its summary is missing")))?;
+        settle(&self.work, job)?;
+        // A summary is written without waiting for the disk, and made again if a power cut has damaged it.
+        let summary = match self.work.summary() {
+            Ok(Some(summary)) => Some(summary),
+            _ => summarize(&self.work, record, job)?,
+        };
+        let Some(summary) = summary else { return Ok(false) };
+        self.summary = summary;
         self.state = match &self.summary {
             Summary { is_applied: true, .. } => WorkState::Applied,
             Summary { is_checkpoint: true, .. } => WorkState::Checkpoint,
@@ -112,7 +105,7 @@ impl SavedWork {
         Ok(true)
     }
 
-    /// The id of the sandbox that did it, unless it was [applied from](Self::applied_from) a live one.
+    /// The id of the sandbox that began it.
     pub fn id(&self) -> &str {
         self.work.id()
     }
@@ -135,11 +128,11 @@ impl SavedWork {
 
     /// Whether that is this directory, even under another name than it had then.
     pub fn is_for(&self, directory: impl AsRef<Path>) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        let Ok(directory) = directory.as_ref().canonicalize() else { return false };
-        let inode = self.record.as_ref().and_then(|record| Some(record.directory.as_ref()?.1));
-        let has_moved_here = || directory.metadata().is_ok_and(|found| Some(found.ino()) == inode);
-        self.directory().is_some_and(|own| own == directory || (!own.exists() && has_moved_here()))
+        let own = self.record.as_ref().and_then(|record| record.directory.as_ref());
+        directory
+            .as_ref()
+            .canonicalize()
+            .is_ok_and(|directory| own.is_some_and(|own| own.is(&directory)))
     }
 
     /// The agent's name.
@@ -184,7 +177,7 @@ impl SavedWork {
 
     /// Whether it holds files of the user's that an apply or an undo has displaced.
     pub fn has_displaced_files(&self) -> bool {
-        self.work.has_displaced_files()
+        !self.work.displaced().is_empty()
     }
 
     /// Whether it holds an apply that has not been undone.
@@ -192,10 +185,9 @@ impl SavedWork {
         !self.work.apply_directories().is_empty()
     }
 
-    /// The id of a sandbox, if this work is what that had changed when it was applied while it ran.
-    #[doc(hidden)]
-    pub fn applied_from(&self) -> Option<&str> {
-        self.label(APPLIED_FROM)
+    /// When it was last applied, if that apply has not been undone.
+    pub fn applied_at(&self) -> Option<SystemTime> {
+        self.work.apply_directories().pop()?.metadata().ok()?.modified().ok()
     }
 
     /// The work's own directory in the store.
@@ -203,18 +195,58 @@ impl SavedWork {
         self.work.path()
     }
 
+    /// Lets an apply pass the work's policy, and do without a ceiling or a log that cannot be had. A ceiling
+    /// that can be had still holds.
+    #[must_use]
+    pub fn overrule_policy(mut self) -> Self {
+        self.terms.overrules_policy = true;
+        self
+    }
+
+    /// Puts an apply beneath this ceiling too.
+    #[must_use]
+    pub fn ceiling(mut self, ceiling: impl Policy + 'static) -> Self {
+        self.terms.added.ceiling = Some(Arc::new(ceiling));
+        self
+    }
+
+    /// Has an apply recorded in this sink too.
+    #[must_use]
+    pub fn audit(mut self, sink: impl AuditSink + 'static) -> Self {
+        self.terms.added.sink = Some(Arc::new(sink));
+        self
+    }
+
     /// The changes, to list, save as a patch or apply. An apply of them can be [undone](Self::undo).
-    /// They pass no gate unless they are given to `SandboxBuilder::govern`.
+    /// It obeys the policy and the ceiling that the sandbox had. Where those ask, it needs
+    /// [`ApplyOptions::approved_by`].
+    ///
+    /// What has been applied is left out. Only work that is all applied, and that no sandbox is meant to
+    /// go on with, has all of its changes again.
     pub async fn changes(&self) -> Result<Changes> {
         let saved = self.clone();
         run_cancellable(&self.progress, move |job| {
-            saved.check_ended()?;
-            if !saved.work.path().exists() {
-                return Err(cannot_read(&saved.work, io::ErrorKind::NotFound.into()));
-            }
-            read_changes(&saved.work, saved.directory, &saved.progress, job)
+            let record = saved.check_readable()?;
+            saved.terms.govern(record, read_changes(&saved.work, record, &saved.progress, job)?)
         })
         .await
+    }
+
+    /// Whether anything but ignored files would be lost with it.
+    pub async fn has_unapplied_changes(&self) -> Result<bool> {
+        let saved = self.clone();
+        run_cancellable(&self.progress, move |job| {
+            let changeset = changeset_of(&saved.work, saved.check_readable()?, job)?;
+            Ok(prune::has_unapplied(&changeset, saved.summary.is_applied))
+        })
+        .await
+    }
+
+    /// The workspace for a sandbox that goes on with this work. That sandbox has all files just as the
+    /// last one left them, whatever has happened in the directory since. If it saves its work in the
+    /// same store, that is still this work, under the same id.
+    pub fn workspace(&self) -> Workspace {
+        snapshot::to_continue(&self.work, self.directory())
     }
 
     /// Takes back the newest apply to this directory, or only the paths of it that the options select.
@@ -226,27 +258,24 @@ impl SavedWork {
     ) -> Result<Applied> {
         let saved = self.clone();
         let directory = directory.as_ref().to_owned();
-        let options = options.clone();
+        // An undo takes back whatever the apply wrote.
+        let options = options.clone().include_ignored(true);
         run_blocking(move || {
-            saved.check_ended()?;
             let target = directory
                 .canonicalize()
                 .map_err(|error| Error::io("undo the apply in", &directory, error))?;
-            let is_original = saved.directory() == Some(&target);
-            let job = Job::new(&saved.progress);
-            let undone = Undo {
+            let undo = Undo {
                 work: &saved.work,
-                sandbox_id: &saved.work.sandbox_id(),
                 target: &target,
-                is_original,
+                is_original: saved.is_for(&target),
                 options: &options,
-                job: &job,
-            }
-            .run()?;
-            saved
-                .work
-                .set_applied(false)
-                .map_err(|error| Error::io("note the undo in", saved.location(), error))?;
+                job: &Job::new(&saved.progress),
+            };
+            let cannot_note = |error| Error::io("note the undo in", saved.location(), error);
+            // The work must not pass for applied if the undo is cut off.
+            saved.work.forget_summary().map_err(cannot_note)?;
+            let undone = undo.run()?;
+            saved.work.forget_summary().map_err(cannot_note)?;
             Ok(undone)
         })
         .await
@@ -255,106 +284,148 @@ impl SavedWork {
     /// Removes it for good, with the files that its applies displaced.
     pub async fn remove(&self) -> Result<()> {
         let saved = self.clone();
-        run_blocking(move || saved.remove_now()).await
+        run_blocking(move || saved.remove_now().inspect(|()| collect_layers(saved.work.store())))
+            .await
     }
 
     pub(super) fn remove_now(&self) -> Result<()> {
-        self.check_ended()?;
-        let failed = |error| Error::io("remove", self.location(), error);
-        if let Some(record) = &self.record {
-            let sealer = Sealer { work: &self.work, record, progress: &self.progress };
-            sealer.clear_away(false).map_err(failed)?;
-        }
-        self.work.remove().map_err(failed)
+        check_ended(&self.work)?;
+        let remove = || {
+            if legacy::holds(&self.work) {
+                legacy::clear_away(&self.work)?;
+            }
+            // A run that cannot be read names no directory that could be removed.
+            Run::all_of(&self.work).unwrap_or_default().iter().try_for_each(Run::remove)?;
+            self.work.remove()
+        };
+        remove().map_err(|error| Error::io("remove", self.location(), error))
     }
 
-    fn check_ended(&self) -> Result<()> {
-        if self.work.is_live() {
-            Err(Error::invalid("request", format!("the sandbox of {} is still running", self.id())))
-        } else {
-            Ok(())
+    fn check_readable(&self) -> Result<&Record> {
+        check_ended(&self.work)?;
+        match (&self.record, &self.problem) {
+            (Some(record), _) if self.work.exists() => Ok(record),
+            (_, Some(problem)) => Err(Error::Other(problem.clone().into())),
+            _ => Err(cannot_read(&self.work, io::ErrorKind::NotFound.into())),
         }
     }
 }
 
-fn cannot_read(work: &WorkDirectory, error: io::Error) -> Error {
+pub(crate) fn check_ended(work: &WorkDirectory) -> Result<()> {
+    if work.is_live() {
+        return Err(Error::invalid(
+            "request",
+            format!("the sandbox of {} is still running", work.id()),
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn cannot_read(work: &WorkDirectory, error: io::Error) -> Error {
     Error::io("read the saved work", work.path(), error)
 }
 
-/// Finishes what a sandbox's application did not. Returns whether the work still exists.
-fn seal_if_need_be(work: &WorkDirectory, progress: &WorkProgress, job: &Job) -> Result<bool> {
-    if work.is_sealed() && !work.has_base() {
-        return Ok(true);
-    }
+/// Finishes what a sandbox's application did not.
+pub(crate) fn settle(work: &WorkDirectory, job: &Job) -> Result<()> {
     let failed = |error| cannot_read(work, error);
+    if legacy::holds(work) {
+        return legacy::settle(work, job);
+    }
+    if Run::all_of(work).map_err(failed)?.is_empty() {
+        return Ok(());
+    }
     let _lock = match work.lock() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         other => other.map_err(failed)?,
     };
-    // Another process may have sealed or removed it while we waited for the lock.
-    let Some(record) = work.record().map_err(failed)? else { return Ok(false) };
-    let sealer = Sealer { work, record: &record, progress };
-    if work.has_changes() {
-        // A process that was killed while it sealed has left some of these steps undone.
-        if !work.is_sealed() {
-            let changeset = work.read_changes().map_err(failed)?;
-            work.write_summary(&Summary::of(&changeset, record.layers.is_empty()))
-                .map_err(failed)?;
-        }
-        if work.has_base() {
-            sealer.clear_away(true).map_err(failed)?;
-        }
-        return Ok(true);
+    // Another process may have settled it, removed it or gone on with it while we waited for the lock.
+    for run in
+        Run::all_of(work).map_err(failed)?.iter().filter(|_| work.exists() && !work.is_live())
+    {
+        wait_for_supervisor(&run.plan.layers);
+        let settled = run.settle(&Private::default());
+        settled.map_err(|error| Error::io("save the work in", work.store(), run.explain(error)))?;
     }
-    if work.is_sealed() {
-        return Ok(true);
-    }
-    sealer.wait_for_supervisor();
-    if record.layers.is_empty() {
-        return settle_without_checkpoint(work).map_err(failed);
-    }
-    sealer.secure().map_err(failed)?;
-    sealer.seal(None, job).map_err(|error| sealer.explain(error))
+    Ok(())
 }
 
-/// The sandbox had nothing to save. Only an apply that can still be undone is worth keeping.
-fn settle_without_checkpoint(work: &WorkDirectory) -> io::Result<bool> {
-    if !work.has_displaced_files() {
-        return work.remove().map(|()| false);
+/// Counts the changes of work that has ended. If it has none that is worth keeping, removes it.
+pub(super) fn summarize(
+    work: &WorkDirectory,
+    record: &Record,
+    job: &Job,
+) -> Result<Option<Summary>> {
+    let failed = |error| cannot_read(work, error);
+    let changeset = changeset_of(work, record, job)?;
+    if changeset.is_empty() && !record.is_kept_unchanged && work.displaced().is_empty() {
+        let has_layers = changeset.basis.is_some();
+        drop(changeset);
+        work.remove().map_err(failed)?;
+        if has_layers {
+            collect_layers(work.store());
+        }
+        return Ok(None);
     }
-    let (spool, number) = work.new_spool()?;
-    let changeset = Changeset { spool_number: Some(number), ..empty_changeset(spool) };
-    work.write_changes(&changeset, &Summary::of(&changeset, false)).map(|()| true)
-}
-
-fn empty_changeset(spool: Spool) -> Changeset {
-    let content = Content { spool: Arc::new(spool), layer: None };
-    Changeset { manifest: Manifest::default(), content, states: Vec::new(), spool_number: None }
+    let mut summary = Summary::of(&changeset);
+    summary.is_applied =
+        !prune::has_unapplied(&changeset, false) && !work.apply_directories().is_empty();
+    if changeset.basis.is_some() {
+        let stored = work.stored_state().map_err(failed)?;
+        summary.saved = stored.saved;
+        summary.is_checkpoint = stored.is_checkpoint;
+    }
+    // On a full disk, the next reader counts again.
+    SUMMARY.write(work.path(), &summary, Durability::Unsynced).ok();
+    Ok(Some(summary))
 }
 
 /// Work that does not exist has no changes.
+pub(super) fn changeset_of(work: &WorkDirectory, record: &Record, job: &Job) -> Result<Changeset> {
+    compare(work, record, |state| state, job)
+}
+
+fn compare(
+    work: &WorkDirectory,
+    record: &Record,
+    adjust: fn(State) -> State,
+    job: &Job,
+) -> Result<Changeset> {
+    let failed = |error| cannot_read(work, error);
+    settle(work, job)?;
+    if legacy::holds(work) {
+        return legacy::read_changes(work).map_err(failed);
+    }
+    let state = match work.read_state() {
+        Err(_) if !work.exists() => return Ok(Changeset::default()),
+        state => adjust(state.map_err(failed)?),
+    };
+    let disk_limit = record.disk_limit;
+    Comparison { state: &state, write_mode: WriteMode::Isolated, disk_limit, job }.run()
+}
+
 pub(super) fn read_changes(
     work: &WorkDirectory,
-    original: Option<PathBuf>,
+    record: &Record,
     progress: &WorkProgress,
     job: &Job,
 ) -> Result<Changes> {
-    let exists = seal_if_need_be(work, progress, job)?;
-    let changeset = if exists {
-        work.read_changes().map_err(|error| cannot_read(work, error))?
+    // Nothing will be added to finished work, so once it is applied, all of it can be shown or applied anew.
+    let is_applied = || work.summary().is_ok_and(|summary| summary.is_some_and(|it| it.is_applied));
+    let changeset = if !record.is_kept_unchanged && is_applied() {
+        compare(work, record, State::unapplied, job)?
     } else {
-        empty_changeset(Spool::nameless(work.store()))
+        changeset_of(work, record, job)?
     };
     let handle = ChangesHandle {
         changeset: Arc::new(changeset),
-        id: work.sandbox_id(),
-        original,
+        id: work.id().into(),
+        original: record.directory.clone(),
         write_mode: WriteMode::Isolated,
-        work: exists.then(|| work.clone()),
-        is_saved_work: true,
+        work: work.exists().then(|| work.clone()),
+        ledger: Some(Ledger::Stored(work.clone())),
+        disk_limit: record.disk_limit,
         progress: progress.clone(),
-        live: Weak::new(),
-        direct: None,
+        start: None,
     };
     Ok(handle.into_changes())
 }

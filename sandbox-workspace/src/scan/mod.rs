@@ -1,38 +1,59 @@
-//! The host directory behind a workspace: what was in it at the start, and what is kept from view.
+//! Looks at the host directory behind a workspace: what is in it, and what is kept from view.
 
-mod listing;
+pub(crate) mod exposure;
+mod patterns;
 mod secrets;
-pub(crate) mod stored;
+mod suspects;
 mod walk;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use cofferdam_core::{Error, Result, Workspace, WorkspaceSource};
+use cofferdam_layers::format::StoredPath;
+use cofferdam_layers::{Directory, HostDir, Snapshot, Timestamp, sys};
 use cofferdam_leftovers::runtime_directories;
-pub(crate) use listing::{Listed, Listing};
-use secrets::Patterns;
+use cofferdam_runtime::{Error, Result};
+pub(crate) use patterns::Patterns;
 pub use secrets::is_likely_secret;
-pub(crate) use stored::StoredWorkspace;
+use serde::{Deserialize, Serialize};
 
 use crate::apply::recovery;
+use crate::blocking::Job;
+use crate::freeze::bases::last_base;
+use crate::git::link::Pointer;
 use crate::git::repository::{self, Repository};
 use crate::git::{self, index};
-use crate::{HostDir, Status, Timestamp, sys};
+use crate::state::{Origin, Part, UserDirectory};
 
 /// What the sandbox sees in place of the host's file, or nothing if the path is hidden.
 pub type Edits = BTreeMap<PathBuf, Option<Vec<u8>>>;
 
-/// Facts that decide how a backend can show a directory.
+/// What the caller has said about what a sandbox sees of a directory.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ScanRules {
+    /// The lines of a `.gitignore`, in which ignored means hidden.
+    pub(crate) patterns: Vec<String>,
+    /// The directories that are mounted from the host as they are, and so are not looked into.
+    pub(crate) shown_live: Vec<StoredPath>,
+}
+
+/// How much a scan finds out about each file.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) enum Depth {
+    /// Only its name, which takes a fraction of the time.
+    Names,
+    /// Its size, its times and its stamp too.
+    #[default]
+    Versions,
+}
+
+/// Facts that decide how a backend can mount a directory.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Survey {
     /// The user and group that own the directory.
     pub owner: (u32, u32),
-    /// One path for each other owner seen, among all directories and the first few files.
-    pub other_owners: BTreeMap<(u32, u32), PathBuf>,
     /// A directory on which another file system is mounted.
     pub mount_point: Option<PathBuf>,
     /// Sockets and pipes, through which a plain mount would reach the host's processes.
@@ -43,32 +64,40 @@ pub struct Survey {
     pub notes: Vec<String>,
 }
 
-/// A host directory, as it was when a sandbox started on it.
+/// A host directory, as one scan found it.
 #[derive(Debug)]
 pub struct HostWorkspace {
     root: PathBuf,
+    inode: u64,
     pub(crate) directory: HostDir,
+    /// No file that is written after the start of the scan gets an earlier time.
     pub(crate) started: Timestamp,
-    pub(crate) listing: Listing,
+    /// All that is not hidden. No content has been read.
+    pub(crate) tree: Directory,
     pub(crate) edits: Edits,
     secrets: Vec<PathBuf>,
+    suspects: Vec<suspects::Suspect>,
+    /// The id of each file that git has staged, among those that are hidden or were suspects.
+    staged: BTreeMap<PathBuf, String>,
+    /// Keeps the last base open for the freeze, which would otherwise read it again.
+    pub(crate) last_base: Snapshot,
+    /// What is in the tree only because the caller has revealed it.
+    pub(crate) revealed: Vec<PathBuf>,
+    /// Whether git has written meanwhile, so that the tree may have a ref without its objects.
+    pub(crate) is_git_busy: bool,
     pub(crate) survey: Survey,
     pub(crate) linked_git: Option<Box<HostWorkspace>>,
-    /// The repositories whose commits come home as commits.
     pub(crate) repositories: Vec<Repository>,
+    pub(crate) pointers: Vec<Pointer>,
 }
 
 impl HostWorkspace {
-    /// Checks and scans the directory behind a workspace. This call blocks.
-    pub fn open(directory: &Path, workspace: &Workspace) -> Result<Self> {
-        Self::open_with_store(directory, workspace, None)
-    }
-
-    /// Works like [`open`](Self::open), for a sandbox whose work is saved. The store may hold the
-    /// journal of an apply that was cut off in this directory, which is then undone first.
-    pub fn open_with_store(
+    /// Checks and scans the directory behind a workspace. The store may hold the journal of an apply
+    /// that was cut off in this directory, which is then undone first.
+    pub(crate) fn open(
         directory: &Path,
-        workspace: &Workspace,
+        rules: &ScanRules,
+        depth: Depth,
         store: Option<&Path>,
     ) -> Result<Self> {
         let refuse =
@@ -77,129 +106,175 @@ impl HostWorkspace {
         if let Some(reason) = objection(&root) {
             return Err(refuse(reason.into()));
         }
-        let patterns = Patterns::new(workspace.patterns())?;
-        let scan = || {
-            Self::scan_workspace(&root, &patterns, workspace)
-                .map_err(|error| refuse(error.to_string()))
-        };
-        let scanned = scan()?;
-        if !scanned.listing.children("".as_ref()).any(|(name, _)| recovery::is_staging(name)) {
+        let scanned = Self::scan_workspace(&root, rules, depth, store)?;
+        if !scanned.tree.children().any(|(name, _)| recovery::is_staging(name)) {
             return Ok(scanned);
         }
-        recovery::recover_in(&root, store)?;
-        scan()
+        let failed = |error: io::Error| refuse(error.to_string());
+        let _turn = recovery::open_settled(&root, store, &Job::default(), failed)?;
+        Self::scan_workspace(&root, rules, depth, store)
     }
 
-    /// Scans a directory in which nothing is hidden, and repositories are only files. This call blocks.
-    pub fn open_whole(directory: &Path) -> Result<Self> {
-        let scanned = Self::scan(directory.into(), &Patterns::new(&["!*".into()])?, false);
-        let (scanned, _) = scanned.map_err(|error| Error::io("read", directory, error))?;
-        Ok(scanned)
+    /// Scans a directory in which nothing is hidden, and repositories are only files.
+    pub(crate) fn open_whole(directory: &Path, depth: Depth) -> Result<Self> {
+        let failed = |error| Error::io("read", directory, error);
+        let options = walk::Options { depth, ..walk::Options::default() };
+        Ok(Self::scan(directory.into(), &options).map_err(failed)?.0)
     }
 
-    /// Scans a git directory that a workspace points to.
-    pub(crate) fn open_git(root: PathBuf) -> io::Result<Self> {
-        Self::scan(root, &Patterns::default(), true).map(|(scanned, _)| scanned)
-    }
-
-    fn scan_workspace(root: &Path, patterns: &Patterns, workspace: &Workspace) -> io::Result<Self> {
-        let (mut scanned, git_files) = Self::scan(root.into(), patterns, false)?;
-        git::link::rewrite(&mut scanned, &git_files, workspace.path())?;
-        let is_written = !matches!(workspace.source(), WorkspaceSource::ReadOnly(_));
-        scanned.repositories = repository::find_all(&scanned, &git_files, is_written);
+    /// Scans what was unpacked from a snapshot, in which just these paths are hidden.
+    pub(crate) fn open_unpacked(root: &Path, hidden: &[PathBuf]) -> Result<Self> {
+        let rules = ScanRules { patterns: vec!["!*".into()], ..ScanRules::default() };
+        let mut scanned = Self::scan_workspace(root, &rules, Depth::Versions, None)?;
+        scanned.revealed.clear();
+        hidden.iter().for_each(|path| scanned.hide(path));
+        scanned.staged = scanned.staged_among(&[]);
         scanned.keep_hidden_files_out_of_git_status();
         Ok(scanned)
     }
 
+    /// Scans a git directory that a workspace points to.
+    pub(crate) fn open_git(root: PathBuf, last_base: Snapshot) -> io::Result<Self> {
+        let patterns = Patterns::default();
+        let options = walk::Options {
+            patterns: Some(&patterns),
+            is_git: true,
+            judged: Some(last_base.tree()),
+            ..walk::Options::default()
+        };
+        let (mut scanned, _) = Self::scan(root, &options)?;
+        scanned.judge_suspects(&patterns);
+        Ok(Self { last_base, ..scanned })
+    }
+
+    /// Scans a directory that has been checked, and in which no apply is unfinished.
+    pub(crate) fn scan_workspace(
+        root: &Path,
+        rules: &ScanRules,
+        depth: Depth,
+        store: Option<&Path>,
+    ) -> Result<Self> {
+        let patterns = Patterns::new(&rules.patterns)?;
+        let base_of = |root: &Path| last_base(store, root, rules);
+        let base = if depth == Depth::Versions { base_of(root) } else { Snapshot::default() };
+        let options = walk::Options {
+            patterns: Some(&patterns),
+            shown_live: &rules.shown_live,
+            is_git: false,
+            depth,
+            judged: Some(base.tree()),
+        };
+        let scan = || -> io::Result<Self> {
+            let (mut scanned, git_files) = Self::scan(root.into(), &options)?;
+            git::link::follow_all(&mut scanned, &git_files, base_of)?;
+            scanned.repositories = repository::find_all(&scanned, &git_files);
+            scanned.judge_suspects(&patterns);
+            scanned.keep_hidden_files_out_of_git_status();
+            Ok(Self { last_base: base.clone(), ..scanned })
+        };
+        let location = || root.display().to_string();
+        scan().map_err(|error| Error::Workspace { location: location(), reason: error.to_string() })
+    }
+
     /// This also returns the files named `.git`.
-    fn scan(root: PathBuf, patterns: &Patterns, is_git: bool) -> io::Result<(Self, Vec<PathBuf>)> {
-        let started = Timestamp::now();
+    fn scan(root: PathBuf, options: &walk::Options<'_>) -> io::Result<(Self, Vec<PathBuf>)> {
+        let started = sys::file_clock();
         let directory = HostDir::open(&root)?;
         let status = directory.status("".as_ref())?.ok_or(ErrorKind::NotFound)?;
-        let tree = walk::Tree { root: &root, directory: &directory, status, patterns, is_git };
-        let mut found = walk::walk(&tree)?;
+        let walked = walk::Tree { root: &root, directory: &directory, status, started, options };
+        let (tree, mut found) = walk::walk(&walked)?;
         found.survey.owner = status.owner;
         let scanned = Self {
             secrets: found.edits.keys().cloned().collect(),
             root,
+            inode: status.inode,
             directory,
             started,
-            listing: found.listing,
+            tree,
             edits: found.edits,
+            revealed: Vec::new(),
+            suspects: found.suspects,
+            staged: BTreeMap::new(),
+            last_base: Snapshot::default(),
+            is_git_busy: found.is_git_busy,
             survey: found.survey,
             linked_git: None,
             repositories: Vec::new(),
+            pointers: Vec::new(),
         };
         Ok((scanned, found.git_files))
     }
 
     /// git would show a hidden file that it tracks as deleted, and `git commit -a` would delete it.
     fn keep_hidden_files_out_of_git_status(&mut self) {
-        if !self.edits.values().any(Option::is_none) {
+        if !self.staged.keys().any(|path| self.edits.contains_key(path) || self.hides(path)) {
             return;
         }
         let mut marked_indexes = Vec::new();
         for repository in &self.repositories {
-            let Some(content) = repository.read_held_index() else { continue };
-            let is_hidden = |tracked: &Path| self.hides(&repository.work_tree.join(tracked));
-            if let Some(marked) = index::assume_unchanged(content, true, is_hidden) {
-                marked_indexes.push((repository.is_linked, repository.index_path(), marked));
-            }
-        }
-        for (is_linked, path, content) in marked_indexes {
-            let edits = match &mut self.linked_git {
-                Some(linked) if is_linked => &mut linked.edits,
-                _ => &mut self.edits,
+            let Some(content) = self.read_index(repository) else { continue };
+            let is_hidden = |tracked: &Path| {
+                let path = repository.work_tree.join(tracked);
+                self.edits.contains_key(&path) || self.hides(&path)
             };
-            edits.entry(path).or_insert(Some(content));
+            if let Some(marked) = index::assume_unchanged(content, true, is_hidden) {
+                marked_indexes.push((repository.part, repository.index_path(), marked));
+            }
+        }
+        for (part, path, content) in marked_indexes {
+            if let Some(holder) = self.part_mut(part) {
+                holder.edits.entry(path).or_insert(Some(content));
+            }
         }
     }
 
-    /// Whether the path, or a directory above it, is hidden.
-    pub(crate) fn hides(&self, path: &Path) -> bool {
-        !self.edits.is_empty() && path.ancestors().any(|above| self.edits.get(above) == Some(&None))
+    /// A repository in which nothing has been staged yet has none.
+    pub(crate) fn read_index(&self, repository: &Repository) -> Option<Vec<u8>> {
+        self.part(repository.part)?.directory.read(&repository.index_path(), index::LARGEST).ok()
     }
 
-    /// Whether the path is, or holds, something that the sandbox did not see as the host has it.
-    pub(crate) fn holds_concealed(&self, path: &Path) -> bool {
-        let from_here = self.edits.range(path.to_owned()..).map(|(edited, _)| edited);
-        let mut beneath = from_here.take_while(|edited| edited.starts_with(path));
-        beneath.any(|edited| !index::is_index(edited))
-    }
-
-    /// Whether the host still has the very file that the scan listed, unwritten since the start.
-    ///
-    /// The change time reveals an edit in place. The inode reveals that a directory above the file has
-    /// been replaced, which changes no time of the file's own.
-    pub(crate) fn is_as_listed(&self, path: &Path, listed: Listed, status: &Status) -> bool {
-        status.file_type == listed.file_type
-            && status.changed <= self.started
-            && (status.inode == listed.inode || self.inode_in_directory(path) == Some(listed.inode))
-    }
-
-    /// Some file systems give `stat` other inodes than they give a listing.
-    fn inode_in_directory(&self, path: &Path) -> Option<u64> {
-        let parent = self.directory.open_directory(path.parent()?).ok()?;
-        let mut found = None;
-        let visit = |name: &std::ffi::OsStr, _, inode| {
-            if Some(name) == path.file_name() {
-                found = Some(inode);
-            }
+    /// Whether git has packed objects or refs since the scan began. It moves them as it does, so the scan
+    /// may have missed one in both places.
+    pub(crate) fn has_git_packed(&self) -> bool {
+        let has_changed = |repository: &Repository, name: &str| {
+            let holder = self.part(repository.part);
+            let status =
+                holder.and_then(|it| it.directory.status(&repository.common.join(name)).ok()?);
+            status.is_some_and(|status| status.changed >= self.started)
         };
-        sys::read_directory(parent, visit).ok()?;
-        found
+        let places = ["objects/pack", "packed-refs", "reftable"];
+        self.repositories.iter().any(|found| places.iter().any(|name| has_changed(found, name)))
     }
 
-    /// Returns once every later write on the host gets a change time after the start. Until then, a
-    /// sandbox must not read the directory, or it could miss an edit that then passes for the base.
-    pub async fn wait_until_edits_show(&self) {
-        const LONGEST_TICK_MS: usize = 20;
-        for _ in 0..LONGEST_TICK_MS {
-            if sys::file_clock() > self.started {
-                return;
-            }
-            tokio::time::sleep(Duration::from_millis(1)).await;
+    fn hides(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.edits.get(above) == Some(&None))
+    }
+
+    /// What is kept of this scan.
+    pub(crate) fn origin(&self, rules: &ScanRules) -> Origin {
+        let stored = |path: &PathBuf| StoredPath(path.clone());
+        let with_content = |has_content: bool| {
+            let edits = self.edits.iter().filter(move |(_, shown)| shown.is_some() == has_content);
+            edits.map(|(path, _)| stored(path))
+        };
+        let pointers = self.pointers.iter().filter(|pointer| pointer.part == Part::Workspace);
+        Origin {
+            directory: Some(UserDirectory { named: stored(&self.root), inode: self.inode }),
+            linked_git: self.linked_git.as_ref().map(|linked| stored(&linked.root)),
+            rules: rules.clone(),
+            hidden: with_content(false).collect(),
+            edited: with_content(true).chain(pointers.map(|found| found.path.clone())).collect(),
+            secrets: self.secrets.iter().map(stored).collect(),
+            repositories: self.repositories.clone(),
+            pointers: self.pointers.clone(),
         }
+    }
+
+    /// Takes a path out of the tree, and lists it among the secrets.
+    pub(crate) fn hide(&mut self, path: &Path) {
+        self.tree.graft(path, None);
+        self.edits.insert(path.into(), None);
+        self.secrets.push(path.into());
     }
 
     /// The directory, with links resolved.
@@ -212,25 +287,32 @@ impl HostWorkspace {
         &self.edits
     }
 
-    /// The paths that are hidden, or that had a credential taken out.
-    pub fn secrets(&self) -> &[PathBuf] {
-        &self.secrets
-    }
-
-    /// Facts that decide how it can be shown.
+    /// Facts that decide how it can be mounted.
     pub fn survey(&self) -> &Survey {
         &self.survey
     }
 
-    /// The git directory of a worktree or submodule, to be shown at [`LINKED_GIT`](crate::LINKED_GIT).
-    pub fn linked_git(&self) -> Option<&Self> {
-        self.linked_git.as_deref()
+    /// The scan of the workspace itself, or of the git directory that it points to.
+    pub(crate) fn part(&self, part: Part) -> Option<&Self> {
+        match part {
+            Part::Workspace => Some(self),
+            Part::LinkedGit => self.linked_git.as_deref(),
+        }
     }
 
-    /// The tree that holds a repository's git directory.
-    pub(crate) fn holder_of(&self, repository: &Repository) -> &Self {
-        self.linked_git().filter(|_| repository.is_linked).unwrap_or(self)
+    pub(crate) fn part_mut(&mut self, part: Part) -> Option<&mut Self> {
+        match part {
+            Part::Workspace => Some(self),
+            Part::LinkedGit => self.linked_git.as_deref_mut(),
+        }
     }
+}
+
+/// What a link leads to, if that is beneath the root.
+fn target_within(root: &Path, link: &Path) -> Option<PathBuf> {
+    let resolved = root.join(link).canonicalize().ok()?;
+    let target = resolved.strip_prefix(root).ok()?;
+    target.file_name().map(|_| target.into())
 }
 
 fn objection(root: &Path) -> Option<&'static str> {

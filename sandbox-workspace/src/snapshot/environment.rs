@@ -1,12 +1,11 @@
 //! The home and the system layer that a snapshot can have, each as an uncompressed OCI layer.
 
-use std::any::Any;
 use std::path::PathBuf;
 
-use cofferdam_core::{Result, Snapshot};
 use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
+use cofferdam_runtime::{Result, Snapshot};
 
-use super::Store;
+use super::store_of;
 
 pub(super) const HOME_FILE: &str = "home.tar";
 pub(super) const SYSTEM_FILE: &str = "system.tar";
@@ -27,8 +26,7 @@ impl Environment {
 
     /// The environment of a snapshot that this crate has taken or opened, if it has one.
     pub fn of(snapshot: &Snapshot) -> Option<&Self> {
-        let store: &dyn Any = &**snapshot.store();
-        store.downcast_ref::<Store>()?.0.environment.as_ref()
+        store_of(snapshot)?.environment.as_deref()
     }
 
     /// The file with the home.

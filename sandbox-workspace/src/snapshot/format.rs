@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::io::{self, Read, Write};
 
-use cofferdam_core::text::hex;
 use sha2::{Digest, Sha256};
 
 /// A snapshot with no environment keeps the first version, so that older releases can still open it.
@@ -29,7 +28,7 @@ pub(super) struct Meter {
 
 impl Meter {
     pub(super) fn digest(&self) -> String {
-        hex(&self.hasher.borrow().clone().finalize())
+        hex::encode(self.hasher.borrow().clone().finalize())
     }
 }
 

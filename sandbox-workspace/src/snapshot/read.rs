@@ -9,19 +9,23 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::{Error, Result, Snapshot, Workspace};
+use cofferdam_layers::paths::{MAX_PATH, is_safe_path};
+use cofferdam_layers::{Directory, Draft, HostDir, Node, RegularFile, Timestamp};
 use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
+use cofferdam_runtime::{Error, Result, Snapshot, Workspace};
 use tar::EntryType;
 
 use super::format::{
     BASE, CHECKSUM, CONTESTED, ENVIRONMENT, HIDDEN, LAYER, MANIFEST, Meter, Metered, PLAIN_VERSION,
     REMOVED, VERSION,
 };
-use super::{Base, DIRECTORY_LABEL, Environment, Frozen, Item, Store, has_directory_above};
+use super::{Environment, Source, Store};
 use crate::blocking::{Job, run_blocking};
-use crate::changes::spool::Spool;
-use crate::entry::{MAX_PATH, is_safe_path};
-use crate::{Entry, EntryKind, HostDir, Timestamp};
+use crate::git::control::within_git;
+use crate::private::{Private, temporary_layers};
+use crate::scan::ScanRules;
+use crate::state::{Part, State};
+use crate::{Entry, EntryKind, HostWorkspace, freeze};
 
 const LARGEST_HEADER: u64 = 64 << 10;
 const MOST_ENTRIES: usize = 4_000_000;
@@ -40,8 +44,7 @@ pub async fn open_snapshot(file: impl AsRef<Path>) -> Result<Snapshot> {
 }
 
 fn unpack(source: impl Read, name: &Path) -> Result<Snapshot> {
-    let parent = temporary_directory();
-    let directory = OwnedDirectory::new(&parent, DIRECTORY_LABEL)?;
+    let directory = OwnedDirectory::new(&temporary_directory(), "snapshot")?;
     let mut unpacked = Unpacked {
         directory: HostDir::open(directory.path())
             .map_err(|error| Error::io("open", directory.path(), error))?,
@@ -49,7 +52,7 @@ fn unpack(source: impl Read, name: &Path) -> Result<Snapshot> {
         hidden: Vec::new(),
         layer: BTreeMap::new(),
         contested: BTreeSet::new(),
-        spool: Spool::nameless(&parent),
+        draft: temporary_layers().draft(),
         environment: None,
     };
     unpacked.read(source).map_err(|error| match error.kind() {
@@ -58,30 +61,35 @@ fn unpack(source: impl Read, name: &Path) -> Result<Snapshot> {
         }
         _ => Error::invalid("snapshot", format!("{}: {error}", name.display())),
     })?;
-    let Unpacked { directories, hidden, layer, contested, spool, environment, .. } = unpacked;
-    let (start, base) = if directories.is_empty() {
-        (Workspace::empty(), None)
-    } else {
+    let Unpacked { directories, hidden, layer, contested, draft, environment, .. } = unpacked;
+    let failed = |error| Error::io("unpack", name, error);
+    let layers = temporary_layers();
+    let mut state = State::default();
+    if !directories.is_empty() {
         // The stored base has only what was in sight, and a stand-in for each file that was not.
-        let root = directory.path().join(BASE);
-        let start =
-            hidden.iter().fold(Workspace::copy_on_write(&root).reveal("*"), |start, path| {
-                start.hide(pattern(path))
-            });
-        let base = Base::owning(directory, &root, &start)?;
-        (start, Some(Arc::new(base)))
-    };
-    let frozen = Frozen { base, layer, contested, spool, taken: Timestamp::default(), environment };
-    Ok(Snapshot::new(start, Arc::new(Store(Arc::new(frozen)))))
-}
-
-/// Matches only this path.
-fn pattern(path: &Path) -> String {
-    let escape = |letter: char| match letter {
-        '*' | '?' | '[' | ']' | '{' | '}' | '\\' | ' ' => format!("\\{letter}"),
-        other => other.into(),
-    };
-    format!("/{}", path.to_string_lossy().chars().map(escape).collect::<String>())
+        let scanned = HostWorkspace::open_unpacked(&directory.path().join(BASE), &hidden)?;
+        let frozen = freeze::freeze_own(scanned, &ScanRules::default(), &layers, &Job::default())?;
+        state = State::fresh(frozen.origin, frozen.stacks);
+    }
+    let mut current = state.base[Part::Workspace].tree().clone();
+    for (path, node) in layer {
+        current.put(&path, node);
+    }
+    state.current[Part::Workspace] =
+        draft.publish(&state.base[Part::Workspace], &current).map_err(failed)?;
+    let mut merge_base = state.merge_base.trees();
+    for path in contested
+        .iter()
+        .filter(|path| current.directory(path).is_none() && within_git(path).is_none())
+    {
+        merge_base[Part::Workspace].put(path, Some(Node::File(RegularFile::unknown())));
+    }
+    state.merge_base = state.merge_base.showing(&merge_base, &layers).map_err(failed)?;
+    let source = Source::Taken { state, revealed: Private::default() };
+    Ok(Snapshot::new(
+        Workspace::empty(),
+        Arc::new(Store { source, environment: environment.map(Arc::new) }),
+    ))
 }
 
 struct Unpacked {
@@ -89,9 +97,9 @@ struct Unpacked {
     /// The base's, which stay writable until the end.
     directories: Vec<(PathBuf, Entry)>,
     hidden: Vec<PathBuf>,
-    layer: BTreeMap<PathBuf, Item>,
+    layer: BTreeMap<PathBuf, Option<Node>>,
     contested: BTreeSet<PathBuf>,
-    spool: Spool,
+    draft: Draft,
     environment: Option<Environment>,
 }
 
@@ -142,7 +150,9 @@ impl Unpacked {
                 self.directories.push((in_base, entry));
             }
             _ if path.as_os_str().is_empty() => return Err(damaged("it has no path")),
-            (BASE, EntryKind::Symlink(target)) => self.directory.make_link(&in_base, target)?,
+            (BASE, EntryKind::Symlink(target)) => {
+                self.directory.make_link(&in_base, target.as_path())?
+            }
             (BASE, _) => {
                 let mut file = self.directory.create_new(&in_base)?;
                 io::copy(&mut content, &mut file)?;
@@ -157,14 +167,13 @@ impl Unpacked {
                 self.hidden.push(path);
             }
             (LAYER | REMOVED, _)
-                if !has_directory_above(&self.layer, &path) || self.layer.contains_key(&path) =>
+                if !self.has_directory_above(&path) || self.layer.contains_key(&path) =>
             {
                 return Err(damaged("it is named twice, or is in no directory"));
             }
             (LAYER, _) => {
-                _ = self
-                    .layer
-                    .insert(path, Some((entry, self.spool.store(content, &Job::default())?)))
+                let node = self.to_node(entry, content)?;
+                self.layer.insert(path, Some(node));
             }
             (REMOVED, _) => _ = self.layer.insert(path, None),
             (CONTESTED, _) => _ = self.contested.insert(path),
@@ -177,6 +186,28 @@ impl Unpacked {
             _ => return Err(damaged("a snapshot has no such part")),
         }
         Ok(())
+    }
+
+    /// Whether a path's parent is the root, or a directory of the layer.
+    fn has_directory_above(&self, path: &Path) -> bool {
+        path.parent().is_some_and(|parent| {
+            parent.as_os_str().is_empty()
+                || matches!(self.layer.get(parent), Some(Some(Node::Directory(_))))
+        })
+    }
+
+    fn to_node(&self, entry: Entry, content: impl Read) -> io::Result<Node> {
+        Ok(match entry.kind {
+            EntryKind::Directory => Node::Directory(Directory::new(entry.mode, entry.time)),
+            EntryKind::Symlink(target) => Node::Symlink(target.as_path().into()),
+            _ => Node::File(self.draft.add_version(
+                &entry.path,
+                entry.mode,
+                entry.time,
+                None,
+                content,
+            )?),
+        })
     }
 
     fn finish(&self) -> io::Result<()> {
@@ -227,7 +258,7 @@ fn describe<'a>(
         (EntryType::Regular, _) => EntryKind::File,
         (EntryType::Directory, _) => EntryKind::Directory,
         (EntryType::Symlink, Some(target)) if target.len() <= MAX_PATH && !target.contains(&0) => {
-            EntryKind::Symlink(OsStr::from_bytes(&target).into())
+            EntryKind::Symlink(cofferdam_wire::OsBytes(target.into()))
         }
         _ => return Err(damaged("it is no file, directory or symbolic link")),
     };

@@ -26,7 +26,7 @@ fn archive(version: u64, members: &[(EntryType, &str, &str)]) -> Vec<u8> {
         header.set_cksum();
         bytes.extend(header.as_bytes());
         if name == CHECKSUM {
-            content = cofferdam_core::text::hex(&Sha256::digest(&bytes));
+            content = hex::encode(Sha256::digest(&bytes));
         }
         bytes.extend(content.as_bytes());
         bytes.resize(bytes.len().next_multiple_of(512), 0);
@@ -46,9 +46,10 @@ fn a_sound_one_opens_without_its_set_id_bits() {
         unpack(&archive(1, &[ROOT, (EntryType::Regular, "base/a", "x")])[..], "test".as_ref())
             .unwrap();
     let workspace = Workspace::from_snapshot(&snapshot);
-    let cofferdam_core::WorkspaceSource::CopyOnWrite(root) = workspace.source().clone() else {
+    let Some(Source::Taken { state, .. }) = crate::snapshot::source_of(&workspace).unwrap() else {
         unreachable!()
     };
+    let root = state.current[Part::Workspace].lower_directories().unwrap().remove(0);
     assert_eq!(root.join("a").metadata().unwrap().permissions().mode() & 0o7777, 0o755);
     drop((snapshot, workspace));
     assert!(!root.exists());

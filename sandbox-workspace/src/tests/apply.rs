@@ -1,6 +1,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use cofferdam_core::Error;
+use cofferdam_runtime::Error;
 
 use super::faults::{acting_at, killed_at, refuse_rename_flags};
 use super::*;
@@ -24,15 +24,7 @@ fn apply_all(scene: &Scene) -> WorkDirectory {
 }
 
 fn undo(scene: &Scene, work: &WorkDirectory, options: &ApplyOptions) -> Result<Applied> {
-    Undo {
-        work,
-        sandbox_id: scene.work.id(),
-        target: &scene.project(),
-        is_original: true,
-        options,
-        job: &Job::default(),
-    }
-    .run()
+    Undo { work, target: &scene.project(), is_original: true, options, job: &Job::default() }.run()
 }
 
 fn journal_count(scene: &Scene) -> usize {

@@ -1,24 +1,30 @@
 //! Changes and apply with no sandbox: a second directory stands in for one.
 
 mod apply;
-mod bases;
+mod changes;
 pub(crate) mod faults;
+mod stand_in;
 mod stored;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cofferdam_core::{Applied, ApplyOptions, Result, WorkProgress, Workspace};
+use cofferdam_layers::format::Durability;
+use cofferdam_runtime::{Applied, ApplyOptions, ByteSize, Result, WorkProgress};
+use stand_in::StandIn;
 use tempfile::TempDir;
 
-use crate::base::{Originals, copy_dirty_files};
 use crate::blocking::Job;
-use crate::changes::state::CollectorState;
-use crate::changes::{ChangesHandle, Detail};
-use crate::saved::{FreshCopy, Layer, LayerFiles, RECORD_FILE, Record, WorkDirectory};
+use crate::changes::ChangesHandle;
+use crate::freeze::Freezer;
+use crate::ledger::Ledger;
+use crate::live::Detail;
+use crate::saved::{RECORD, Record, WorkDirectory};
+use crate::scan::{Depth, ScanRules};
+use crate::state::State;
 use crate::*;
 
 /// The type, mode, link target and content of everything beneath the current directory.
@@ -39,41 +45,12 @@ fn sh(directory: &Path, script: &str) -> String {
     String::from_utf8_lossy(&output.stdout).into()
 }
 
-/// Counts the files that are fetched.
-struct Counted(LayerFiles, Arc<AtomicUsize>);
-
-impl SandboxFiles for Counted {
-    fn list(&self, root: &Path, job: &Job) -> Result<Vec<Entry>> {
-        self.0.list(root, job)
-    }
-
-    fn fetch(
-        &self,
-        root: &Path,
-        paths: &[PathBuf],
-        sink: &mut dyn EntrySink,
-        job: &Job,
-    ) -> Result<()> {
-        self.1.fetch_add(paths.len(), Relaxed);
-        self.0.fetch(root, paths, sink, job)
-    }
-
-    fn unpack<'a>(
-        &self,
-        root: &Path,
-        entries: &mut dyn Iterator<Item = Result<Outgoing<'a>>>,
-        job: &Job,
-    ) -> Result<()> {
-        self.0.unpack(root, entries, job)
-    }
-}
-
 /// A project, a copy of it that plays the sandbox, and a store.
 struct Scene {
     root: TempDir,
     collector: Collector,
     work: WorkDirectory,
-    fetched: Arc<AtomicUsize>,
+    stand_in: Arc<StandIn>,
 }
 
 impl Scene {
@@ -81,48 +58,42 @@ impl Scene {
         let root = TempDir::new().unwrap();
         sh(root.path(), &format!("mkdir project; (cd project\n{setup}\n); cp -a project sandbox"));
         let project = root.path().join("project");
-        let workspace =
-            Arc::new(HostWorkspace::open(&project, &Workspace::copy_on_write(&project)).unwrap());
-        let copy = HostWorkspace::open_whole(&root.path().join("sandbox")).unwrap();
-        while sys::file_clock() <= copy.started {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        let fresh = FreshCopy { finished: copy.started, listing: copy.listing };
-        let layer = Layer::open(&root.path().join("sandbox"), Some(fresh)).unwrap();
-
-        let originals = Originals::temporary(root.path());
-        copy_dirty_files(&workspace, &originals, None, &Job::default()).unwrap();
-        let work = WorkDirectory::new(&root.path().join("store"), "0123456789abcdef");
+        let store = root.path().join("store");
+        let rules = ScanRules::default();
+        let job = Job::default();
+        let freezer =
+            Freezer { rules: &rules, store: Some(&store), copy_limit: ByteSize::gib(1), job: &job };
+        let scanned = HostWorkspace::open(&project, &rules, Depth::Versions, None).unwrap();
+        let work = WorkDirectory::new(&store, "0123456789abcdef");
         work.create().unwrap();
+        let frozen = freezer.freeze(scanned).unwrap();
+        let mut files = WorkspaceFiles::default();
+        files.mounted = frozen.stacks.clone();
+        files.state = State::fresh(frozen.origin, frozen.stacks);
+
         let record = Record {
             agent: "agent".into(),
             task: "task".into(),
             labels: Default::default(),
             started: Timestamp::now(),
-            directory: None,
-            clone: None,
+            directory: files.state.origin.directory.clone(),
             disk_limit: 1 << 30,
-            layers: Vec::new(),
+            is_kept_unchanged: true,
         };
-        format::write(work.path(), RECORD_FILE, &record, format::Durability::Unsynced).unwrap();
-        let fetched = Arc::new(AtomicUsize::new(0));
+        work.write_state(&files.state, Durability::Unsynced).unwrap();
+        RECORD.write(work.path(), &record, Durability::Unsynced).unwrap();
+        let stand_in = Arc::new(StandIn::new(&root.path().join("sandbox")));
         let options = CollectorOptions {
-            files: Arc::new(Counted(
-                LayerFiles { workspace: Some(layer), linked_git: None },
-                fetched.clone(),
-            )),
+            files: stand_in.clone(),
             id: work.id().into(),
             path: PathBuf::new(),
-            workspace: Some(workspace),
             write_mode: WriteMode::Isolated,
-            disk_limit: 1 << 30,
-            temporary_directory: root.path().into(),
+            disk_limit: record.disk_limit,
             progress: WorkProgress::new(),
         };
-        let state = CollectorState::saved_in(&work).unwrap();
         let collector =
-            Collector::with_parts(options, Arc::new(originals), state, Some(work.clone()));
-        Self { root, collector, work, fetched }
+            Collector::with_ledger(options, Arc::new(files), Ledger::Stored(work.clone()), true);
+        Self { root, collector, work, stand_in }
     }
 
     fn project(&self) -> PathBuf {
@@ -138,8 +109,8 @@ impl Scene {
     }
 
     fn changes(&self) -> ChangesHandle {
-        let changeset = self.collector.collect(Detail::Content, &Job::default()).unwrap();
-        ChangesHandle::of_live(changeset, &self.collector)
+        let mut turn = self.collector.turn();
+        self.collector.collect(turn.session().unwrap(), Detail::Content, &Job::default()).unwrap()
     }
 
     fn apply(&self, options: &ApplyOptions) -> Result<Applied> {

@@ -1,19 +1,8 @@
-use super::*;
-use crate::changes::changeset::Manifest;
-use crate::changes::node::Node;
-use crate::format::StoredPath;
-use crate::saved::Summary;
+use cofferdam_layers::format::StoredPath;
 
-/// Stores the scene's changes with a right checksum, after `forge` has had its way with them.
-fn stored_and_read(
-    scene: &Scene,
-    forge: impl FnOnce(&mut Manifest),
-) -> std::io::Result<ChangesHandle> {
-    let mut changeset = scene.collector.collect(Detail::Content, &Job::default()).unwrap();
-    forge(&mut changeset.manifest);
-    scene.work.write_changes(&changeset, &Summary::default()).unwrap();
-    Ok(ChangesHandle::of_live(scene.work.read_changes()?, &scene.collector))
-}
+use super::*;
+use crate::git::change::RepositoryChange;
+use crate::state::Origin;
 
 fn committed() -> Scene {
     let scene = Scene::new("git init -q; git commit -q --allow-empty -m first");
@@ -22,55 +11,64 @@ fn committed() -> Scene {
 }
 
 #[test]
-fn forged_changes_are_refused_with_their_cause() {
-    type Forgery = fn(&mut Manifest);
-    let forgeries: [(Forgery, &str); 7] = [
-        (|manifest| manifest.differences[0].path = "../escaped".into(), "unsafe path"),
-        (|manifest| manifest.differences[0].path = "/tmp/escaped".into(), "unsafe path"),
-        (|manifest| manifest.differences[0].path = ".git/hooks/pre-commit".into(), "never applied"),
-        (
-            |manifest| manifest.differences[0].new = Some(Node::Directory { mode: 0o4755 }),
-            "never applied",
-        ),
-        (|manifest| manifest.repositories[0].work_tree = "../other".into(), "unsafe way"),
-        (|manifest| manifest.repositories[0].refs[0].name = "--stdin".into(), "unsafe way"),
-        (|manifest| manifest.repositories[0].refs[0].after = Some("--help".into()), "unsafe way"),
+fn a_forged_state_is_refused_with_its_cause() {
+    let forgeries: [fn(&mut Origin); 4] = [
+        |origin| origin.repositories[0].work_tree = "../other".into(),
+        |origin| origin.repositories[0].common = "/tmp/escaped".into(),
+        |origin| origin.repositories[0].own = "../../escaped".into(),
+        |origin| _ = origin.hidden.insert(StoredPath("../escaped".into())),
     ];
     let scene = committed();
-    assert!(stored_and_read(&scene, |_| {}).is_ok());
-    for (forge, cause) in forgeries {
-        let refusal = stored_and_read(&scene, forge).err().unwrap().to_string();
-        assert!(refusal.contains(cause), "{refusal}");
+    let sound = scene.work.read_state().unwrap();
+    for forge in forgeries {
+        let mut forged = sound.clone();
+        forge(Arc::make_mut(&mut forged.origin));
+        scene.work.write_state(&forged, Durability::Unsynced).unwrap();
+        let refusal = scene.work.read_state().unwrap_err().to_string();
+        assert!(refusal.contains("unsafe path"), "{refusal}");
     }
 }
 
 #[test]
-fn a_forged_file_beneath_a_link_is_not_written() {
+fn a_stored_change_with_a_name_that_git_would_misread_is_not_well_formed() {
+    let forgeries: [fn(&mut RepositoryChange); 5] = [
+        |change| change.work_tree = "../other".into(),
+        |change| change.refs[0].name = "--stdin".into(),
+        |change| change.refs[0].after = Some("--help".into()),
+        |change| change.head_after.branch = Some("refs/heads/a\ndelete refs/heads/b".into()),
+        |change| change.index[0].path = "../escaped".into(),
+    ];
+    let sound = committed().changes().changeset.repositories[0].change.clone();
+    assert!(sound.is_well_formed());
+    for forge in forgeries {
+        let mut forged = sound.clone();
+        forge(&mut forged);
+        assert!(!forged.is_well_formed(), "{forged:?}");
+    }
+}
+
+#[test]
+fn a_file_beneath_a_link_is_not_written() {
     let scene = committed();
     let outside = scene.root.path().join("outside");
     std::fs::create_dir(&outside).unwrap();
-    let forged = stored_and_read(&scene, |manifest| {
-        let mut beneath = manifest.differences[0].clone();
-        beneath.path = "a/escaped".into();
-        manifest.differences[0].new = Some(Node::Symlink(StoredPath(outside.clone())));
-        manifest.differences.push(beneath);
-    });
-    assert!(
-        forged.unwrap().apply_now(&scene.project(), &ApplyOptions::new(), &Job::default()).is_err()
-    );
+    let mut forged = scene.changes();
+    let differences = &mut Arc::get_mut(&mut forged.changeset).unwrap().differences;
+    let mut beneath = differences[0].clone();
+    beneath.path = "a/escaped".into();
+    differences[0].new = Some(cofferdam_layers::Node::Symlink(outside.clone()));
+    differences.push(beneath);
+    assert!(forged.apply_now(&scene.project(), &ApplyOptions::new(), &Job::default()).is_err());
     assert_eq!(outside.read_dir().unwrap().count(), 0);
 }
 
 #[test]
 fn damaged_content_is_refused_and_changes_nothing() {
     let scene = committed();
-    let stored = stored_and_read(&scene, |_| {}).unwrap();
-    sh(
-        scene.work.path(),
-        "printf X | dd of=content-1 conv=notrunc status=none bs=1 seek=$(($(stat -c %s content-1) - 1))",
-    );
+    let stored = scene.changes();
+    sh(scene.work.store(), "printf X | dd of=$(echo layers/*/files/a) conv=notrunc status=none");
     let refusal =
         stored.apply_now(&scene.project(), &ApplyOptions::new(), &Job::default()).unwrap_err();
-    assert!(refusal.to_string().contains("does not match its checksum"), "{refusal}");
+    assert!(refusal.to_string().contains("damaged"), "{refusal}");
     assert_eq!(scene.user("ls -A; git log --format=%s"), ".git\nfirst\n");
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::server::Server;
-use super::{assert_has, curl};
+use super::{assert_has, curl, expect};
 use crate::audit::MemorySink;
 use crate::conformance::harness::{Harness, attempt, run, until, wait_for};
 use crate::{
@@ -49,7 +49,7 @@ fn lending(server: &Server, harness: &Harness, settings: &str) -> (SandboxBuilde
     (server.builder(harness, &policy).broker("test", broker.clone()), broker)
 }
 
-pub(in crate::conformance) async fn a_secret_is_attached_in_each_way_and_comes_back_as_the_placeholder(
+pub(crate) async fn a_secret_is_attached_in_each_way_and_comes_back_as_the_placeholder(
     harness: &Harness,
 ) {
     let Some(server) = Server::for_case(harness).await else { return };
@@ -86,17 +86,18 @@ pub(in crate::conformance) async fn a_secret_is_attached_in_each_way_and_comes_b
                 echo.ends_with(" 200") && !echo.contains("hush") && !echo.contains("aHVzaC9odXNo"),
                 "{echo}"
             );
-            assert!(echo.contains(&placeholder) || sent.contains("Basic"), "{echo}");
+            // The last group of Base64 depends on what follows, and is left out.
+            let login = run(&*sandbox, "printf me:%s $TOKEN | base64 | head -c 56").await;
+            let stand_in = if sent.contains("Basic") { &login } else { &placeholder };
+            assert!(echo.contains(stand_in), "{stand_in} in {echo}");
         }
     }
     let sandbox = lending(&server, harness, "").0.create().await.unwrap();
-    assert_has(
-        &curl(&*sandbox, "https://a.example.test:$HTTPS/packed").await,
-        &["cannot be searched", " 502"],
-    );
+    expect(&*sandbox, "https://a.example.test:$HTTPS/packed", &["cannot be searched", " 502"])
+        .await;
 }
 
-pub(in crate::conformance) async fn a_secret_follows_no_redirect_and_no_placeholder_to_another_host(
+pub(crate) async fn a_secret_follows_no_redirect_and_no_placeholder_to_another_host(
     harness: &Harness,
 ) {
     let Some(server) = Server::for_case(harness).await else { return };
@@ -112,9 +113,7 @@ pub(in crate::conformance) async fn a_secret_follows_no_redirect_and_no_placehol
     assert_ne!(run(&*sandbox, "echo $TOKEN").await, run(&*other, "echo $TOKEN").await);
 }
 
-pub(in crate::conformance) async fn a_lease_is_issued_on_first_use_renewed_and_revoked_at_once(
-    harness: &Harness,
-) {
+pub(crate) async fn a_lease_is_issued_on_first_use_renewed_and_revoked_at_once(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let (builder, broker) = lending(&server, harness, "ttl = '1s'");
     let log = Arc::new(MemorySink::new());
@@ -123,10 +122,12 @@ pub(in crate::conformance) async fn a_lease_is_issued_on_first_use_renewed_and_r
     assert_eq!(broker.issued.load(Relaxed), 0);
 
     broker.is_down.store(true, Relaxed);
-    assert_has(
-        &curl(&*sandbox, "https://a.example.test:$HTTPS/").await,
+    expect(
+        &*sandbox,
+        "https://a.example.test:$HTTPS/",
         &["credential api: the vault is sealed", " 502"],
-    );
+    )
+    .await;
     broker.is_down.store(false, Relaxed);
     let mut stream = sandbox
         .spawn(Command::shell("curl -sN https://a.example.test:$HTTPS/events"))
@@ -139,10 +140,7 @@ pub(in crate::conformance) async fn a_lease_is_issued_on_first_use_renewed_and_r
 
     sandbox.revoke("api").await.unwrap();
     assert!(broker.live.lock().unwrap().is_empty() && !stream.wait().await.unwrap().success());
-    assert_has(
-        &curl(&*sandbox, "https://a.example.test:$HTTPS/").await,
-        &["it has been revoked", " 403"],
-    );
+    expect(&*sandbox, "https://a.example.test:$HTTPS/", &["it has been revoked", " 403"]).await;
     assert!(server.requests().is_empty() && sandbox.revoke("other").await.is_err());
     let records = log.records();
     for event in ["credential", "credential.use", "credential.renew", "credential.revoke"] {
@@ -154,9 +152,7 @@ pub(in crate::conformance) async fn a_lease_is_issued_on_first_use_renewed_and_r
     assert!(!format!("{records:?}").contains(SECRET));
 }
 
-pub(in crate::conformance) async fn a_lease_ends_with_its_sandbox_however_that_ends(
-    harness: &Harness,
-) {
+pub(crate) async fn a_lease_ends_with_its_sandbox_however_that_ends(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let (builder, broker) = lending(&server, harness, "attach = 'expose'");
     let live = || broker.live.lock().unwrap().len();
@@ -181,9 +177,7 @@ pub(in crate::conformance) async fn a_lease_ends_with_its_sandbox_however_that_e
     assert_eq!((broker.issued.load(Relaxed), live()), (4, 0));
 }
 
-pub(in crate::conformance) async fn a_fork_has_leases_of_its_own_and_the_rules_in_force(
-    harness: &Harness,
-) {
+pub(crate) async fn a_fork_has_leases_of_its_own_and_the_rules_in_force(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let (builder, broker) = lending(&server, harness, "attach = 'expose'");
     let parent = builder.create().await.unwrap();
@@ -201,7 +195,7 @@ pub(in crate::conformance) async fn a_fork_has_leases_of_its_own_and_the_rules_i
     assert!(matches!(refusal, Err(crate::Error::Denied(_))), "{refusal:?}");
 }
 
-pub(in crate::conformance) async fn issuing_can_need_approval(harness: &Harness) {
+pub(crate) async fn issuing_can_need_approval(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let (builder, broker) = lending(&server, harness, "ask = true");
     let (approver, mut inbox) = approval::channel();
@@ -220,9 +214,7 @@ pub(in crate::conformance) async fn issuing_can_need_approval(harness: &Harness)
     assert!(curl(&*sandbox, "https://a.example.test:$HTTPS/").await.ends_with(" 200"));
 }
 
-pub(in crate::conformance) async fn an_exposed_secret_is_redacted_from_output_and_the_trail(
-    harness: &Harness,
-) {
+pub(crate) async fn an_exposed_secret_is_redacted_from_output_and_the_trail(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let log = Arc::new(MemorySink::new());
     let builder =

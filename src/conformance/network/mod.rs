@@ -29,6 +29,11 @@ async fn python(sandbox: &dyn Sandbox, script: &str) -> String {
     output.stdout().to_string()
 }
 
+/// Runs curl, which must print all of these.
+async fn expect(sandbox: &dyn Sandbox, arguments: &str, parts: &[&str]) {
+    assert_has(&curl(sandbox, arguments).await, parts);
+}
+
 #[track_caller]
 fn assert_has(text: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| text.contains(part)), "{parts:?} are not all in {text}");

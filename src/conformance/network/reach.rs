@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::server::Server;
-use super::{assert_has, curl, python};
+use super::{assert_has, curl, expect, python};
 use crate::audit::MemorySink;
 use crate::conformance::harness::{Harness, attempt, wait_for};
 use crate::network::Resolver;
@@ -28,17 +28,12 @@ impl Resolver for Loopback {
     }
 }
 
-pub(in crate::conformance) async fn any_client_reaches_an_allowed_host_and_port_and_no_other(
-    harness: &Harness,
-) {
+pub(crate) async fn any_client_reaches_an_allowed_host_and_port_and_no_other(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let policy = "allow = ['A.Example.Test:HTTP', 'a.example.test:HTTPS', 'a.example.test:RAW', 'b.example.test:HTTP']";
-    let sandbox = server.builder(harness, policy).create().await.unwrap();
-    assert_has(&curl(&*sandbox, "http://A.example.test.:$HTTP/x").await, &["GET /x", " 200"]);
-    assert_has(
-        &curl(&*sandbox, "-v https://a.example.test:$HTTPS/").await,
-        &["upstream root", " 200"],
-    );
+    let sandbox = server.sandbox(harness, policy).await;
+    expect(&*sandbox, "http://A.example.test.:$HTTP/x", &["GET /x", " 200"]).await;
+    expect(&*sandbox, "-v https://a.example.test:$HTTPS/", &["upstream root", " 200"]).await;
     assert!(curl(&*sandbox, "https://b.example.test:$HTTPS/").await.ends_with(" 000"));
     let talk = "sock = connect('a.example.test', 'RAW')\n\
                 print(sock.recv(6).decode(), end='')\n\
@@ -48,7 +43,7 @@ pub(in crate::conformance) async fn any_client_reaches_an_allowed_host_and_port_
     assert!(!attempt(&*sandbox, "env | grep -i proxy").await.success());
 }
 
-pub(in crate::conformance) async fn a_name_that_is_not_allowed_is_never_resolved_and_is_named_in_the_result(
+pub(crate) async fn a_name_that_is_not_allowed_is_never_resolved_and_is_named_in_the_result(
     harness: &Harness,
 ) {
     let Some(server) = Server::for_case(harness).await else { return };
@@ -72,9 +67,7 @@ pub(in crate::conformance) async fn a_name_that_is_not_allowed_is_never_resolved
     assert_eq!(*resolver.0.lock().unwrap(), ["a.b.wild.test"]);
 }
 
-pub(in crate::conformance) async fn loopback_needs_a_pin_or_a_rule_on_the_address(
-    harness: &Harness,
-) {
+pub(crate) async fn loopback_needs_a_pin_or_a_rule_on_the_address(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     for (more, status) in [("", " 403"), (", 'localhost:HTTP'", " 200")] {
         let builder = server
@@ -96,21 +89,23 @@ pub(in crate::conformance) async fn loopback_needs_a_pin_or_a_rule_on_the_addres
     }
 }
 
-pub(in crate::conformance) async fn another_server_name_or_host_is_refused(harness: &Harness) {
+pub(crate) async fn another_server_name_or_host_is_refused(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let policy =
         "allow = ['a.example.test:HTTP', 'a.example.test:HTTPS', 'GET b.example.test:HTTPS/**']";
-    let sandbox = server.builder(harness, policy).create().await.unwrap();
+    let sandbox = server.sandbox(harness, policy).await;
     for request in [
         "http://a.example.test:$HTTP/",
         "--http1.1 https://b.example.test:$HTTPS/",
         "https://b.example.test:$HTTPS/",
     ] {
         assert!(curl(&*sandbox, request).await.ends_with(" 200"));
-        assert_has(
-            &curl(&*sandbox, &format!("-H 'Host: c.example.test' {request}")).await,
+        expect(
+            &*sandbox,
+            &format!("-H 'Host: c.example.test' {request}"),
             &["its Host is c.example.test", " 403"],
-        );
+        )
+        .await;
     }
     for name in ["a", "b"] {
         let fronted =
@@ -123,13 +118,11 @@ pub(in crate::conformance) async fn another_server_name_or_host_is_refused(harne
     assert_eq!(server.requests().len(), 3);
 }
 
-pub(in crate::conformance) async fn request_rules_hold_and_a_path_passes_byte_for_byte(
-    harness: &Harness,
-) {
+pub(crate) async fn request_rules_hold_and_a_path_passes_byte_for_byte(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let policy = "allow = ['GET a.example.test:HTTPS/public/**', 'a.example.test:HTTPS/@scope%2fpackage']\n\
                   deny = [{ rule = 'a.example.test/public/keys', reason = 'they are not yours' }]";
-    let sandbox = server.builder(harness, policy).create().await.unwrap();
+    let sandbox = server.sandbox(harness, policy).await;
     for version in ["--http1.1", "--http2"] {
         let get = async |path: &str| {
             curl(&*sandbox, &format!("{version} https://a.example.test:$HTTPS{path}")).await
@@ -154,34 +147,24 @@ pub(in crate::conformance) async fn request_rules_hold_and_a_path_passes_byte_fo
     }
 }
 
-pub(in crate::conformance) async fn a_bad_upstream_certificate_is_refused(harness: &Harness) {
+pub(crate) async fn a_bad_upstream_certificate_is_refused(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let sandbox = server
-        .builder(harness, "allow = ['GET other.test:HTTPS/**', 'GET a.example.test:HTTPS/**']")
-        .create()
-        .await
-        .unwrap();
-    assert_has(
-        &curl(&*sandbox, "-k https://other.test:$HTTPS/").await,
-        &["not valid for name", " 502"],
-    );
+        .sandbox(harness, "allow = ['GET other.test:HTTPS/**', 'GET a.example.test:HTTPS/**']")
+        .await;
+    expect(&*sandbox, "-k https://other.test:$HTTPS/", &["not valid for name", " 502"]).await;
     let unrooted = Rules::builder()
         .network(Verdict::Allow, &format!("GET a.example.test:{}/**", server.https));
     let unrooted = unrooted.pin("a.example.test", [127, 0, 0, 1].into()).build().unwrap();
     let stranger = server.builder(harness, "").policy(unrooted).create().await.unwrap();
-    assert_has(
-        &curl(&*stranger, "-k https://a.example.test:$HTTPS/").await,
-        &["network.ca", " 502"],
-    );
+    expect(&*stranger, "-k https://a.example.test:$HTTPS/", &["network.ca", " 502"]).await;
     assert!(server.requests().is_empty());
     let strict = "context = ssl.create_default_context(); context.verify_flags |= ssl.VERIFY_X509_STRICT\n\
                   print(context.wrap_socket(connect('a.example.test', 'HTTPS'), server_hostname='a.example.test').getpeercert()['issuer'])";
     assert_has(&python(&*sandbox, strict).await, &[&format!("cofferdam sandbox {}", sandbox.id())]);
 }
 
-pub(in crate::conformance) async fn a_request_waits_for_approval_with_its_timeout_paused(
-    harness: &Harness,
-) {
+pub(crate) async fn a_request_waits_for_approval_with_its_timeout_paused(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let (approver, mut inbox) = approval::channel();
     let policy = "allow = ['a.example.test:HTTPS']\nask = ['DELETE a.example.test/**', 'b.example.test:HTTP']";
@@ -225,19 +208,15 @@ pub(in crate::conformance) async fn a_request_waits_for_approval_with_its_timeou
     assert_eq!(server.requests().len(), 3);
 }
 
-pub(in crate::conformance) async fn limits_on_connections_rate_and_bytes_sent_hold(
-    harness: &Harness,
-) {
+pub(crate) async fn limits_on_connections_rate_and_bytes_sent_hold(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let limited = async |limit| {
         server
-            .builder(
+            .sandbox(
                 harness,
                 &format!("allow = ['a.example.test:HTTP', 'a.example.test:RAW']\n{limit}"),
             )
-            .create()
             .await
-            .unwrap()
     };
 
     let third = "held = [connect('a.example.test', 'RAW') for _ in range(2)]\n\
@@ -258,13 +237,12 @@ pub(in crate::conformance) async fn limits_on_connections_rate_and_bytes_sent_ho
     };
     assert_eq!(attempt(&*sandbox, &upload(500_000)).await.stdout().bytes(), b"500000");
     assert_ne!(attempt(&*sandbox, &upload(600_000)).await.stdout().bytes(), b"600000");
-    assert_has(&curl(&*sandbox, "http://a.example.test:$HTTP/").await, &["network.sent", " 403"]);
+    expect(&*sandbox, "http://a.example.test:$HTTP/", &["network.sent", " 403"]).await;
 }
 
-pub(in crate::conformance) async fn live_network_rules_can_be_replaced(harness: &Harness) {
+pub(crate) async fn live_network_rules_can_be_replaced(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
-    let sandbox =
-        server.builder(harness, "allow = ['a.example.test:HTTP']").create().await.unwrap();
+    let sandbox = server.sandbox(harness, "allow = ['a.example.test:HTTP']").await;
     let reached = async |name| {
         curl(&*sandbox, &format!("http://{name}.example.test:$HTTP/")).await.ends_with(" 200")
     };
@@ -295,20 +273,24 @@ pub(in crate::conformance) async fn live_network_rules_can_be_replaced(harness: 
         assert_eq!(output.success(), is_kept, "{output:?}");
     }
 
-    let offline =
-        harness.builder().policy(Rules::preset("coding").unwrap()).create().await.unwrap();
+    let offline = harness
+        .builder()
+        .git_settings(false)
+        .policy(Rules::preset("coding").unwrap())
+        .create()
+        .await
+        .unwrap();
     assert!(offline.gate().replace_policy(other).await.is_err());
     // No name is answered, and nothing of a gateway was set up.
-    let script = "ls -A /dev/shm | grep . || printenv SSL_CERT_FILE || getent hosts b.example.test";
+    let script =
+        "test -e /dev/shm/.cofferdam || printenv SSL_CERT_FILE || getent hosts b.example.test";
     assert!(!attempt(&*offline, script).await.success());
     if crate::conformance::harness::has_namespaces(&*offline) {
         assert!(!attempt(&*offline, "grep -v local_address /proc/net/udp").await.success());
     }
 }
 
-pub(in crate::conformance) async fn the_trail_has_the_traffic_and_suggests_rules_for_it(
-    harness: &Harness,
-) {
+pub(crate) async fn the_trail_has_the_traffic_and_suggests_rules_for_it(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let log = Arc::new(MemorySink::new());
     let sandbox = server

@@ -20,7 +20,7 @@ use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
 use crate::conformance::harness::{Harness, on_host};
-use crate::{Bytes, Rules, SandboxBuilder};
+use crate::{Bytes, Rules, Sandbox, SandboxBuilder};
 
 pub(super) struct Server {
     pub(super) http: u16,
@@ -120,6 +120,10 @@ impl Server {
         self.ports()
             .iter()
             .fold(builder, |builder, (name, port)| builder.env(name, port.to_string()))
+    }
+
+    pub(super) async fn sandbox(&self, harness: &Harness, policy: &str) -> Box<dyn Sandbox> {
+        self.builder(harness, policy).create().await.unwrap()
     }
 
     fn ports(&self) -> [(&str, u16); 3] {

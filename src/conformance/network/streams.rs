@@ -1,7 +1,7 @@
 //! Traffic flows as it comes, and one bad client harms no other.
 
 use super::server::Server;
-use super::{assert_has, curl, python};
+use super::{assert_has, curl, expect, python};
 use crate::Command;
 use crate::conformance::harness::{Harness, attempt, run, wait_for};
 
@@ -17,9 +17,9 @@ const WAYS: [&str; 5] = [
     "--http2 https://b.example.test:$HTTPS",
 ];
 
-pub(in crate::conformance) async fn events_uploads_and_trailers_are_streamed(harness: &Harness) {
+pub(crate) async fn events_uploads_and_trailers_are_streamed(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
-    let sandbox = server.builder(harness, POLICY).create().await.unwrap();
+    let sandbox = server.sandbox(harness, POLICY).await;
     for way in WAYS {
         let mut child =
             sandbox.spawn(Command::shell(format!("curl -sSN {way}/events"))).await.unwrap();
@@ -33,13 +33,13 @@ pub(in crate::conformance) async fn events_uploads_and_trailers_are_streamed(har
         assert_eq!(run(&*sandbox, &upload).await, "5000000", "{way}");
     }
     let call = "-D - -H 'content-type: application/grpc' -H 'te: trailers' -d message https://b.example.test:$HTTPS/call";
-    assert_has(&curl(&*sandbox, call).await, &["HTTP/2 200", "message", "grpc-status: 0"]);
+    expect(&*sandbox, call, &["HTTP/2 200", "message", "grpc-status: 0"]).await;
     assert_has(server.requests().last().unwrap(), &["HTTP/2", "te: trailers"]);
 }
 
-pub(in crate::conformance) async fn an_upgrade_and_a_half_close_pass(harness: &Harness) {
+pub(crate) async fn an_upgrade_and_a_half_close_pass(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
-    let sandbox = server.builder(harness, POLICY).create().await.unwrap();
+    let sandbox = server.sandbox(harness, POLICY).await;
     let socket = "sock = ssl.create_default_context().wrap_socket(connect('b.example.test', 'HTTPS'), server_hostname='b.example.test')\n\
                   sock.sendall(b'GET /socket HTTP/1.1\\r\\nHost: b.example.test\\r\\nConnection: Upgrade\\r\\nUpgrade: websocket\\r\\n\\r\\n')\n\
                   seen = b''\n\
@@ -59,9 +59,7 @@ pub(in crate::conformance) async fn an_upgrade_and_a_half_close_pass(harness: &H
     assert!(!server.requests()[0].contains("upgrade"));
 }
 
-pub(in crate::conformance) async fn a_large_download_arrives_whole_within_the_memory_limit(
-    harness: &Harness,
-) {
+pub(crate) async fn a_large_download_arrives_whole_within_the_memory_limit(harness: &Harness) {
     let Some(server) = Server::for_case(harness).await else { return };
     let limits = crate::Limits::new().with_memory(crate::ByteSize::mib(128));
     let sandbox = server.builder(harness, POLICY).limits(limits).create().await.unwrap();
@@ -83,11 +81,11 @@ pub(in crate::conformance) async fn a_large_download_arrives_whole_within_the_me
     }
 }
 
-pub(in crate::conformance) async fn bad_input_is_refused_with_its_cause_and_harms_no_other_connection(
+pub(crate) async fn bad_input_is_refused_with_its_cause_and_harms_no_other_connection(
     harness: &Harness,
 ) {
     let Some(server) = Server::for_case(harness).await else { return };
-    let sandbox = server.builder(harness, POLICY).create().await.unwrap();
+    let sandbox = server.sandbox(harness, POLICY).await;
     let stall = "python3 -c \"import os, socket, time\n\
                  held = [socket.create_connection((host, int(os.environ[port]))) for host, port in [('a.example.test', 'HTTP'), ('b.example.test', 'HTTPS')]]\n\
                  held[0].sendall(b'GET / HT'); held[1].sendall(bytes([22, 3, 1, 9])); print('stalled', flush=True); time.sleep(999)\"";
@@ -127,6 +125,7 @@ pub(in crate::conformance) async fn bad_input_is_refused_with_its_cause_and_harm
     assert_eq!(server.requests(), [""; 0]);
     attempt(&*sandbox, r#"python3 -c "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'\xff' * 999, ('127.0.0.53', 53))""#).await;
     for way in WAYS {
-        assert!(curl(&*sandbox, way).await.ends_with(" 200"), "{way}");
+        let answer = curl(&*sandbox, way).await;
+        assert!(answer.ends_with(" 200"), "{way}: {answer}");
     }
 }

@@ -260,7 +260,7 @@ async fn podman_works_through_its_socket() {
             run(&*sandbox, "cat /note; ls /sys/devices/system/cpu").await.as_str(),
             sandbox.enforcement().level(Restriction::Memory)
         ),
-        ("made\nonline\npossible\n", Level::Kernel)
+        ("made\nonline\npossible\npresent\n", Level::Kernel)
     );
     drop(sandbox);
     eventually("nothing is left", || engine.left().is_empty()).await;

@@ -137,5 +137,5 @@ async fn cycles() {
     })
     .await;
     let _last = create(backend).await;
-    assert_eq!(labelled(&own).len(), 4);
+    assert_eq!(labelled(&own).len(), 5);
 }

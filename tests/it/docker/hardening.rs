@@ -170,10 +170,14 @@ async fn a_read_write_workspace_is_mounted_as_its_owner_and_mirrored_if_that_is_
             "one\ntwo\nthree\nHUSH\n.:\na\nc\nlate\n\n.git/hooks:\n"
         );
         assert_eq!(work.path().join("a").metadata().unwrap().uid(), owner);
-        on_host(work.path(), "echo mine > a; echo mine > c");
+        on_host(work.path(), "echo mine > a");
         for content in ["1", "2"] {
             sandbox.write("c", content).await.unwrap();
             assert_eq!(on_host(work.path(), "cat a c"), format!("mine\n{content}"));
+        }
+        if owner == 0 {
+            assert_has(&sandbox.write("a", "theirs").await.unwrap_err().to_string(), "conflict");
+            assert_eq!(on_host(work.path(), "cat a"), "mine\n");
         }
     }
 }

@@ -66,7 +66,7 @@ pub(crate) fn busybox(script: &str, instructions: &[&str]) -> Option<String> {
     needs("Docker engine", works("version"))?;
     let name = format!(
         "cofferdam-test:{}",
-        cofferdam::text::hex(&Sha256::digest(format!("{script}{instructions:?}"))[..8])
+        hex::encode(&Sha256::digest(format!("{script}{instructions:?}"))[..8])
     );
     let _turn = TURN.lock();
     if !works(&format!("image inspect {name}")) {

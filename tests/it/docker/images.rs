@@ -167,7 +167,7 @@ async fn a_set_up_step_runs_once_as_root_under_the_network_policy() {
     );
     let script = format!(
         "rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] https://index.site.test:PORT/debian /' > /etc/apt/sources.list
-        apt-get update; apt-get install -y tool; useradd other; su other -c 'test -z \"$SECRET\"'; touch /tmp/junk # {}",
+        apt-get update; apt-get install -y tool; useradd other; su other -c 'test -z \"$SECRET\"'; touch /tmp/junk; cp $SSL_CERT_FILE /copied # {}",
         site.directory.path().display()
     );
     let log = Arc::new(MemorySink::new());
@@ -190,7 +190,11 @@ async fn a_set_up_step_runs_once_as_root_under_the_network_policy() {
     let second = create(backend).await;
     for sandbox in [&first, &second] {
         assert_eq!(
-            run(&**sandbox, "tool; id -u; ls /tmp; ! touch /usr/bin/tool 2>/dev/null").await,
+            run(
+                &**sandbox,
+                "tool; id -u; test ! -e /copied; ls /tmp; ! touch /usr/bin/tool 2>/dev/null"
+            )
+            .await,
             "installed\n1000\n"
         );
     }

@@ -8,8 +8,7 @@ use cofferdam::audit::MemorySink;
 use cofferdam::images::ImageStore;
 use cofferdam::storage::open_snapshot;
 use cofferdam::{
-    Approval, DockerBackend, ProcessBackend, Rules, Sandbox, SandboxBuilder, SnapshotOptions,
-    Workspace,
+    Approval, DockerBackend, ProcessBackend, Rules, Sandbox, SandboxBuilder, Workspace,
 };
 
 use super::fixtures::{fetched, package_repository};
@@ -21,7 +20,7 @@ use crate::support::{assert_has, builder, fail, on_host, run};
 
 const INSTALL: &str = "echo tool > /bin/tool; ln /bin/tool /bin/same; ln -s tool /bin/alias; chown app /bin/tool; chmod 4755 /bin/tool
     rm /etc/gone; rm -r /opt/old; mkdir /opt/old; echo new > /opt/old/new; echo web:x:77:77::/:/bin/sh >> /etc/passwd";
-const LOOK: &str = "cat /bin/same /bin/alias; find /opt -type f; id -u web; grep -c sandbox /etc/passwd; ! test -e /etc/gone";
+const LOOK: &str = "cat /bin/same /bin/alias; find /opt -type f; id -u web; grep -c sandbox /etc/passwd; test ! -e /etc/gone";
 const INSTALLED: &str = "tool\ntool\n/opt/old/new\n77\n1\n";
 
 /// Each leaks in another way what the sandbox was lent.
@@ -57,8 +56,7 @@ async fn an_environment_is_kept_on(kind: Kind) {
     )
     .await;
 
-    let snapshot =
-        sandbox.snapshot_with(SnapshotOptions::new().include_environment(true)).await.unwrap();
+    let snapshot = sandbox.snapshot().include_environment(true).await.unwrap();
     assert_eq!(snapshot.left_out().len(), 7, "{:?}", snapshot.left_out());
     snapshot.save(here.join("snapshot")).await.unwrap();
     let opened = Workspace::from_snapshot(&open_snapshot(here.join("snapshot")).await.unwrap());
@@ -80,12 +78,11 @@ async fn an_environment_is_kept_on(kind: Kind) {
             &small.builder().workspace(opened).create().await.unwrap_err().to_string(),
             "a policy that grants root",
         );
-        let fork =
-            sandbox.fork_with(SnapshotOptions::new().include_environment(true)).await.unwrap();
+        let fork = sandbox.fork().include_environment(true).await.unwrap();
         check_installed(&*fork).await;
         assert_has(&fork.notes().concat(), "not taken along, such as /home/sandbox/login");
         let plain = sandbox.fork().await.unwrap();
-        assert_eq!(run(&*plain, "cat file; ls ~; ! test -e /bin/tool").await, "work\n");
+        assert_eq!(run(&*plain, "cat file; ls ~; test ! -e /bin/tool").await, "work\n");
         fork.destroy().await.and(plain.destroy().await).unwrap();
     }
 
@@ -151,7 +148,7 @@ async fn set_up_runs_once_on(kind: Kind) {
         crate::mock::serve(|_| std::future::ready(("200 OK".into(), "fetched\n".into()))).await;
     let port = url.rsplit(':').next().unwrap();
     let script = format!(
-        "{INSTALL}; test -z \"$OF_THE_CALLER\"; ! test -e /workspace/a; wget -qO /fetched http://a.test:{port}"
+        "{INSTALL}; test -z \"$OF_THE_CALLER\"; test ! -e /workspace/a; wget -qO /fetched http://a.test:{port}"
     );
     let backend = small.backend("small", Some(&script));
     if kind == Kind::Process {

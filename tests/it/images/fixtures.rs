@@ -57,7 +57,7 @@ fn shared_cache() -> PathBuf {
 }
 
 pub(crate) fn digest(bytes: &[u8]) -> String {
-    format!("sha256:{}", cofferdam::text::hex(&Sha256::digest(bytes)))
+    format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
 /// A layer of files, each with its content. A content that starts with `->` or `=>` is a symbolic or a

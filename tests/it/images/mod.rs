@@ -9,15 +9,11 @@ mod small;
 mod store;
 
 mod conformance {
-    macro_rules! unless_there_is_no_image {
-        ($unused:expr; $($subject:ident: $($case:ident),+;)+) => {$($(
-            #[test]
-            fn $case() {
-                if let Some(backend) = super::fixtures::on_debian("debian.tar") {
-                    cofferdam::conformance::__run(backend, stringify!($case));
-                }
-            }
-        )+)+};
+    fn run(case: &'static str) {
+        if let Some(backend) = super::fixtures::on_debian("debian.tar") {
+            cofferdam::conformance::__run(backend, case);
+        }
     }
-    cofferdam::__conformance_cases!(unless_there_is_no_image, ());
+
+    cases_that_depend_on_it!($ run; commands, confinement, software, workspace, reach);
 }

@@ -89,7 +89,7 @@ async fn a_policy_restricts_images_by_registry_name_and_digest() {
         let rules = Rules::from_toml(&format!("[images]\n{rules}")).unwrap();
         match on(&cache, name)
             .ceiling(rules)
-            .policy(|_: &_| cofferdam::Decision::deny("all"))
+            .policy(|_: &_| cofferdam::Decision::allow("all"))
             .create()
             .await
         {
@@ -293,7 +293,7 @@ async fn a_token_is_fetched_with_a_helpers_login_and_a_proxy_is_used() {
         let answer = if is_me {
             ("200 OK".into(), json!({ "token": token }).to_string())
         } else {
-            ("401 No".into(), "who?".into())
+            ("401 No".into(), "unauthorized: who?".into())
         };
         std::future::ready(answer)
     })
@@ -340,4 +340,65 @@ async fn a_token_is_fetched_with_a_helpers_login_and_a_proxy_is_used() {
     std::fs::write(here.join("config.json"), r#"{"credHelpers": {"registry.site.test": "test"}}"#)
         .unwrap();
     pull_with(&variables);
+
+    // Docker's own place for a registry's root will do as well as the machine's.
+    on_host(
+        here,
+        "mkdir -p certs.d/registry.site.test; cp cert.pem certs.d/registry.site.test/ca.crt",
+    );
+    pull_with(&Vec::from_iter(variables.into_iter().filter(|(name, _)| *name != "SSL_CERT_FILE")));
+
+    let beside_helper = r#"{"auths": {"registry.site.test": {"auth": ""}}, "credsStore": "test"}"#;
+    std::fs::write(here.join("config.json"), beside_helper).unwrap();
+    pull_with(&variables);
+    on_host(
+        here,
+        "printf '#!/bin/sh\\ncat > /dev/null; echo the keyring is locked; exit 1' > docker-credential-test",
+    );
+    pull_with(&[&variables[..], &[("REFUSAL", "the keyring is locked")]].concat());
+    let of_podman = here.join("auth.json");
+    std::fs::write(&of_podman, r#"{"auths": {"registry.site.test": {"auth": "bWU6d29yZA=="}}}"#)
+        .unwrap();
+    pull_with(&[&variables[..], &[("REGISTRY_AUTH_FILE", of_podman.to_str().unwrap())]].concat());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn dockers_mirror_serves_the_default_registry() {
+    let Some(registry) = Registry::start(false) else { return };
+    let here = registry.directory.path();
+    let image = with_note(b"note");
+    registry.push("library/web", "own", &image).await;
+    registry.push_manifest("library/web", "1", INDEX, &index(&image, &image)).await;
+    let settings = json!({ "registry-mirrors": [format!("http://127.0.0.1:{}", registry.port)] });
+    on_host(here, &format!("mkdir docker; echo '{settings}' > docker/daemon.json"));
+    let place = here.to_str().unwrap();
+    // Were the mirror passed over, the request would end at this closed port.
+    let closed = format!("http://127.0.0.1:{}", free_port());
+    let proxies = [("HTTPS_PROXY", &*closed), ("https_proxy", &*closed)];
+    pull_with(
+        &[&[("IMAGE", "web:1"), ("CACHE", place), ("XDG_CONFIG_HOME", place)][..], &proxies]
+            .concat(),
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_limit_on_pulls_and_a_failing_token_server_are_named() {
+    let cache = tempfile::tempdir().unwrap();
+    let answering = |status: String| {
+        crate::mock::serve(move |_| std::future::ready((status.clone(), "later".into())))
+    };
+    let tokens = answering("503 Down".into()).await;
+    let challenge = format!("401 No\r\nwww-authenticate: Bearer realm=\"{tokens}\"");
+    let refusal = async |status| {
+        let address = answering(status).await.replace("http://", "");
+        ImageStore::open(cache.path())
+            .unwrap()
+            .pull(&format!("{address}/web:1"))
+            .await
+            .unwrap_err()
+            .to_string()
+    };
+    let (throttled, down) = tokio::join!(refusal("429 Slow".into()), refusal(challenge));
+    assert_has(&throttled, "limits how often you pull");
+    assert_has(&down, "its token server has failed: later");
 }

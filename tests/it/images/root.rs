@@ -141,7 +141,7 @@ async fn root_works(sandbox: &dyn Sandbox) {
         mv /opt/old /opt/new; printf '#!/bin/sh\\necho private' > /root/only; chmod 700 /root/only; sh -c /root/only; echo $HOME $USER";
     assert_eq!(as_root(sandbox, install).await, "private\n/root root\n");
     assert_eq!(
-        run(sandbox, "tool; stat -c %a /bin/tool; cat /opt/new/deep/file; ! test -e /etc/gone")
+        run(sandbox, "tool; stat -c %a /bin/tool; cat /opt/new/deep/file; test ! -e /etc/gone")
             .await,
         "2755\nold\n"
     );
@@ -342,4 +342,18 @@ async fn root_on_docker_needs_a_waiver_and_gets_no_writable_mount() {
     );
     let sandbox = root_on(Kind::Docker, true).await.unwrap();
     assert_has(&sandbox.notes().concat(), "root inside never gets a writable mount");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn another_user_can_write_the_workspace_and_a_tool_in_roots_home_runs() {
+    let Some(small) = Small::new(Kind::Process).await else { return };
+    let work = small.host("work", "mkdir src; echo one > src/a");
+    let sandbox =
+        small.with_root().workspace(Workspace::copy_on_write(work)).create().await.unwrap();
+    let output = sandbox
+        .exec(Command::shell("echo two >> src/a && touch b && id -u").user("app"))
+        .await
+        .unwrap();
+    assert_eq!(output.stdout().bytes(), b"501\n", "{output:?}");
+    assert_eq!(run(&*sandbox, "/root/tool").await, "tool\n");
 }

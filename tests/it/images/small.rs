@@ -12,6 +12,7 @@ use crate::docker::host::{busybox, busybox_root};
 use crate::support::on_host;
 
 const FILES: &str = "mkdir -p etc root usr/local/bin opt/old/deep var/lib; echo old > opt/old/deep/file; echo a > etc/gone; chmod 700 root
+    printf '#!/bin/sh\\necho tool' > root/tool; chmod 755 root/tool
     printf 'root:x:0:0::/root:/bin/sh\\napp:x:501:20::/srv:/bin/sh\\n' > etc/passwd; printf 'root:x:0:\\nstaff:x:20:\\nlogs:x:4:app\\n' > etc/group";
 
 #[derive(Clone, Copy, PartialEq)]

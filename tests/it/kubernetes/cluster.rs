@@ -22,7 +22,7 @@ impl Namespace {
     pub(crate) fn new(name: &'static str) -> Self {
         static GUEST: Once = Once::new();
         GUEST.call_once(|| {
-            write_guest_image(state().join("guest.tar")).unwrap();
+            write_guest_image(std::env::consts::ARCH, state().join("guest.tar")).unwrap();
             on_host(&state(), "ctr -n k8s.io images import guest.tar");
         });
         std::fs::write(state().join(format!("{name}.yaml")), manifests(name).unwrap()).unwrap();

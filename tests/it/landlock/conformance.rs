@@ -1,4 +1,4 @@
-//! The whole conformance suite. What cannot hold must fail, so that the list of it stays true.
+//! The conformance suite. What cannot hold must fail, so that the list of it stays true.
 
 use std::io::Write;
 use std::panic::catch_unwind;
@@ -44,15 +44,8 @@ fn not_run(case: &str, needed: &str) {
     writeln!(std::io::stderr(), "NOT RUN: {case} needs {needed}").ok();
 }
 
-macro_rules! checked_cases {
-    ($unused:expr; $($subject:ident: $($case:ident),+;)+) => {$($(
-        #[test]
-        fn $case() {
-            check(stringify!($case));
-        }
-    )+)+};
-}
-cofferdam::__conformance_cases!(checked_cases, ());
+// Changes, commits and snapshots go the way of any copied workspace.
+cases_that_depend_on_it!($ check; commands, limits, confinement, software, files, file_edits, workspace, sync, work, state, governance, reach, streams);
 
 #[tokio::test]
 async fn what_can_hold_of_those_cases_does() {

@@ -132,12 +132,11 @@ async fn no_port_or_socket_of_the_host_or_of_another_sandbox_can_be_reached() {
     let mut server = other.spawn(python(serve)).await.unwrap();
     let script = format!(
         "
-tcp, udp, neighbour, name = ('127.0.0.1', {}), ('127.0.0.1', {}), ('127.0.0.1', {}), '{name}'
+tcp, udp, name = ('127.0.0.1', {}), ('127.0.0.1', {}), '{name}'
 def through_a_link(): os.symlink(name + '/stream', 'link'); socket.socket(AF_UNIX).connect('link')
 print(*[outcome(*attempt) for attempt in [
     (socket.socket().connect, tcp),
     (socket.socket().connect, ('0.0.0.0', tcp[1])),
-    (socket.socket().connect, neighbour),
     (socket.socket(AF_UNIX).connect, '\\0' + name),
     (through_a_link,),
     (socket.socket(AF_UNIX, SOCK_DGRAM).sendto, b'x', name + '/mailbox'),
@@ -149,12 +148,17 @@ print(*[outcome(*attempt) for attempt in [
 print(outcome(socket.socket().sendto, b'x', socket.MSG_FASTOPEN, tcp), file=sys.stderr)",
         stream.local_addr().unwrap().port(),
         datagrams.local_addr().unwrap().port(),
-        first_line(&mut server).await,
     );
     assert_eq!(
         prints(&*offline().await, &script).await,
-        "ECONNREFUSED ".repeat(6) + "EACCES ENOPROTOOPT done done"
+        "ECONNREFUSED ".repeat(5) + "EACCES ENOPROTOOPT done done"
     );
+    let to_neighbour = format!(
+        "print(outcome(socket.socket().connect, ('127.0.0.1', {})))",
+        first_line(&mut server).await
+    );
+    assert_eq!(prints(&*offline().await, &to_neighbour).await, "ECONNREFUSED");
+    assert_eq!(prints(&*other, &to_neighbour).await, "done");
 
     stream.set_nonblocking(true).and(datagrams.set_nonblocking(true)).unwrap();
     hidden.set_nonblocking(true).and(file.set_nonblocking(true)).unwrap();
@@ -167,7 +171,7 @@ print(outcome(socket.socket().sendto, b'x', socket.MSG_FASTOPEN, tcp), file=sys.
     std::fs::write(outside.path().join("script.py"), PRELUDE.to_owned() + &script).unwrap();
     assert_eq!(
         on_host(outside.path(), "/usr/bin/python3 script.py").trim_end(),
-        ["done"; 10].join(" ")
+        ["done"; 9].join(" ")
     );
     assert_eq!(arrivals(), ([true; 3], [true; 2]));
 }
@@ -224,4 +228,21 @@ print(*[int(row[2][-4:], 16) for row in map(str.split, open('/proc/net/tcp')) if
     let mut stranger = TcpStream::connect(("127.0.0.53", real)).unwrap();
     stranger.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
     assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+}
+
+#[tokio::test]
+async fn no_program_of_the_hosts_can_connect_to_a_server_inside() {
+    let sandbox = offline().await;
+    // Port 0 shows the real port. The second option would take the key off the socket.
+    let serve = "
+server = socket.create_server(('127.0.0.1', 0)); print(server.getsockname()[1], outcome(server.setsockopt, 6, 32, bytes(216)))
+while client := server.accept()[0]: client.sendall(b'inside'); client.close()";
+    let mut server = sandbox.spawn(python(serve)).await.unwrap();
+    let line = first_line(&mut server).await;
+    let (port, removal) = line.split_once(' ').unwrap();
+    assert_eq!(removal, "ENOPROTOOPT");
+    let address = ([127, 0, 0, 1], port.parse().unwrap()).into();
+    assert!(TcpStream::connect_timeout(&address, std::time::Duration::from_millis(500)).is_err());
+    let ask = format!("print(socket.create_connection(('localhost', {port})).recv(9).decode())");
+    assert_eq!(prints(&*sandbox, &ask).await, "inside");
 }

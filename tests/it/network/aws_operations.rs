@@ -78,5 +78,5 @@ fn what_is_unknown_asks_and_an_odd_spelling_hides_no_secret() {
         assert_eq!(verdict(&rules, &sent), Verdict::Ask, "{sent}");
     }
     let misspelt = Rules::from_toml("network.allow = ['GET a.test :aws-raed']").unwrap_err();
-    assert!(misspelt.to_string().contains("did you mean :aws-read?"), "{misspelt}");
+    assert!(misspelt.to_string().contains("did you mean \":aws-read\"?"), "{misspelt}");
 }

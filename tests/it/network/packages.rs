@@ -180,3 +180,50 @@ async fn apt_downloads_a_package() {
     )
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_a_lock_file_names_and_the_json_beside_an_index_can_be_had() {
+    let Some(site) = Site::start() else { return };
+    site.prepare(
+        r#"mkdir -p www/pypi/json; echo '{"urls": [{"url": "https://files.site.test:PORT/from-json"}]}' > www/pypi/json/json; touch www/from-json
+        for name in pip good bad; do
+            mkdir -p www/simple/$name; echo $name > www/$name-1-py3-none-any.whl
+            echo "<a href='https://files.site.test:PORT/$name-1-py3-none-any.whl'>1</a>" > www/simple/$name/index.html
+        done"#,
+    );
+    let sandbox = with_index(&site, "pypi", "https://index.site.test:PORT/simple").await;
+    let get = |address: &str| site.fill(&format!("curl -fsS https://{address}"));
+    assert_eq!(
+        run(&*sandbox, &get("files.site.test:PORT/good-1-py3-none-any.whl")).await,
+        "good\n"
+    );
+    assert_has(
+        &fail(&*sandbox, &get("files.site.test:PORT/bad-1-py3-none-any.whl")).await,
+        "packages.pypi.deny",
+    );
+    run(&*sandbox, &get("index.site.test:PORT/pypi/json/json")).await;
+    run(&*sandbox, &get("files.site.test:PORT/from-json")).await;
+    check_the_rest(&*sandbox, &site, "https://files.site.test:PORT/good-2-py3-none-any.whl").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_images_own_sources_say_which_archive_is_opened() {
+    let Some(site) = Site::start() else { return };
+    let Some(backend) = crate::images::fixtures::on_debian("debian.tar") else { return };
+    site.prepare("mkdir -p www/own; echo listing > www/own/Packages; echo unlisted > www/unlisted");
+    let sources = "rm -f /etc/apt/sources.list.d/*; echo 'deb https://index.site.test:PORT/own ./' > /etc/apt/sources.list";
+    let policy = site.policy("extends = ['debian']\ncommands.deny = ['apt-get']");
+    let sandbox = cofferdam::SandboxBuilder::new(backend.set_up(site.fill(sources)))
+        .policy(policy)
+        .create()
+        .await
+        .unwrap();
+    assert_eq!(
+        run(&*sandbox, &site.fill("curl -fsS https://index.site.test:PORT/own/Packages")).await,
+        "listing\n"
+    );
+    assert_has(
+        &fail(&*sandbox, &site.fill("curl -f https://index.site.test:PORT/unlisted")).await,
+        "network.default",
+    );
+}

@@ -1,18 +1,23 @@
-//! The whole suite, with the calls made by a client of a server.
+//! The suite, with the calls made by a client of a server.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use cofferdam::backend::{Files, Info, Spec};
+use cofferdam::backend::{FileAnswer, FileOperation, Info, Plumbing, Spec};
 use cofferdam::remote::Server;
 use cofferdam::{
     Backend, Change, Changes, Child, Command, CurrentUsage, ForwardedPort, ProcessBackend, Report,
-    Result, Sandbox, SandboxId, Snapshot, async_trait, conformance_tests,
+    Result, Sandbox, SandboxId, SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
 };
+use cofferdam_runtime::remote::Forker;
 
-conformance_tests!(Served::default());
+fn run(case: &'static str) {
+    cofferdam::conformance::__run(Served::default(), case);
+}
+
+cases_that_depend_on_it!($ run; commands, files, file_edits, sync, changes, work, snapshots, state, governance);
 
 /// The serving side's facts about each new sandbox, until its client takes them.
 type NewSandboxes = Arc<Mutex<HashMap<SandboxId, Info>>>;
@@ -45,17 +50,30 @@ impl Backend for Served {
 /// Some cases replace the policy or resume saved work, which only the serving side may do. So `info`,
 /// with the gate and the end, is that side's.
 struct BothSides {
-    client: Box<dyn Sandbox>,
+    client: Arc<dyn Sandbox>,
     info: Info,
     /// Only the server has a fork.
     served: Option<Arc<dyn Sandbox>>,
-    new_sandboxes: NewSandboxes,
+}
+
+struct ClientsForks(Weak<dyn Sandbox>, NewSandboxes);
+
+#[async_trait]
+impl Forker for ClientsForks {
+    async fn fork(&self, _: &dyn Sandbox, includes_environment: bool) -> Result<Box<dyn Sandbox>> {
+        let client = self.0.upgrade().unwrap();
+        let fork = client.fork().include_environment(includes_environment).await?;
+        Ok(Box::new(BothSides::of(fork, &self.1)))
+    }
 }
 
 impl BothSides {
     fn of(client: Box<dyn Sandbox>, new_sandboxes: &NewSandboxes) -> Self {
         let info = new_sandboxes.lock().unwrap().remove(&client.id()).unwrap();
-        Self { client, info, served: None, new_sandboxes: new_sandboxes.clone() }
+        let client: Arc<dyn Sandbox> = client.into();
+        let forker = Arc::new(ClientsForks(Arc::downgrade(&client), new_sandboxes.clone()));
+        let info = cofferdam_runtime::remote::with_forker(info, forker);
+        Self { client, info, served: None }
     }
 
     fn served(&self) -> &dyn Sandbox {
@@ -64,13 +82,28 @@ impl BothSides {
 }
 
 #[async_trait]
-impl Sandbox for BothSides {
+impl Plumbing for BothSides {
     fn info(&self) -> &Info {
         &self.info
     }
 
-    fn files(&self) -> &dyn Files {
-        self.client.files()
+    async fn file(&self, path: &Path, operation: FileOperation) -> Result<FileAnswer> {
+        self.client.file(path, operation).await
+    }
+
+    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
+        self.client.take_snapshot(includes_environment).await
+    }
+
+    async fn write_system_layer(&self, file: &Path, keeps_secrets: bool) -> Result<SavedLayer> {
+        self.served().write_system_layer(file, keeps_secrets).await
+    }
+}
+
+#[async_trait]
+impl Sandbox for BothSides {
+    async fn load_system_layer(&self, file: &Path) -> Result<()> {
+        self.served().load_system_layer(file).await
     }
 
     fn time_remaining(&self) -> Option<Duration> {
@@ -81,10 +114,6 @@ impl Sandbox for BothSides {
         self.client.spawn(command).await
     }
 
-    async fn restart_lifetime(&self) -> Result<()> {
-        self.client.restart_lifetime().await
-    }
-
     async fn changes(&self) -> Result<Changes> {
         self.client.changes().await
     }
@@ -93,16 +122,16 @@ impl Sandbox for BothSides {
         self.client.changed_files().await
     }
 
-    async fn snapshot(&self) -> Result<Snapshot> {
-        self.client.snapshot().await
-    }
-
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
         self.client.restore(snapshot).await
     }
 
-    async fn fork(&self) -> Result<Box<dyn Sandbox>> {
-        Ok(Box::new(Self::of(self.client.fork().await?, &self.new_sandboxes)))
+    async fn sync(&self, options: &SyncOptions) -> Result<Synced> {
+        self.client.sync(options).await
+    }
+
+    async fn needs_sync(&self) -> Result<bool> {
+        self.client.needs_sync().await
     }
 
     async fn resume_work(&self, work: &Changes) -> Result<Vec<PathBuf>> {
@@ -127,10 +156,6 @@ impl Sandbox for BothSides {
 
     async fn current_usage(&self) -> Result<CurrentUsage> {
         self.client.current_usage().await
-    }
-
-    async fn events(&self) -> Result<cofferdam::EventStream> {
-        self.client.events().await
     }
 
     async fn stop(&self) -> Result<Report> {

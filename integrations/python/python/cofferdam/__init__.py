@@ -9,6 +9,7 @@ from ._errors import (
     EndedError,
     LimitError,
     SandboxError,
+    SyncConflictError,
     UnavailableError,
 )
 from ._images import AsyncImageStore, Image, ImageStore
@@ -36,6 +37,7 @@ from ._work import (
     Changes,
     SavedWork,
     Snapshot,
+    Synced,
     WorkStore,
 )
 
@@ -75,6 +77,8 @@ __all__ = [
     "SandboxError",
     "SavedWork",
     "Snapshot",
+    "SyncConflictError",
+    "Synced",
     "Table",
     "Toolbox",
     "Transfer",

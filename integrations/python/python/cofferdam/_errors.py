@@ -37,9 +37,16 @@ class DeniedError(SandboxError, PermissionError):
 
 
 class ConflictError(SandboxError):
-    """The host has changed `paths` too, so nothing was applied. The work is saved in the file `patch`."""
+    """The host has changed `paths` too, so nothing was applied. The changes still hold all of the work."""
 
-    def __init__(self, message: str, paths: list[Path], patch: Path) -> None:
-        super().__init__(message, paths, patch)
+    def __init__(self, message: str, paths: list[Path]) -> None:
+        super().__init__(message, paths)
         self.paths = paths
-        self.patch = patch
+
+
+class SyncConflictError(SandboxError):
+    """The sandbox has changed `paths` too, so nothing was synced."""
+
+    def __init__(self, message: str, paths: list[Path]) -> None:
+        super().__init__(message, paths)
+        self.paths = paths

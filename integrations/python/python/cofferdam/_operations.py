@@ -14,7 +14,7 @@ from ._native import Call, Port
 from ._options import PolicySource, load_policy
 from ._process import Command, Output, argv_of, checked, output_of
 from ._values import FileInfo, StrPath, Transfer, Usage, as_bytes, file_info, transfer
-from ._work import BaseChanges, Snapshot
+from ._work import BaseChanges, Snapshot, Synced, synced_of
 
 
 class BaseSandbox:
@@ -34,6 +34,12 @@ class BaseSandbox:
     @property
     def id(self) -> str:
         return str(self._fact("id"))
+
+    @property
+    def work_id(self) -> str | None:
+        """The id of its work in the store, if that is saved. It is `id`, unless it goes on with earlier work."""
+        work_id: str | None = self._fact("work_id")
+        return work_id
 
     @property
     def name(self) -> str | None:
@@ -170,6 +176,14 @@ class BaseSandbox:
         if not isinstance(snapshot, Snapshot):
             raise TypeError(f"restore takes a Snapshot, not {type(snapshot).__name__}")
         return Operation(self._native.restore(snapshot._native), nothing)
+
+    def _sync(self, *, ignored: bool = False) -> Operation[Synced]:
+        """Brings in the directory's newer files and commits, or raises `SyncConflictError` and changes nothing."""
+        return Operation(self._native.sync(ignored), synced_of)
+
+    def _needs_sync(self) -> Operation[bool]:
+        """Tells whether the directory has changed since the last sync looked at it."""
+        return Operation(self._native.needs_sync(), bool)
 
     def _resume_work(self, work: BaseChanges) -> Operation[Sequence[str]]:
         """Carries on with saved work, before the first command. Returns the paths that could not be put back."""

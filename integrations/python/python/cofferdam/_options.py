@@ -4,13 +4,12 @@ import asyncio
 import math
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from . import _native
 from ._callbacks import Approver, Callback, Sink, approver_callback, sink_callback
 from ._values import StrPath
-from ._work import Snapshot, default_store
+from ._work import Snapshot
 
 PolicySource = _native.Policy | StrPath
 
@@ -24,6 +23,7 @@ class Options(TypedDict, total=False):
     revision: str | None
     at: StrPath | None
     hide: Sequence[str]
+    copy_limit: int | str | None
     readable: Sequence[StrPath]
     env: Mapping[str, str]
     git_settings: bool
@@ -60,7 +60,7 @@ DEFAULTS: dict[str, Any] = {
     "readable": (),
     "env": {},
     "waive": (),
-    "git_settings": False,
+    "git_settings": True,
     "save_work": False,
     "snapshot": None,
     "audit_file": None,
@@ -81,19 +81,11 @@ def check_names(options: Options) -> None:
         raise TypeError(f"a sandbox has no option {name!r}; it has {', '.join(Options.__annotations__)}")
 
 
-def store_of(save_work: bool | StrPath) -> Path | None:
-    """Even a sandbox that saves nothing must not see the user's store, which holds other sandboxes' sockets."""
-    if not isinstance(save_work, bool):
-        return Path(save_work)
-    store = default_store()
-    return store if save_work or os.path.isdir(store) else None
-
-
 def begin_creation(options: Options, loop: asyncio.AbstractEventLoop | None) -> _native.Call:
     check_names(options)
     given = {**DEFAULTS, **options}
     given["env"] = dict(given["env"])
-    given["store"] = store_of(given["save_work"])
+    given["store"] = None if isinstance(given["save_work"], bool) else given["save_work"]
     given["save_work"] = given["save_work"] is not False
     if isinstance(given["workspace"], Snapshot):
         given["snapshot"] = given["workspace"]._native
@@ -104,7 +96,7 @@ def begin_creation(options: Options, loop: asyncio.AbstractEventLoop | None) -> 
         given["image"] = os.fspath(given["image"])
     if "lifetime" in options and options["lifetime"] is None:
         given["lifetime"] = math.inf
-    for name in ("memory", "disk"):
+    for name in ("memory", "disk", "copy_limit"):
         if isinstance(given[name], int):
             given[name] = f"{given[name]}B"
     for name in ("policy", "ceiling"):

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from . import _native
 from ._calls import Operation, awaitable, blocking, nothing
+from ._errors import LimitError
 from ._values import StrPath, as_bytes
 
 Command = str | Sequence[StrPath]
@@ -71,6 +72,8 @@ def checked(output: Output, argv: list[str]) -> Output:
         raise subprocess.TimeoutExpired(argv, output.duration, output.stdout_bytes, output.stderr_bytes)
     if not output.ok:
         raise subprocess.CalledProcessError(output.returncode, argv, output.stdout, output.stderr)
+    if output.truncated:
+        raise LimitError("the output is longer than can be captured; raise capture_limit, or write it to a file")
     return output
 
 

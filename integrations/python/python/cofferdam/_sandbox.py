@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import json
 import logging
 import os
 import weakref
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _native
 from ._calls import Operation, awaitable, blocking, nothing, wait_for
+from ._errors import SandboxError
 from ._operations import BaseSandbox
 from ._options import Options, begin_creation, check_names
 from ._process import AsyncProcess, Command, Process
 from ._tools import AsyncInterpreter, AsyncToolbox, Interpreter, Toolbox
 from ._values import StrPath
-from ._work import AsyncChanges, Changes, default_store
+from ._work import AsyncChanges, Changes
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -53,7 +55,7 @@ def wrap(form: type[Form], native: _native.Sandbox, name: str | None = None) -> 
 
 
 def connection(form: type[Form], name: str) -> Operation[Form]:
-    call = _native.Sandbox.connect(default_store() / "sandboxes", name)
+    call = _native.Sandbox.connect(name)
     return Operation(call, lambda native: wrap(form, native, name))
 
 
@@ -69,6 +71,25 @@ def closing(sandbox: BaseSandbox) -> Operation[None] | None:
     return Operation(sandbox._handle.destroy(), nothing)
 
 
+def needs_rescue(sandbox: BaseSandbox) -> bool:
+    return sandbox._handle in _owned if sandbox._handle else False
+
+
+@contextlib.contextmanager
+def noting_work(error: BaseException) -> Iterator[Callable[[str | None], None]]:
+    """Adds to an exception where the work is saved, or why it is not. It never replaces the exception."""
+    notes = vars(error).setdefault("__notes__", [])
+
+    def note(id: str | None) -> None:
+        if id is not None:
+            notes.append(f"the sandbox's work is saved as {id}; WorkStore and \"cofferdam apply\" find it")
+
+    try:
+        yield note
+    except (SandboxError, OSError, ValueError) as failure:
+        notes.append(f"the sandbox's work could not be saved: {failure}")
+
+
 def event_of(text: str | None) -> dict[str, Any] | None:
     return None if text is None else dict(json.loads(text))
 
@@ -77,7 +98,8 @@ class Sandbox(BaseSandbox):
     """A disposable, confined place to work.
 
     With no `Options` it has an empty workspace, no network, none of your environment, and 15 minutes to
-    live. Closing it discards its work, unless that was applied or `save_work` is set.
+    live. Closing it discards its work, unless that was applied or `save_work` is set. An
+    exception that leaves a `with` block saves it.
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
@@ -105,6 +127,8 @@ class Sandbox(BaseSandbox):
     copy_out = blocking(BaseSandbox._copy_out)
     snapshot = blocking(BaseSandbox._snapshot)
     restore = blocking(BaseSandbox._restore)
+    sync = blocking(BaseSandbox._sync)
+    needs_sync = blocking(BaseSandbox._needs_sync)
     resume_work = blocking(BaseSandbox._resume_work)
     replace_policy = blocking(BaseSandbox._replace_policy)
     extend_lifetime = blocking(BaseSandbox._extend_lifetime)
@@ -157,8 +181,13 @@ class Sandbox(BaseSandbox):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is not None and needs_rescue(self):
+                with noting_work(error) as note:
+                    note(wait_for(self._native.keep_work()))
+        finally:
+            self.close()
 
 
 class AsyncSandbox(BaseSandbox):
@@ -201,6 +230,8 @@ class AsyncSandbox(BaseSandbox):
     copy_out = awaitable(BaseSandbox._copy_out)
     snapshot = awaitable(BaseSandbox._snapshot)
     restore = awaitable(BaseSandbox._restore)
+    sync = awaitable(BaseSandbox._sync)
+    needs_sync = awaitable(BaseSandbox._needs_sync)
     resume_work = awaitable(BaseSandbox._resume_work)
     replace_policy = awaitable(BaseSandbox._replace_policy)
     extend_lifetime = awaitable(BaseSandbox._extend_lifetime)
@@ -255,5 +286,10 @@ class AsyncSandbox(BaseSandbox):
     async def __aenter__(self) -> Self:
         return await self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is not None and needs_rescue(self):
+                with noting_work(error) as note:
+                    await Operation(self._native.keep_work(), note).wait_async()
+        finally:
+            await self.close()

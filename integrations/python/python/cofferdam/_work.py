@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,43 +13,64 @@ from ._calls import Operation, awaitable, blocking, nothing, wait_for
 from ._values import StrPath, decode_path
 
 
-def default_store() -> Path:
-    """The command line's store, so that `cofferdam diff` and `cofferdam apply` find the work."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "cofferdam")
-
-
 @dataclass(frozen=True)
 class Change:
-    """One changed path, relative to the workspace. `withheld` says why an apply leaves it out, if it does."""
+    """One changed path, relative to the workspace. `withheld` says why an apply leaves it out, if it does.
+
+    `link_target` is what a new or changed link leads to.
+    """
 
     path: str
     kind: Literal["added", "modified", "deleted"]
     type: Literal["file", "directory", "symlink", "special"]
     ignored: bool
     withheld: str | None
+    link_target: str | None = None
 
 
 def change_of(fields: dict[str, Any]) -> Change:
     path = decode_path(fields["path"])
-    return Change(path, fields["kind"], fields["file_type"], fields["is_ignored"], fields["withheld"])
+    target = None if fields["link_target"] is None else decode_path(fields["link_target"])
+    return Change(path, fields["kind"], fields["file_type"], fields["is_ignored"], fields["withheld"], target)
 
 
 @dataclass(frozen=True)
 class Applied:
-    """`merged` files hold both sides' edits. `kept` ones are ignored files whose host version has stayed."""
+    """`merged` files hold both sides' edits. `kept` ones are ignored files whose host version has stayed.
+
+    Files `on_a_branch` were not written, because their commits went to a branch that the notes name.
+    """
 
     merged: list[str]
     kept: list[str]
     notes: list[str]
     saved_as: str | None
+    on_a_branch: list[str] = field(default_factory=list)
 
 
 def applied_of(text: str) -> Applied:
     fields = json.loads(text)
     merged = [decode_path(path) for path in fields["merged"]]
     kept = [decode_path(path) for path in fields["kept"]]
-    return Applied(merged, kept, fields["notes"], fields["saved_as"])
+    on_a_branch = [decode_path(path) for path in fields["on_a_branch"]]
+    return Applied(merged, kept, fields["notes"], fields["saved_as"], on_a_branch)
+
+
+@dataclass(frozen=True)
+class Synced:
+    """The `files` that a sync wrote or removed, those that it `merged`, and the `branches` that it moved."""
+
+    files: list[str]
+    merged: list[str]
+    branches: list[str]
+    notes: list[str]
+
+
+def synced_of(text: str) -> Synced:
+    fields = json.loads(text)
+    files = [decode_path(path) for path in fields["files"]]
+    merged = [decode_path(path) for path in fields["merged"]]
+    return Synced(files, merged, fields["branches"], fields["notes"])
 
 
 class BaseChanges:
@@ -71,9 +91,9 @@ class BaseChanges:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._applicable})"
 
-    def _patch(self) -> Operation[bytes]:
-        """Returns a patch for `git apply`, which cannot hold commits or empty directories."""
-        return Operation(self._native.patch(), bytes)
+    def _patch(self, *, ignored: bool = False) -> Operation[bytes]:
+        """Returns a patch for `git apply`, which cannot hold commits or empty directories. `ignored` adds those files."""
+        return Operation(self._native.patch(ignored), bytes)
 
     def _apply(
         self,
@@ -82,16 +102,20 @@ class BaseChanges:
         paths: Sequence[StrPath] | None = None,
         merge: bool = True,
         ignored: bool = False,
+        branch: str | None = None,
+        approved_by: str | None = None,
     ) -> Operation[Applied]:
         """Makes all of the changes or none, by default in the directory that the work started on.
 
         As `cofferdam apply` does, it merges edits that do not overlap and leaves out the files that git
-        ignores. It raises `ConflictError` if the host has changed the same lines.
+        ignores. It raises `ConflictError` if the host has changed the same lines. With `branch`, the work
+        goes to a branch of that name and no file is touched, so there is never a conflict. Where the
+        policy asks first, `approved_by` names the person who has agreed.
         """
         target = self._native.directory if directory is None else directory
         if target is None:
             raise ValueError("the work started on no host directory, so name one")
-        return Operation(self._native.apply(target, paths, merge, ignored), applied_of)
+        return Operation(self._native.apply(target, paths, merge, ignored, branch, approved_by), applied_of)
 
 
 class Changes(BaseChanges):
@@ -138,7 +162,7 @@ class SavedWork:
 
 class BaseWorkStore:
     def __init__(self, directory: StrPath | None = None) -> None:
-        self._native = _native.Store(default_store() if directory is None else directory)
+        self._native = _native.Store(directory)
 
     def __contains__(self, id: str) -> bool:
         return self._native.contains(id)
@@ -146,6 +170,10 @@ class BaseWorkStore:
     def _list(self) -> Operation[Sequence[SavedWork]]:
         """Lists the saved work. A sandbox that changed nothing has none."""
         return Operation(self._native.list(), lambda rows: [SavedWork(*row) for row in rows])
+
+    def _workspace(self, id: str) -> Operation[Snapshot]:
+        """Returns the `workspace` for a sandbox that goes on with the work, just as its last sandbox left it."""
+        return Operation(self._native.workspace(id), Snapshot)
 
     def _undo(self, id: str, directory: StrPath | None = None) -> Operation[Applied]:
         """Takes back the work's last apply, unless one of its files has been changed since."""
@@ -159,6 +187,7 @@ class WorkStore(BaseWorkStore):
     """Where the option `save_work` saves. By default, that is the command line's store."""
 
     list = blocking(BaseWorkStore._list)
+    workspace = blocking(BaseWorkStore._workspace)
     undo = blocking(BaseWorkStore._undo)
     remove = blocking(BaseWorkStore._remove)
 
@@ -170,6 +199,7 @@ class AsyncWorkStore(BaseWorkStore):
     """The asyncio form of `WorkStore`."""
 
     list = awaitable(BaseWorkStore._list)
+    workspace = awaitable(BaseWorkStore._workspace)
     undo = awaitable(BaseWorkStore._undo)
     remove = awaitable(BaseWorkStore._remove)
 

@@ -1,14 +1,15 @@
 """Named sandboxes, which outlive this process. `Sandbox.connect` reaches one.
 
 Each lives in a supervisor process of the `cofferdam` command that this package installs. These functions
-run that command, and block until it is done.
+block until they are done.
 """
 
 import importlib.metadata
 import os
-import subprocess
 from collections.abc import Sequence
 
+from . import _native
+from ._calls import wait_for
 from ._errors import SandboxError, UnavailableError
 from ._values import StrPath
 
@@ -22,21 +23,21 @@ def create(name: str, *, workspace: StrPath = ".", policy: StrPath | None = None
     flags = [f"--workspace={os.fspath(workspace)}", *options]
     if policy is not None:
         flags.append(f"--policy={os.fspath(policy)}")
-    _run("create", *flags, "--", name)
+    _finish(_native.create_named(name, flags, _program()))
 
 
 def stop(name: str) -> None:
     """Ends its processes, and keeps its work."""
-    _run("stop", "--", name)
+    _finish(_native.stop_named(name))
 
 
 def start(name: str) -> None:
-    _run("start", "--", name)
+    _finish(_native.start_named(name, _program()))
 
 
 def remove(name: str) -> None:
-    """Removes it with all of its work."""
-    _run("rm", "--", name)
+    """Removes it with its home. Work that was not applied stays saved."""
+    _finish(_native.remove_named(name))
 
 
 def _program() -> str:
@@ -47,7 +48,8 @@ def _program() -> str:
     raise UnavailableError("this installation lacks the cofferdam command; install a wheel that scripts/wheel has built")
 
 
-def _run(*arguments: StrPath) -> None:
-    result = subprocess.run([_program(), *arguments], stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if result.returncode != 0:
-        raise SandboxError(result.stderr.decode(errors="replace").strip().removeprefix("cofferdam: "))
+def _finish(call: _native.Call) -> None:
+    try:
+        wait_for(call)
+    except (ValueError, OSError) as error:
+        raise SandboxError(str(error)) from error

@@ -11,7 +11,7 @@ use crate::backends::{IMAGE, with_docker};
 use crate::hosts::is_root;
 use crate::images::with_image;
 use crate::vault::{self, Vault};
-use crate::{Dice, Place};
+use crate::{Dice, Place, is_installed};
 
 const TREE: &str = "rm -rf ../work/* ../log ../ran; for n in $(seq 40); do mkdir d$n; echo old > d$n/a; echo old > d$n/b; done";
 const LOOK: &str = "find . | sort | cksum; cat */* | cksum";
@@ -44,7 +44,7 @@ impl Isolation {
         match self {
             Self::Namespaces => "--tier namespaces".into(),
             Self::Landlock => "--tier landlock".into(),
-            Self::Docker => format!("--image {IMAGE}"),
+            Self::Docker => format!("--backend docker --image {IMAGE}"),
             Self::Image => "--backend process --image small --root".into(),
             Self::Machine => "--backend vm --image small --emulate --qemu $COFFERDAM_TOOLS/debian/usr/bin/test-qemu \
                               --kernel $(ls $COFFERDAM_TOOLS/debian/boot/vmlinuz-* | tail -n 1)".into(),
@@ -283,6 +283,31 @@ fn no_kill_or_lack_of_descriptors_leaves_anything_half_done_or_unrecorded() {
 #[test]
 fn nor_on_the_landlock_tier() {
     withstands_faults(Place::new(""), Isolation::Landlock, 20);
+}
+
+/// The seeded moments seldom fall between two files of the store, so this kills before each in turn.
+#[test]
+fn a_kill_before_any_file_of_the_store_leaves_nothing_that_gc_cannot_remove() {
+    if !is_installed("strace") {
+        return;
+    }
+    let mut kills = 0;
+    loop {
+        let place = Place::new("echo old > file");
+        let inject = format!("-e trace=/^rename -e inject=/^rename:signal=KILL:when={}", kills + 1);
+        let run = "cofferdam run -q --tier landlock -- true";
+        let ran = place.sh(&format!("strace -f -b execve -o /dev/null {inject} {run} || echo $?"));
+        if ran.stdout.is_empty() {
+            break;
+        }
+        assert_eq!(ran.stdout, "137\n", "{}", ran.stderr);
+        kills += 1;
+        assert!(kills < 50, "no run ever ends");
+        place.wait_until(
+            r#"{ DOCKER_HOST=unix:///none cofferdam gc; test -z "$(ls -A ../../scratch)"; }"#,
+        );
+    }
+    assert!(kills > 0);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::named::supervisor;
 use crate::{Dice, Place};
 
 const STEPS: [&str; 3] = ["apply", "stop", "start"];
+const REMOVE: &str = "cofferdam rm dev; cofferdam rm $(ls ~/.local/state/cofferdam/work)";
 const NO_ENGINE: &str = "export DOCKER_HOST=unix:///none";
 
 /// Makes the sandbox `dev` with all of the work done, ready for this step.
@@ -26,7 +27,7 @@ fn duration_of(place: &Place, step: &str) -> Duration {
     let began = Instant::now();
     place.sh(&format!("cofferdam {step} dev")).expect(0);
     let took = began.elapsed();
-    place.sh("cofferdam apply dev; cofferdam rm dev").expect(0);
+    place.sh(&format!("cofferdam apply dev; {REMOVE}")).expect(0);
     took
 }
 
@@ -63,7 +64,9 @@ fn no_kill_costs_a_named_sandbox_its_work() {
         ));
         let state = place.sh(LOOK).stdout;
         assert!(state == before || state == after, "{round}: it is half applied");
-        let finished = place.sh("cofferdam start dev; cofferdam apply dev; cofferdam rm dev");
+        let listed = place.sh("cofferdam ls --json | grep -c '\"id\"'").stdout;
+        assert_eq!(listed, "1\n", "{round}: there is half-made work");
+        let finished = place.sh(&format!("cofferdam start dev; cofferdam apply dev; {REMOVE}"));
         assert_eq!(finished.code, 0, "{round}: {}", finished.stderr);
         assert_eq!(place.sh(LOOK).stdout, after, "{round}: work is lost");
         place.wait_until(&format!(

@@ -11,7 +11,7 @@ const LONGEST_UNIX_NAME: usize = 108;
 const SHORTEST_IPV6: usize = 24;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Address {
+pub(crate) enum Address {
     /// `AF_UNSPEC`, which undoes the connection of a datagram socket.
     Nowhere,
     Inet(SocketAddr),
@@ -49,7 +49,7 @@ impl Address {
         }
     }
 
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let family = |family: i32| (family as u16).to_ne_bytes();
         match self {
             Self::Nowhere => family(libc::AF_UNSPEC).into(),

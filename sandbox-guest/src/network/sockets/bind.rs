@@ -67,11 +67,11 @@ impl Sockets {
 
     pub(super) fn listen(&mut self, caller: &Caller, inode: u64, backlog: i32) -> Result<()> {
         self.ensure_port(caller, inode)?;
-        let socket = self.held(inode)?;
-        match socket.kind {
-            Kind::Stream => exempt::listen(&socket.file, backlog),
-            _ => Err(Errno::OPNOTSUPP),
+        if !matches!(self.held(inode)?.kind, Kind::Stream) {
+            return Err(Errno::OPNOTSUPP);
         }
+        self.sign(inode)?;
+        exempt::listen(&self.held(inode)?.file, backlog)
     }
 
     fn bind_port(&mut self, inode: u64, wanted: &mut SocketAddr) -> Result<Name> {

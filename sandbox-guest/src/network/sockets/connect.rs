@@ -30,7 +30,11 @@ impl Sockets {
                 let to = destination(*dialled);
                 let real = match gateway.filter(|gateway| gateway.is_for_the_gateway(to)) {
                     Some(gateway) => through_gateway.insert((gateway, to)).0.listener(),
-                    None if to.ip().is_loopback() => self.real_address_of(to)?,
+                    None if to.ip().is_loopback() => {
+                        let real = self.real_address_of(to)?;
+                        self.sign(inode)?;
+                        real
+                    }
                     None => return Err(Errno::NETUNREACH),
                 };
                 Address::Inet(family.spell(real).ok_or(Errno::AFNOSUPPORT)?).encode()

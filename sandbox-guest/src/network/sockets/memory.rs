@@ -6,7 +6,7 @@ use super::address::{Address, LONGEST};
 use crate::seccomp::caller::{read_memory, write_memory};
 
 /// All that follows is decided on this one copy, so the caller gains nothing by changing its own.
-pub(super) fn read_address(thread: i32, pointer: u64, length: u64) -> Result<Address> {
+pub(crate) fn read_address(thread: i32, pointer: u64, length: u64) -> Result<Address> {
     let mut bytes = [0; LONGEST];
     let bytes = bytes.get_mut(..length as u32 as usize).ok_or(Errno::INVAL)?;
     read_memory(thread, pointer, bytes)?;

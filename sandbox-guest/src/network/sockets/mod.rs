@@ -16,12 +16,15 @@ mod messages;
 mod names;
 mod table;
 
+pub(super) use address::Address;
+pub(super) use memory::read_address;
+
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use memory::{read_address, read_integer, write_address};
+use memory::{read_integer, write_address};
 use messages::{RECEIVING, SENDING};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventFlags};
@@ -46,8 +49,11 @@ pub(crate) const ADDRESS_CALLS: [i64; 6] = [
     libc::SYS_getpeername,
 ];
 
-/// These options could send a packet to another address than the socket's peer, or put off its connection.
-const REFUSED_OPTIONS: [(i32, i32); 5] = [
+/// These options could send a packet to another address than the socket's peer, put off its connection, or open
+/// a server to the host's other users.
+const REFUSED_OPTIONS: [(i32, i32); 7] = [
+    (libc::IPPROTO_TCP, libc::TCP_MD5SIG),
+    (libc::IPPROTO_TCP, libc::TCP_MD5SIG_EXT),
     (libc::IPPROTO_IP, libc::IP_OPTIONS),
     (libc::IPPROTO_IPV6, libc::IPV6_RTHDR),
     (libc::IPPROTO_IPV6, libc::IPV6_2292PKTOPTIONS),
@@ -67,12 +73,20 @@ pub(crate) struct Sockets {
     has_gateway: bool,
     /// DNS queries for the gateway, each with its client.
     queries: Vec<(SocketAddr, Vec<u8>)>,
+    /// Where loopback is the host's, only a client that signs with this key reaches a server inside.
+    key: Option<[u8; 16]>,
     /// The calls that wait for a datagram or for room, each with its deadline.
     blocked: Vec<(Call, Option<Instant>)>,
 }
 
 impl Sockets {
-    pub(crate) fn new(writable: Writable, has_gateway: bool) -> Result<Self> {
+    pub(crate) fn new(
+        writable: Writable,
+        has_gateway: bool,
+        shares_loopback: bool,
+    ) -> Result<Self> {
+        let mut key = [0; 16];
+        rustix::rand::getrandom(&mut key, rustix::rand::GetRandomFlags::empty())?;
         Ok(Self {
             table: Table::new(),
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
@@ -80,8 +94,23 @@ impl Sockets {
             hostname: rustix::system::uname().nodename().to_string_lossy().into(),
             has_gateway,
             queries: Vec::new(),
+            key: shares_loopback.then_some(key),
             blocked: Vec::new(),
         })
+    }
+
+    pub(crate) fn key(&self) -> Option<[u8; 16]> {
+        self.key
+    }
+
+    /// Makes an Internet socket one of those that can talk to each other.
+    fn sign(&mut self, inode: u64) -> Result<()> {
+        let key = self.key;
+        let socket = self.held(inode)?;
+        match (key, socket.family.unbound()) {
+            (Some(key), Address::Inet(_)) => exempt::require_signature(&socket.file, &key),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn handles(call: &Call) -> bool {

@@ -113,7 +113,8 @@ pub(crate) fn enter_namespace(namespace: impl AsFd, kind: i32) -> Result<()> {
     unsafe { call(libc::SYS_setns, [raw(&namespace), kind as usize, 0, 0, 0]) }.map(drop)
 }
 
-pub(super) fn kill(target: i32, signal: i32) {
+/// A target that is already gone is no error.
+pub(crate) fn kill(target: i32, signal: i32) {
     // SAFETY: no memory is involved.
     unsafe { call(libc::SYS_kill, [target as usize, signal as usize, 0, 0, 0]) }.ok();
 }

@@ -20,10 +20,6 @@ pub(crate) fn socket(domain: i32, type_and_flags: i32) -> Result<OwnedFd> {
     unsafe { call(libc::SYS_socket, arguments).map(|opened| OwnedFd::from_raw_fd(opened as i32)) }
 }
 
-pub(crate) fn encode(address: SocketAddr) -> Vec<u8> {
-    bytes_of(&address.into())
-}
-
 fn bytes_of(address: &SocketAddrAny) -> Vec<u8> {
     // SAFETY: the address has the length that it gives, and all of that is initialized.
     unsafe { std::slice::from_raw_parts(address.as_ptr().cast(), address.addr_len() as usize) }
@@ -84,6 +80,46 @@ fn set_option(socket: impl AsFd, level: i32, option: i32, value: i32) -> Result<
 /// Keeps a socket from every other interface. Undoing this takes a capability.
 pub(crate) fn confine_to_loopback(socket: impl AsFd) -> Result<()> {
     set_option(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, LOOPBACK_INDEX)
+}
+
+/// Has the kernel sign each segment to or from any IPv4 peer with this key, and drop those that are not.
+pub(crate) fn require_signature(socket: impl AsFd, key: &[u8; 16]) -> Result<()> {
+    /// The kernel's `struct tcp_md5sig`.
+    #[repr(C, align(8))]
+    struct Signature {
+        peer: [u8; 128],
+        flags: u8,
+        prefix_length: u8,
+        key_length: u16,
+        interface: i32,
+        key: [u8; 80],
+    }
+    const HAS_PREFIX: u8 = 1;
+
+    let any = std::net::Ipv4Addr::UNSPECIFIED;
+    let is_ipv4 = rustix::net::sockopt::socket_domain(&socket)? == rustix::net::AddressFamily::INET;
+    let peer = SocketAddr::new(if is_ipv4 { any.into() } else { any.to_ipv6_mapped().into() }, 0);
+    let peer = bytes_of(&peer.into());
+    let mut signature = Signature {
+        peer: [0; 128],
+        flags: HAS_PREFIX,
+        prefix_length: 0,
+        key_length: 16,
+        interface: 0,
+        key: [0; 80],
+    };
+    signature.peer[..peer.len()].copy_from_slice(&peer);
+    signature.key[..key.len()].copy_from_slice(key);
+    let option = [libc::IPPROTO_TCP as usize, libc::TCP_MD5SIG_EXT as usize];
+    let arguments = [
+        raw(&socket),
+        option[0],
+        option[1],
+        &raw const signature as usize,
+        size_of_val(&signature),
+    ];
+    // SAFETY: the kernel reads one structure, which outlives the call.
+    unsafe { call(libc::SYS_setsockopt, arguments) }.map(drop)
 }
 
 pub(crate) fn allow_ipv4(socket: impl AsFd) -> Result<()> {

@@ -28,6 +28,9 @@ fn entries(lines: &str) -> impl Iterator<Item = (Kind, &str)> {
 
 /// Where several operations fit, the one that can do the most counts.
 pub(super) fn kind_of(request: &HttpRequest) -> Option<Kind> {
+    if is_a_customers(&request.endpoint.host.to_string()) {
+        return request.aws_service.as_ref().map(|_| Kind::Unknown);
+    }
     let is_at_root = request.path == "/";
     let Some(service) = &request.aws_service else {
         return match &request.operation {
@@ -45,6 +48,19 @@ pub(super) fn kind_of(request: &HttpRequest) -> Option<Kind> {
         (None, None) => by_route(lines, service, request),
     };
     Some(found.unwrap_or(Kind::Unknown))
+}
+
+/// Whether a customer of AWS, who can be anybody, decides what this host does with a request.
+fn is_a_customers(host: &str) -> bool {
+    const MACHINES: [&str; 6] =
+        ["compute", "compute-1", "elb", "execute-api", "appsync-api", "appsync-realtime-api"];
+    // These name their APIs with the region last, and their customers' servers with the service last.
+    const SERVERS: [&str; 7] = ["aoss", "cache", "eks", "es", "rds", "redshift", "cloudsearch"];
+    let Some(own_part) = host.strip_suffix(".amazonaws.com") else { return false };
+    let labels: Vec<&str> = own_part.split('.').skip(1).collect();
+    let is_machine = |label: &&str| MACHINES.contains(label) || label.starts_with("s3-website");
+    labels.iter().rev().take(2).any(is_machine)
+        || (labels.len() > 1 && labels.last().is_some_and(|last| SERVERS.contains(last)))
 }
 
 /// The CBOR protocol names the operation in the path.
