@@ -183,6 +183,16 @@ impl Layout {
     }
 
     fn show_as(&mut self, path: &Path, node: Node) {
+        // A directory brings all that is beneath it, so what was shown or linked there before would be in its way.
+        for within in self.shown.extract_if(.., |shown| shown.starts_with(path)) {
+            if let Some(nodes) = self.nodes.get_mut(&within) {
+                nodes.retain(|node| *node == Node::Mask);
+            }
+        }
+        for (_, nodes) in self.nodes.iter_mut().filter(|(planned, _)| planned.starts_with(path)) {
+            nodes.retain(|node| !matches!(node, Node::Symlink(_)));
+        }
+        self.nodes.retain(|_, nodes| !nodes.is_empty());
         self.shown.push(path.into());
         self.add(path, node);
     }

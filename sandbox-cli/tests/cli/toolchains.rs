@@ -95,3 +95,15 @@ fn no_secret_beside_or_beneath_a_directory_on_path_is_shown() {
         "one\ntwo\nthree\nfour\n",
     );
 }
+
+#[test]
+fn a_version_manager_works_wherever_its_shims_stand_on_path() {
+    for top in ["~/.pyenv", "~/../opt/pyenv"] {
+        let setup = format!(
+            "mkdir -p {top}/bin; cd {top}; program libexec/pyenv 'echo manager'; program shims/one 'exec pyenv'
+            ln -s ../libexec/pyenv bin; echo HUSH | tee .env > ~/notes"
+        );
+        check(&setup, &format!("{top}/bin:{top}/shims"), "one", "manager\n");
+        check(&setup, &format!("{top}/shims:{top}/bin"), "one", "manager\n");
+    }
+}
