@@ -13,9 +13,10 @@ use crate::progress::{clear_progress, show};
 use crate::signals::Signals;
 use crate::status;
 
-/// A step that is over sooner shows nothing.
+/// On a terminal, a step that is over sooner shows nothing.
 const QUIET_TIME: Duration = Duration::from_secs(1);
 const TERMINAL_INTERVAL: Duration = Duration::from_millis(200);
+/// A line in a log stays, so a busy moment must not be enough for one.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a cancelled step that changes nothing gets to clear up after itself.
 const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
@@ -140,7 +141,6 @@ struct ProgressLine {
     /// What the handle said before this step, which is no news.
     at_start: (Option<WorkStage>, u64),
     began: Instant,
-    is_shown: bool,
 }
 
 impl ProgressLine {
@@ -151,13 +151,11 @@ impl ProgressLine {
             is_terminal: std::io::stderr().is_terminal(),
             at_start: (progress.stage(), progress.files()),
             began: Instant::now(),
-            is_shown: false,
         }
     }
 
     fn pause(&self) -> Duration {
-        let interval =
-            if self.is_terminal || !self.is_shown { TERMINAL_INTERVAL } else { LOG_INTERVAL };
+        let interval = if self.is_terminal { TERMINAL_INTERVAL } else { LOG_INTERVAL };
         QUIET_TIME.saturating_sub(self.began.elapsed()).max(interval)
     }
 
@@ -173,7 +171,6 @@ impl ProgressLine {
         } else {
             format!("{stage}: {}", count(files as usize, "file"))
         };
-        self.is_shown = true;
         if self.is_terminal { show(&format!("cofferdam: {text}")) } else { say(text) }
     }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Child;
 
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
@@ -174,5 +175,18 @@ fn a_large_copy_is_asked_about_on_a_terminal_and_else_refused_with_the_options()
     ] {
         window.enters(&format!("clear; cofferdam {command}")).shows("copy it all the same.*[?] *$");
         window.enters(answer).shows(outcome).shows("^prompt> *$");
+    }
+}
+
+#[test]
+fn a_slow_patch_shows_progress_and_is_whole_or_absent() {
+    let place = Place::new("mkdir ../patches");
+    for signal in [Signal::TERM, Signal::KILL] {
+        let arguments = "--patch ../patches/p -- sh -c 'head -c 150M /dev/urandom > artifact'";
+        let mut terminal = Terminal::start(&place, arguments);
+        terminal.shows("writing the patch");
+        kill_process(Pid::from_child(&terminal.child), signal).unwrap();
+        terminal.child.wait().unwrap();
+        place.sh("ls -A ../patches; cofferdam diff --stat | head -1").prints("A artifact\n");
     }
 }

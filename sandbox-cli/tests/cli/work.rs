@@ -279,18 +279,3 @@ fn a_signal_stops_a_large_apply_and_a_kill_is_undone_even_in_a_renamed_project()
     );
     place.sh(&script).prints(&before).says("the remains of an apply in");
 }
-
-#[test]
-fn a_slow_patch_shows_progress_and_is_whole_or_absent() {
-    let place = Place::new("mkdir ../patches");
-    for signal in [Signal::TERM, Signal::KILL] {
-        let mut child = place.started("exec cofferdam run --patch ../patches/p -- sh -c 'head -c 150M /dev/urandom > artifact; echo'");
-        let said = std::io::BufReader::new(child.stderr.as_mut().unwrap());
-        let is_still_writing =
-            std::io::BufRead::lines(said).any(|line| line.unwrap().contains("writing the patch"));
-        assert!(is_still_writing);
-        kill_process(Pid::from_child(&child), signal).unwrap();
-        child.wait().unwrap();
-        place.sh("ls -A ../patches; cofferdam diff --stat | head -1").prints("A artifact\n");
-    }
-}
