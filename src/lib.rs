@@ -54,7 +54,7 @@ pub use cofferdam_runtime::{
     Event, EventStream, Exit, ExposeSecret, FileReader, FileType, FileUse, FileWriter,
     ForwardedPort, Gate, GitSource, Identity, ImageId, ImageUse, Invocation, Lease, LeaseRequest,
     Level, Limit, Limits, LineCounts, Metadata, Narrowed, Outcome, Output, Permit, PlatformProblem,
-    Policy, Pool, RefChange, Report, Restriction, Result, RunAs, Safeguard, Sandbox,
+    Policy, Pool, Push, RefChange, Report, Restriction, Result, RunAs, Safeguard, Sandbox,
     SandboxBuilder, SandboxId, SavedLayer, SecretString, Signal, Snapshot, SyncOptions, Synced,
     TerminalSize, ToolUse, Transfer, Usage, Verdict, Withheld, WorkProgress, WorkStage, Workspace,
     WorkspaceSource, async_trait, backend, network, parse_duration, text,

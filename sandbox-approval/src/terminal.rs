@@ -52,13 +52,15 @@ impl Approver for TerminalApprover {
         if question.len() > LONGEST_QUESTION {
             return Err("the action is too long to show on a terminal".into());
         }
+        let offer = request.offer.as_ref().map(printable);
         let _turn = TURN.lock().await;
         let (withdrawn, _waiting) = io::pipe()?;
-        Ok(tokio::task::spawn_blocking(move || prompt(&question, &withdrawn)).await??)
+        Ok(tokio::task::spawn_blocking(move || prompt(&question, offer.as_deref(), &withdrawn))
+            .await??)
     }
 }
 
-fn prompt(question: &str, withdrawn: &PipeReader) -> io::Result<Approval> {
+fn prompt(question: &str, offer: Option<&str>, withdrawn: &PipeReader) -> io::Result<Approval> {
     let terminal = File::options().read(true).write(true).open("/dev/tty").ok();
     let terminal =
         terminal.filter(|terminal| termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp()));
@@ -71,7 +73,7 @@ fn prompt(question: &str, withdrawn: &PipeReader) -> io::Result<Approval> {
     cooked.input_modes |= InputModes::ICRNL;
     cooked.output_modes |= OutputModes::OPOST | OutputModes::ONLCR;
     termios::tcsetattr(&terminal, OptionalActions::Drain, &cooked)?;
-    let answer = ask_on_terminal(&terminal, question, withdrawn);
+    let answer = ask_on_terminal(&terminal, question, offer, withdrawn);
     termios::tcsetattr(&terminal, OptionalActions::Drain, &saved)?;
     answer
 }
@@ -79,6 +81,7 @@ fn prompt(question: &str, withdrawn: &PipeReader) -> io::Result<Approval> {
 fn ask_on_terminal(
     mut terminal: &File,
     question: &str,
+    offer: Option<&str>,
     withdrawn: &PipeReader,
 ) -> io::Result<Approval> {
     let wait = |terminal: &File, timeout| {
@@ -104,14 +107,19 @@ fn ask_on_terminal(
     }
     termios::tcflush(terminal, QueueSelector::IFlush)?;
     write!(terminal, "cofferdam: approval needed\n{question}")?;
+    let lasting = match offer {
+        Some(offer) => format!("[a]llow {offer} in this sandbox, always for this [p]roject"),
+        None => "[a]lways in this sandbox".into(),
+    };
     loop {
-        write!(terminal, "Allow it? [y]es once, [a]lways in this sandbox, [N]o: ")?;
+        write!(terminal, "Allow it? [y]es once, {lasting}, [N]o: ")?;
         wait(terminal, None).inspect_err(|_| _ = writeln!(terminal, "(withdrawn)"))?;
         let mut line = [0; 4096];
         let count = terminal.read(&mut line)?;
         match &line[..count].trim_ascii().to_ascii_lowercase()[..] {
             b"y" | b"yes" | b"once" => return Ok(Approval::once(by)),
-            b"a" | b"always" => return Ok(Approval::for_sandbox(by)),
+            b"a" | b"always" | b"allow" => return Ok(Approval::for_sandbox(by)),
+            b"p" | b"project" if offer.is_some() => return Ok(Approval::for_project(by)),
             b"" | b"n" | b"no" => return Ok(Approval::refused(by)),
             _ => {}
         }

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use reqwest::{Client, Url};
 use tokio::sync::oneshot;
 
+use crate::otlp;
+
 const LARGEST_BATCH: usize = 500;
 const COLLECTOR: Service<'static> = Service {
     name: "the collector",
@@ -19,7 +21,7 @@ const COLLECTOR: Service<'static> = Service {
     takes_repeats: true,
 };
 
-/// Posts records as JSON Lines. An action waits until the collector has accepted its record.
+/// Posts records as JSON Lines, or as OpenTelemetry's logs. An action waits until the collector has accepted its record.
 ///
 /// Records that arrive while a request is under way go out together in the next. A request is tried
 /// five times, so the collector may see a record twice: `sandbox` and `step` identify it.
@@ -27,6 +29,7 @@ const COLLECTOR: Service<'static> = Service {
 pub struct HttpSink {
     client: Client,
     url: Url,
+    is_otlp: bool,
     token: Option<SecretString>,
     queue: Mutex<Vec<Queued>>,
     turn: tokio::sync::Mutex<()>,
@@ -34,7 +37,7 @@ pub struct HttpSink {
 
 #[derive(Debug)]
 struct Queued {
-    line: Vec<u8>,
+    text: String,
     done: oneshot::Sender<Result<(), String>>,
 }
 
@@ -49,10 +52,20 @@ impl HttpSink {
         Ok(Self {
             client: client.map_err(Error::other)?,
             url,
+            is_otlp: false,
             token: None,
             queue: Mutex::default(),
             turn: Default::default(),
         })
+    }
+
+    /// A sink that posts to a receiver of OTLP over HTTP. A URL with no path gets the usual one, `/v1/logs`.
+    pub fn otlp(url: &str) -> Result<Self> {
+        let mut sink = Self { is_otlp: true, ..Self::new(url)? };
+        if sink.url.path() == "/" {
+            sink.url.set_path(otlp::PATH);
+        }
+        Ok(sink)
     }
 
     /// Sends this bearer token with each request.
@@ -61,13 +74,22 @@ impl HttpSink {
         Self { token: Some(token.into()), ..self }
     }
 
-    async fn post(&self, body: Vec<u8>) -> Result<(), String> {
-        let mut request =
-            self.client.post(self.url.clone()).header("content-type", "application/x-ndjson");
+    async fn post(&self, batch: &[Queued]) -> Result<(), String> {
+        let records: Vec<&str> = batch.iter().map(|queued| &*queued.text).collect();
+        let (kind, body) = if self.is_otlp {
+            ("application/json", otlp::request(&records))
+        } else {
+            ("application/x-ndjson", records.join("\n") + "\n")
+        };
+        let mut request = self.client.post(self.url.clone()).header("content-type", kind);
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.expose_secret());
         }
-        match COLLECTOR.send(request.body(body)).await.map_err(|error| error.to_string())?.status {
+        let answer = COLLECTOR.send(request.body(body)).await.map_err(|error| error.to_string())?;
+        match answer.status {
+            _ if self.is_otlp && otlp::rejects_any(&answer.body) => {
+                Err("the collector rejected a record".into())
+            }
             status if status.is_success() => Ok(()),
             status => Err(format!("the collector answered {status}")),
         }
@@ -78,10 +100,14 @@ impl HttpSink {
 impl AuditSink for HttpSink {
     async fn record(&self, record: &AuditRecord) -> Result<(), BoxError> {
         let queue = || self.queue.lock();
-        let line = [serde_json::to_vec(record)?, vec![b'\n']].concat();
+        let text = if self.is_otlp {
+            otlp::log_record(record).to_string()
+        } else {
+            serde_json::to_string(record)?
+        };
         loop {
             let (done, mut outcome) = oneshot::channel();
-            queue().push(Queued { line: line.clone(), done });
+            queue().push(Queued { text: text.clone(), done });
             // Whoever gets the turn sends for all who wait.
             let sending = async {
                 loop {
@@ -92,9 +118,7 @@ impl AuditSink for HttpSink {
                         queue.drain(..count).collect()
                     };
                     if !batch.is_empty() {
-                        let result = self
-                            .post(batch.iter().flat_map(|queued| queued.line.clone()).collect())
-                            .await;
+                        let result = self.post(&batch).await;
                         for queued in batch {
                             drop(queued.done.send(result.clone()));
                         }

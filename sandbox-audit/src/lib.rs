@@ -13,6 +13,8 @@ mod digest;
 mod http;
 mod jsonl;
 mod lines;
+#[cfg(feature = "http")]
+mod otlp;
 mod report;
 mod simple;
 mod timeline;

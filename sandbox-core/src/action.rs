@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Push;
 use crate::network::{Endpoint, HttpRequest};
 use crate::text::{command_line, printable};
 
@@ -35,6 +36,10 @@ pub enum Action {
     RunAs(RunAs),
     /// Make a sandbox from an image.
     Image(ImageUse),
+    /// Fetch from the git remote of this name, through the host.
+    Fetch(String),
+    /// Move one branch or tag of a git remote, through the host.
+    Push(Push),
 }
 
 impl Action {
@@ -107,6 +112,8 @@ impl fmt::Display for Action {
                 write!(formatter, "run {invocation} as {}", printable(user))
             }
             Self::Image(image) => write!(formatter, "use the image {}", printable(&image.name)),
+            Self::Fetch(remote) => write!(formatter, "fetch from {}", printable(remote)),
+            Self::Push(push) => push.fmt(formatter),
             Self::Apply(Apply { directory, paths }) => {
                 let plural = if paths.len() == 1 { "" } else { "s" };
                 write!(

@@ -38,12 +38,16 @@ pub struct ApprovalRequest {
     pub decision: Decision,
     /// How long the answer is waited for.
     pub timeout: Duration,
+    /// If a yes for the sandbox or the project would allow more than the action, the rule or the preset that
+    /// it adds.
+    #[serde(default)]
+    pub offer: Option<String>,
 }
 
 impl ApprovalRequest {
     /// A request, as the gate makes one. Useful for testing an approver.
     pub fn new(identity: Identity, action: Action, decision: Decision, timeout: Duration) -> Self {
-        Self { identity, action, decision, timeout }
+        Self { identity, action, decision, timeout, offer: None }
     }
 
     /// What to show a person, as labels and values. No value holds a line break or anything else that
@@ -67,6 +71,7 @@ impl ApprovalRequest {
             Action::Tool(tool) => {
                 facts.extend(tool.input.as_ref().map(|input| ("input", printable(input))));
             }
+            Action::Push(push) => facts.extend(push.facts()),
             Action::Apply(apply) => {
                 let more = apply
                     .paths
@@ -91,7 +96,8 @@ impl ApprovalRequest {
     }
 }
 
-/// How far an approval reaches. It never covers any but the exact action.
+/// How far an approval reaches. It covers only the exact action, unless the request makes an
+/// [offer](ApprovalRequest::offer).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -100,6 +106,8 @@ pub enum ApprovalScope {
     Once,
     /// Every time, for as long as this sandbox lives.
     Sandbox,
+    /// In this sandbox, and in later ones for the same project. Without an offer, it is the same as `Sandbox`.
+    Project,
 }
 
 /// An approver's answer, and who gave it.
@@ -123,6 +131,11 @@ impl Approval {
     /// Yes, for as long as this sandbox lives.
     pub fn for_sandbox(by: impl Into<String>) -> Self {
         Self { scope: Some(ApprovalScope::Sandbox), ..Self::refused(by) }
+    }
+
+    /// Yes, also for later sandboxes of this project.
+    pub fn for_project(by: impl Into<String>) -> Self {
+        Self { scope: Some(ApprovalScope::Project), ..Self::refused(by) }
     }
 
     /// No.

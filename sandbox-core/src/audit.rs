@@ -82,6 +82,12 @@ pub struct AuditRecord {
     pub agent: String,
     /// The sandbox.
     pub sandbox: String,
+    /// The host's user who runs the sandbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The name of that host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
     /// What happened, such as `command` or `file.write`.
     pub event: String,
     /// How it went.
@@ -117,6 +123,8 @@ impl AuditRecord {
             task_id: identity.task().into(),
             agent: identity.agent().into(),
             sandbox: identity.sandbox().to_string(),
+            user: None,
+            machine: None,
             event: event.into(),
             result,
             command: None,
@@ -156,12 +164,20 @@ impl AuditRecord {
             }
             Action::Credential(name) => about("credential", name.clone()),
             Action::Apply(apply) => about("apply", printable(&apply.directory)),
+            Action::Fetch(remote) => about("git.fetch", remote.clone()),
+            Action::Push(push) => about("git.push", push.remote.clone()).with(json!({
+                "ref": push.reference,
+                "before": push.before,
+                "after": push.after,
+                "forced": push.is_forced,
+            })),
             Action::Resolve(name) => about("resolve", name.clone()),
             Action::Connect(endpoint) => about("connect", endpoint.to_string())
                 .with(json!({ "registry": endpoint.registry.map(|it| it.to_string()) })),
             Action::Request(request) => about("request", request.location()).with(json!({
                 "method": request.method,
                 "operation": request.operation,
+                "mutation": request.graphql_mutation,
                 "registry": request.endpoint.registry.map(|it| it.to_string()),
                 "package": request.package.as_ref().map(|package| package.as_str()),
             })),

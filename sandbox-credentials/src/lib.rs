@@ -24,6 +24,8 @@ mod oauth2;
 #[doc(hidden)]
 pub mod receipts;
 #[cfg(feature = "providers")]
+mod subscription;
+#[cfg(feature = "providers")]
 mod vault;
 
 use std::sync::Arc;
@@ -34,10 +36,11 @@ use cofferdam_core::{CredentialBroker, Error, Result};
 use local::Local;
 #[cfg(feature = "providers")]
 pub use {
-    github::GitHubAppBroker, kubernetes::KubernetesBroker, oauth2::OAuth2Broker, vault::VaultBroker,
+    github::GitHubAppBroker, kubernetes::KubernetesBroker, oauth2::OAuth2Broker,
+    subscription::has_subscription, vault::VaultBroker,
 };
 
-const PROVIDERS: [&str; 5] = ["vault", "aws", "github-app", "kubernetes", "oauth2"];
+const PROVIDERS: [&str; 6] = ["vault", "aws", "github-app", "kubernetes", "oauth2", "subscription"];
 
 /// The broker that a source of this name means, unless the application has its own.
 pub fn built_in(name: &str) -> Result<Arc<dyn CredentialBroker>> {
@@ -55,6 +58,8 @@ pub fn built_in(name: &str) -> Result<Arc<dyn CredentialBroker>> {
         "kubernetes" => kubernetes::from_env()?,
         #[cfg(feature = "providers")]
         "oauth2" => Arc::new(oauth2::FromScope),
+        #[cfg(feature = "providers")]
+        "subscription" => Arc::new(subscription::Subscription),
         _ if PROVIDERS.contains(&name) => {
             let feature = if name == "aws" { "aws" } else { "providers" };
             return Err(Error::Unavailable {

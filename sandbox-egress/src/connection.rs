@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use cofferdam_runtime::backend::Approved;
-use cofferdam_runtime::network::{Host, HttpRequest};
+use cofferdam_runtime::network::{Endpoint, Host, HttpRequest, UNLISTED_HOST};
 use cofferdam_runtime::{Action, Outcome};
 use serde_json::json;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
@@ -20,7 +20,7 @@ use crate::meter::{ConnectionPermit, Metered};
 use crate::preface::{Preface, classify, replayed, sniff};
 use crate::refusal::Refusal;
 use crate::state::GatewayState;
-use crate::{Client, Duplex};
+use crate::{Client, Duplex, git};
 
 /// How long a refused client has to show that it could read an explanation.
 const SNIFF_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,14 +38,29 @@ pub(crate) async fn serve(
     client: Box<dyn Client>,
     mut connection_permit: ConnectionPermit,
 ) {
-    let endpoint = state.endpoint(state.names.host_at(to.ip()), to.port());
+    let host = state.names.host_at(to.ip());
+    let answer = tokio::select! {
+        biased;
+        answer = ask_if_unlisted(&state, state.endpoint(host.clone(), to.port()), &*client) => answer,
+        () = client.gone() => return,
+        () = state.stop.cancelled() => return,
+    };
+    let endpoint = state.endpoint(host, to.port());
     let link = Link::new(state, endpoint, client);
     let began = Instant::now();
     let mut permit = None;
     let work = async {
-        let admitted = match connection_permit.breach.take() {
-            Some((rule, reason)) => Err(link.refuse(rule, reason).await),
-            None => link.admit(&Action::Connect(link.endpoint.clone()), None).await,
+        let remotes = link.state.remotes_at(&link.endpoint.host);
+        let admitted = match (connection_permit.breach.take(), remotes) {
+            (Some((rule, reason)), _) => Err(link.refuse(rule, reason).await),
+            // The rules on git decide on each fetch and push.
+            (None, Some(remotes)) => return git::serve(&link, remotes, stream).await,
+            (None, None) => match answer {
+                Ok(approved) => {
+                    link.admit(&Action::Connect(link.endpoint.clone()), approved.as_ref()).await
+                }
+                Err(refusal) => Err(refusal),
+            },
         };
         match admitted {
             Ok((granted, approved)) => {
@@ -82,6 +97,25 @@ pub(crate) async fn serve(
         link.state.traffic.finish(permit, outcome, details).await.ok();
     }
     link.state.stop.run_until_cancelled(link.client.close()).await;
+}
+
+/// The answer may change the rules, and with them how the connection is served. So this comes before all else.
+async fn ask_if_unlisted(
+    state: &GatewayState,
+    endpoint: Endpoint,
+    client: &dyn Client,
+) -> Result<Option<Approved>, Refusal> {
+    let is_for_git = state.remotes_at(&endpoint.host).is_some();
+    let action = Action::Connect(endpoint);
+    if is_for_git || state.traffic.gate().decide(&action).rule() != UNLISTED_HOST {
+        return Ok(None);
+    }
+    client.set_waiting(true);
+    let admitted = state.traffic.admit(&action, None).await;
+    client.set_waiting(false);
+    let (permit, approved) = admitted?;
+    permit.finish(Outcome::Success).await?;
+    Ok(approved)
 }
 
 async fn forward(

@@ -1,10 +1,10 @@
 //! One sandbox's gateway, as its backend sees it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use cofferdam_runtime::backend::Spec;
-use cofferdam_runtime::network::Network;
+use cofferdam_runtime::backend::{GitRemotes, Spec};
+use cofferdam_runtime::network::{Ecosystem, Network};
 use cofferdam_runtime::{Result, SecretString};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -36,7 +36,7 @@ impl Gateway {
     ) -> Result<Option<(Self, Setup)>> {
         let Some(traffic) = spec.traffic() else { return Ok(None) };
         let network = traffic.network();
-        let registries = Registries::locate(&network, spec.cache(), has_image)?;
+        let registries = Registries::locate(&network, spec, has_image)?;
         let state = GatewayState {
             names: Names::default(),
             meter: Arc::new(Meter::new(&network.limits)),
@@ -45,6 +45,7 @@ impl Gateway {
             trust: Trust::load(&network.roots)?,
             leases: Leases::new(spec, &traffic, brokers, registries.logins())?,
             registries,
+            remotes: OnceLock::new(),
             traffic,
             tasks: TaskTracker::new(),
             stop: CancellationToken::new(),
@@ -52,13 +53,16 @@ impl Gateway {
         };
         let directory = spec.gate().real_path(setup::DIRECTORY);
         let mut setup = setup::describe(&directory, &network, &state.trust, &state.authority);
+        if network.may_gain_addresses {
+            setup.lead_to_later_files(&directory, has_image);
+        }
         setup.env.extend(state.leases.placeholders());
         setup.marks.extend(state.leases.placeholder_marks());
         state.registries.describe(&mut setup);
         Ok(Some((Self(Arc::new(state)), setup)))
     }
 
-    /// Gets ready for a later policy's network, and returns the addresses and variables that the sandbox
+    /// Gets ready for a later policy's network, and returns the addresses, variables and files that the sandbox
     /// then needs. Like [`prepare`](Self::prepare), it may block.
     pub fn adapt_to(
         &self,
@@ -66,10 +70,16 @@ impl Gateway {
         network: &Network,
         watches_addresses: bool,
     ) -> Result<Setup> {
-        self.0.registries.add(network, spec.cache())?;
+        let added = self.0.registries.add(network, spec.cache())?;
         let mut setup = Setup::default();
         setup.add_addresses_of(network);
         self.0.registries.describe(&mut setup);
+        if !added.contains(&Ecosystem::Crates) {
+            setup.cargo_config = None;
+        }
+        if !added.is_empty() {
+            setup.add_files_for_variables(&spec.gate().real_path(setup::DIRECTORY));
+        }
         if !setup.addresses.is_empty() && !watches_addresses {
             return Err(setup::needs_a_start("begin to reach an address that has no name"));
         }
@@ -78,13 +88,18 @@ impl Gateway {
 
     /// Whether [`ask_image`](Self::ask_image) is due before the first command.
     pub fn needs_to_ask_image(&self) -> bool {
-        !self.0.registries.left_to_image.is_empty()
+        self.0.registries.needs_to_ask_image()
     }
 
     /// Learns from an image's package clients where they download from. `run` runs a command line there, and
     /// returns its output if it succeeds.
     pub fn ask_image(&self, run: impl Fn(&str) -> Option<String>) -> Result<()> {
         self.0.registries.locate_in_image(&run)
+    }
+
+    /// Serves these git remotes from now on.
+    pub fn serve_remotes(&self, remotes: Arc<dyn GitRemotes>) {
+        self.0.remotes.get_or_init(|| remotes);
     }
 
     /// Takes a DNS message, and replies if it is a query.

@@ -22,6 +22,7 @@ mod dialler;
 mod dns;
 mod duplex;
 mod gateway;
+mod git;
 mod http;
 mod leases;
 mod link;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use cofferdam_runtime::backend::Approved;
-use cofferdam_runtime::network::Endpoint;
+use cofferdam_runtime::network::{Endpoint, Route};
 use cofferdam_runtime::{Action, Decision, Permit, Verdict};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -52,29 +52,27 @@ impl Link {
 
     /// Whether rules must see each request.
     pub(crate) fn is_inspected(&self) -> bool {
-        let Endpoint { host, port, registry, .. } = &self.endpoint;
-        let network = self.state.traffic.network();
-        registry.is_some()
-            || network
-                .routes
-                .iter()
-                .any(|route| route.is_inspected && route.to.matches(host, *port))
+        self.endpoint.registry.is_some() || self.has_route(|route| route.is_inspected)
     }
 
-    /// Whether rules must know which requests are GraphQL queries.
+    /// Whether rules must know what a request's GraphQL does.
     pub(crate) fn has_graphql(&self) -> bool {
+        self.has_route(|route| route.has_graphql)
+    }
+
+    fn has_route(&self, is_wanted: impl Fn(&Route) -> bool) -> bool {
         let Endpoint { host, port, .. } = &self.endpoint;
-        self.state
-            .traffic
-            .network()
-            .routes
-            .iter()
-            .any(|route| route.has_graphql && route.to.matches(host, *port))
+        let network = self.state.traffic.network();
+        network.routes.iter().any(|route| is_wanted(route) && route.to.matches(host, *port))
     }
 
     pub(crate) fn wait(&self) -> Wait<'_> {
         self.count_waiting(1);
         Wait(self)
+    }
+
+    pub(crate) fn wait_if_asked(&self, action: &Action) -> Option<Wait<'_>> {
+        (self.state.traffic.gate().decide(action).verdict() == Verdict::Ask).then(|| self.wait())
     }
 
     fn count_waiting(&self, change: isize) {
@@ -91,9 +89,8 @@ impl Link {
         action: &Action,
         earlier: Option<&Approved>,
     ) -> Result<(Permit, Option<Approved>), Refusal> {
-        let traffic = &self.state.traffic;
-        let _wait = (traffic.gate().decide(action).verdict() == Verdict::Ask).then(|| self.wait());
-        Ok(traffic.admit(action, earlier).await?)
+        let _wait = self.wait_if_asked(action);
+        Ok(self.state.traffic.admit(action, earlier).await?)
     }
 
     /// Notes an admitted action that goes on for as long as the connection does.

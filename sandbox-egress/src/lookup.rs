@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use cofferdam_runtime::network::{Host, Route};
+use cofferdam_runtime::network::{Host, Route, UNLISTED_HOST};
 use cofferdam_runtime::{Action, Verdict};
 
 use crate::dns::{Query, Reply};
@@ -12,12 +12,14 @@ use crate::names::MOST_NAMES;
 use crate::packages::learn_hosts;
 use crate::state::GatewayState;
 
+const ANY_PORT: u16 = 0;
+
 /// The answer to a DNS query.
 #[derive(Debug)]
 pub struct Answer {
     /// The DNS message.
     pub packet: Vec<u8>,
-    /// The address that it names, and the ports to listen on there before it is delivered.
+    /// The address that it names, and the ports to listen on there before it is delivered. Port 0 stands for all.
     pub listen: Option<(Ipv4Addr, Vec<u16>)>,
 }
 
@@ -45,8 +47,12 @@ async fn permit(
 ) -> Option<(Ipv4Addr, Vec<u16>)> {
     let traffic = &state.traffic;
     let host = Host::Name(name.clone());
+    if state.remotes_at(&host).is_some() {
+        return Some((state.names.address_of(&name)?, vec![80]));
+    }
     let action = Action::Resolve(name.clone());
-    let verdict = traffic.gate().decide(&action).verdict();
+    let decision = traffic.gate().decide(&action);
+    let verdict = decision.verdict();
     if verdict != Verdict::Allow && state.registries.ports_at(&host).is_empty() {
         learn_hosts(state).await;
     }
@@ -54,6 +60,7 @@ async fn permit(
     match verdict {
         _ if !ports.is_empty() => {}
         Verdict::Allow => {}
+        Verdict::Ask if decision.rule() == UNLISTED_HOST => drop(ports.insert(ANY_PORT)),
         Verdict::Ask if !is_recorded => {}
         Verdict::Deny if !is_recorded => return None,
         _ => traffic

@@ -65,6 +65,39 @@ impl Setup {
         }
     }
 
+    /// Makes package clients look for the files of [`add_files_for_variables`](Self::add_files_for_variables).
+    pub(crate) fn lead_to_later_files(&mut self, directory: &Path, has_image: bool) {
+        self.set("XDG_CONFIG_DIRS", format!("{}:/etc/xdg", directory.display()));
+        // npm has only one such file, and an image may have its own.
+        if !has_image {
+            self.set("npm_config_globalconfig", directory.join("npmrc").to_string_lossy());
+        }
+    }
+
+    /// A program that runs already, such as an agent, hands its old variables to the clients that it starts.
+    /// So what the variables say about indexes is also written where pip, uv and npm read it.
+    pub(crate) fn add_files_for_variables(&mut self, directory: &Path) {
+        let settings = |prefix: &str, name_of: fn(&str) -> String| -> String {
+            let own = self
+                .env
+                .iter()
+                .filter_map(|(name, value)| Some((name.strip_prefix(prefix)?, value)));
+            own.map(|(name, value)| format!("{} = {value}\n", name_of(name).replace('_', "-")))
+                .collect()
+        };
+        let pip = settings("PIP_", str::to_lowercase);
+        let npm = settings("npm_config_", str::to_owned);
+        self.file(directory, "pip/pip.conf", format!("[global]\n{pip}"));
+        self.file(directory, "npmrc", npm);
+        if let Some(index) = self.env.get("UV_DEFAULT_INDEX").cloned() {
+            self.file(
+                directory,
+                "uv/uv.toml",
+                format!("index-url = {}\n", toml::Value::from(index)),
+            );
+        }
+    }
+
     pub(crate) fn set(&mut self, name: &str, value: impl Into<String>) {
         self.env.insert(name.into(), value.into());
     }

@@ -1,6 +1,7 @@
 //! Turns a backend's byte stream into a ready sandbox.
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -101,7 +102,8 @@ pub async fn connect(
     let placement = if is_for_the_caller { placement } else { Placement::default() };
     let write_back = WriteBack::start(&files, &work, &placement, mirrored);
     let sandbox = GuestSandbox {
-        adaptation: is_for_the_caller.then(|| egress::Adaptation::start(spec, &channel)),
+        adaptation: is_for_the_caller
+            .then(|| egress::Adaptation::start(spec, &channel, cargo_home(&env))),
         layers: Layers::new(channel.clone(), spec, system, marks),
         info,
         env,
@@ -162,13 +164,16 @@ fn merge_env_and_files(spec: &Spec, launch: &mut Launch, setup: Option<Setup>) -
         }
     }
     let Some(setup) = setup else { return Vec::new() };
-    let directory = |name: &str| env.get(OsStr::new(name)).map(PathBuf::from);
-    let cargo_home = directory("CARGO_HOME").or_else(|| Some(directory("HOME")?.join(".cargo")));
-    if let Some((home, config)) = cargo_home.zip(setup.cargo_config) {
+    if let Some((home, config)) = cargo_home(env).zip(setup.cargo_config) {
         files.push((home.join("config.toml"), config.into()));
     }
     files.extend(setup.files.into_iter().map(|(path, content)| (path.into(), content)));
     setup.marks
+}
+
+fn cargo_home(env: &BTreeMap<OsString, OsString>) -> Option<PathBuf> {
+    let directory = |name: &str| env.get(OsStr::new(name)).map(PathBuf::from);
+    directory("CARGO_HOME").or_else(|| Some(directory("HOME")?.join(".cargo")))
 }
 
 /// Starts the guest, and meanwhile writes the record of its work. If either fails, both are undone.
@@ -182,9 +187,13 @@ async fn start_with_work(
     let asking_git = git_settings::read(spec, launch);
     let (work, mut started, settings) =
         tokio::join!(beginning, start(spec, channel, config, launch), asking_git);
-    let files = git_settings::apply(spec, settings, launch);
-    if started.is_ok() && !files.is_empty() {
-        started = write_files(channel, files).await.and(started);
+    if started.is_ok() {
+        let written = async {
+            let files =
+                git_settings::apply(spec, channel.gateway.as_ref(), settings, launch).await?;
+            if files.is_empty() { Ok(()) } else { write_files(channel, files).await }
+        };
+        started = written.await.and(started);
     }
     let (work, error) = match (work, started) {
         (Ok(work), Ok(mirrored)) => match work.note_supplied().await {

@@ -3,30 +3,66 @@
 use std::ffi::OsStr;
 use std::mem::take;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use cofferdam_image::etc::{GIT_SETTINGS, HOME, SETTINGS_DIRECTORY};
-use cofferdam_runtime::WorkspaceSource;
 use cofferdam_runtime::backend::Spec;
-use cofferdam_workspace::GitSettings;
+use cofferdam_runtime::{Result, WorkspaceSource};
+use cofferdam_workspace::blocking::run_blocking;
 use cofferdam_workspace::placement::{Covers, Method};
+use cofferdam_workspace::{GitSettings, Remotes};
 
 use crate::Launch;
+use crate::channel::egress::Gateway;
 
 /// Asks the host's git, if the caller wants that. The result borrows nothing, so it can run beside the start.
 pub(crate) fn read(spec: &Spec, launch: &Launch) -> impl Future<Output = GitSettings> + use<> {
-    let is_wanted = spec.uses_git_settings() && launch.is_for_the_caller();
+    let has_remotes = spec.traffic().is_some_and(|traffic| !traffic.network().remotes.is_empty());
+    let is_wanted = (spec.uses_git_settings() || has_remotes) && launch.is_for_the_caller();
     let directory = launch.placement.workspace().root().map(PathBuf::from);
     async move {
         if is_wanted { GitSettings::of(directory.as_deref()).await } else { GitSettings::default() }
     }
 }
 
-/// Adds the variables and the note, and returns the files to write.
-pub(crate) fn apply(
+/// Lends the sandbox its repository's remotes, and returns the file that leads its git to them.
+async fn lend_remotes(
     spec: &Spec,
-    mut settings: GitSettings,
+    gateway: &Gateway,
+    of_host: GitSettings,
+    settings: &mut GitSettings,
     launch: &mut Launch,
-) -> Vec<(PathBuf, Vec<u8>)> {
+) -> Result<Option<(PathBuf, Vec<u8>)>> {
+    let owned = spec.clone();
+    let workspace = launch.placement.workspace().clone();
+    let opened = run_blocking(move || {
+        let mut notes = Vec::new();
+        Ok((Remotes::open(&owned, &workspace, &of_host, &mut notes)?, notes))
+    });
+    let (remotes, notes) = opened.await?;
+    launch.notes.extend(notes);
+    let Some(remotes) = remotes else { return Ok(None) };
+    let path = spec.gate().real_path(SETTINGS_DIRECTORY).join("remotes");
+    let content = remotes.configure(settings, &path);
+    gateway.serve_remotes(Arc::new(remotes));
+    Ok(Some((path, content.into())))
+}
+
+/// Adds the variables and the note, and returns the files to write.
+pub(crate) async fn apply(
+    spec: &Spec,
+    gateway: Option<&Gateway>,
+    of_host: GitSettings,
+    launch: &mut Launch,
+) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let mut settings =
+        if spec.uses_git_settings() { of_host.clone() } else { GitSettings::default() };
+    let mut files = Vec::new();
+    if let Some(gateway) = gateway
+        && launch.is_for_the_caller()
+    {
+        files.extend(lend_remotes(spec, gateway, of_host, &mut settings, launch).await?);
+    }
     // Only variables overrule a repository's own configuration. The caller may be using them already.
     if !settings.signing.is_empty() && !launch.env.contains_key(OsStr::new("GIT_CONFIG_COUNT")) {
         launch.env.insert("GIT_CONFIG_COUNT".into(), settings.signing.len().to_string().into());
@@ -59,7 +95,6 @@ pub(crate) fn apply(
         settings.ignore_rules.push(b'\n');
         settings.ignore_rules.extend(Covers::of(live).git_ignore);
     }
-    let mut files = Vec::new();
     for (key, content) in [
         ("core.excludesfile", take(&mut settings.ignore_rules)),
         ("core.attributesfile", take(&mut settings.attributes)),
@@ -73,5 +108,5 @@ pub(crate) fn apply(
     if !settings.file.is_empty() {
         files.push((spec.gate().real_path(GIT_SETTINGS), settings.file.into_bytes()));
     }
-    files
+    Ok(files)
 }

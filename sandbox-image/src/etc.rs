@@ -16,7 +16,10 @@ pub const GIT_IGNORE: &str = "/dev/shm/.cofferdam/gitignore";
 /// The file of the user's own settings for git, which is written in the same way.
 pub const GIT_SETTINGS: &str = "/dev/shm/.cofferdam/gitconfig";
 
-/// The directory of that file, and of the gateway's.
+/// How Cargo's settings begin while it cannot download.
+pub const CARGO_OFFLINE: &str = "net.offline = true\n";
+
+/// The directory of git's files, and of the gateway's.
 pub const SETTINGS_DIRECTORY: &str = "/dev/shm/.cofferdam";
 
 /// The settings that APT gets when root runs it. Ordinary commands cannot write them, because a hook

@@ -26,7 +26,7 @@ pub struct Login {
 fn files() -> Vec<PathBuf> {
     let named =
         |variable| std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let settings = named("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
+    let settings = cofferdam_runtime::directories::all_configuration();
     let of_podman = [named("XDG_RUNTIME_DIR"), settings]
         .into_iter()
         .flatten()

@@ -5,7 +5,7 @@ use std::mem::take;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use cofferdam_core::network::{Ecosystem, TrafficLimits};
+use cofferdam_core::network::{Ecosystem, HOST_REMOTE, TrafficLimits};
 use cofferdam_core::{Credential, Limits, Result, Verdict};
 
 use crate::Rules;
@@ -96,6 +96,20 @@ impl RulesBuilder {
     /// A rule on images by registry, name or digest, such as `registry.example.com` or `python:3*`.
     pub fn image(self, verdict: Verdict, rule: &str) -> Self {
         self.rule(Table::Images, verdict, rule)
+    }
+
+    /// A rule on git remotes, such as `fetch origin` or `push origin agent/*`.
+    pub fn git(self, verdict: Verdict, rule: &str) -> Self {
+        self.rule(Table::Git, verdict, rule)
+    }
+
+    /// Allows fetching from a git remote, and asks before each push to it.
+    pub fn remote(self, name: &str) -> Self {
+        let builder = self.git(Verdict::Allow, &format!("fetch {name}"));
+        if name == HOST_REMOTE {
+            return builder;
+        }
+        builder.git(Verdict::Ask, &format!("push {name}")).because("it publishes commits")
     }
 
     /// Gives the rule that was added last a reason, for the approver and the agent to read.

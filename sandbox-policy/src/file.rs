@@ -23,6 +23,7 @@ pub(crate) struct PolicyFile {
     pub(crate) tools: RuleTable,
     pub(crate) apply: RuleTable,
     pub(crate) images: RuleTable,
+    pub(crate) git: GitTable,
     pub(crate) system: SystemTable,
     pub(crate) network: NetworkTable,
     pub(crate) packages: BTreeMap<Spanned<String>, PackagesTable>,
@@ -62,6 +63,15 @@ pub(crate) struct SystemTable {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RuleTable {
     pub(crate) default: Option<Spanned<String>>,
+    pub(crate) allow: Entries,
+    pub(crate) ask: Entries,
+    pub(crate) deny: Entries,
+}
+
+/// What may be done with git remotes, through the host. All else is denied.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct GitTable {
     pub(crate) allow: Entries,
     pub(crate) ask: Entries,
     pub(crate) deny: Entries,

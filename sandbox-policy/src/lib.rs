@@ -14,6 +14,7 @@
 mod builder;
 mod commands;
 mod file;
+mod git;
 mod load;
 mod names;
 mod network;

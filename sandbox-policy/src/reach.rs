@@ -1,6 +1,6 @@
 //! All that a policy says about the network, beside its rules.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -38,7 +38,11 @@ impl Reach {
     }
 
     /// Returns `None` if nothing can be reached, so that the sandbox pays for no gateway.
-    pub(crate) fn network(&self, routes: Vec<Route>) -> Result<Option<Network>, String> {
+    pub(crate) fn network(
+        &self,
+        routes: Vec<Route>,
+        remotes: BTreeSet<String>,
+    ) -> Result<Option<Network>, String> {
         for credential in self.credentials.values() {
             check_credential(credential)?;
         }
@@ -51,7 +55,8 @@ impl Reach {
             network.pins.insert(pinned_name(name)?, *address);
         }
         let is_used = routes.iter().any(|route| route.is_open)
-            || !(self.credentials.is_empty() && self.registries.is_empty());
+            || !(self.credentials.is_empty() && self.registries.is_empty() && remotes.is_empty());
+        network.remotes = remotes;
         network.routes = routes;
         network.roots = self.roots.clone();
         network.limits = self.limits;

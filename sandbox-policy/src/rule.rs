@@ -14,6 +14,7 @@ pub(crate) enum Table {
     Network,
     Packages(Ecosystem),
     Images,
+    Git,
     /// It has no rules, and its default is the verdict on root inside.
     System,
 }

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cofferdam_core::network::{Ecosystem, Endpoint, Host, Network, Package};
+use cofferdam_core::network::{Ecosystem, Endpoint, Host, Network, Package, Route};
 use cofferdam_core::{Access, Action, Decision, Error, Limits, Policy, Result, Verdict};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::commands::{CommandRule, CommandRules};
+use crate::git::{GitRule, GitRules};
 use crate::names::NameRules;
-use crate::network::{NetworkRule, NetworkRules};
+use crate::network::{NetworkRule, NetworkRules, preset_for_index};
 use crate::paths::{PathRule, PathRules};
 use crate::rule::{Table, Written, default_decision, strictest};
 use crate::{RulesBuilder, load};
@@ -29,6 +30,7 @@ struct Compiled {
     images: NameRules,
     apply: PathRules,
     network: NetworkRules,
+    git: GitRules,
     packages: BTreeMap<Ecosystem, NameRules>,
     reach: Option<Network>,
     /// The defaults for commands, files and changes.
@@ -43,6 +45,12 @@ impl Compiled {
             || Decision::allow(Table::Packages(ecosystem).to_string()),
             |package| rules.decide(package.as_str()).clone(),
         ))
+    }
+
+    fn of_changes(&self, paths: &[PathBuf]) -> Option<Decision> {
+        let [_, _, other_changes] = &self.defaults;
+        let of_path = |path: &PathBuf| self.apply.decide(Access::Write, [], Some(path));
+        strictest(paths.iter().map(|path| of_path(path).unwrap_or(other_changes))).cloned()
     }
 
     fn of_credential(&self, name: &str) -> Decision {
@@ -63,6 +71,7 @@ pub(crate) fn check(written: &Written) -> Result<(), String> {
         }
         Table::Commands => CommandRule::parse(written).map(drop),
         Table::Files | Table::Apply => PathRule::parse(written).map(drop),
+        Table::Git => GitRule::parse(written).map(drop),
         Table::Network => NetworkRule::parse(written, &BTreeMap::new()).map(drop),
         Table::Images
             if written.text.contains(char::is_whitespace) && !written.text.starts_with('/') =>
@@ -126,6 +135,20 @@ impl Rules {
         self.0.network.examples().chain(self.0.packages.keys().map(of_index)).collect()
     }
 
+    /// The preset that opens a host, if there is one that speaks of nothing but hosts.
+    pub fn preset_for(host: &str) -> Option<&'static str> {
+        let opens_it = |preset: &Self| {
+            let route_is_exact =
+                |route: &Route| route.to.exact().is_some_and(|it| it.to_string() == host);
+            let routes = preset.network().unwrap_or_default().routes;
+            preset.is_only_about_hosts()
+                && routes.iter().any(|route| route.is_open && route_is_exact(route))
+        };
+        preset_for_index(host).or_else(|| {
+            Self::presets().find(|name| Self::preset(name).is_ok_and(|it| opens_it(&it)))
+        })
+    }
+
     /// Whether they speak of hosts and packages, and of nothing else.
     pub fn is_only_about_hosts(&self) -> bool {
         let RulesBuilder { rules, defaults, hidden, readable, reach, .. } = self.source();
@@ -157,23 +180,23 @@ impl Rules {
         };
         let network =
             NetworkRules::new(of(Table::Network), &source.reach.services).map_err(invalid)?;
+        let git = of(Table::Git).map(GitRule::parse).collect::<Result<_, _>>();
+        let git = GitRules(git.map_err(invalid)?);
+        let commands = of(Table::Commands).flat_map(|written| git.in_place_of(written));
+        let commands = commands.map(|written| CommandRule::parse(&written));
         let packages = |&ecosystem| {
             let table = Table::Packages(ecosystem);
             let spell = |name: &str| Package::new(ecosystem, name).as_str().into();
             (ecosystem, NameRules::new(of(table), spell, default(table)))
         };
         Ok(Self(Arc::new(Compiled {
-            commands: CommandRules::new(
-                of(Table::Commands)
-                    .map(CommandRule::parse)
-                    .collect::<Result<_, _>>()
-                    .map_err(invalid)?,
-            ),
+            commands: CommandRules::new(commands.collect::<Result<_, _>>().map_err(invalid)?),
             files: paths(Table::Files)?,
             tools: NameRules::new(of(Table::Tools), str::to_owned, default(Table::Tools)),
             images: NameRules::new(of(Table::Images), str::to_owned, default(Table::Images)),
             packages: source.reach.registries.keys().map(packages).collect(),
-            reach: source.reach.network(network.routes()).map_err(invalid)?,
+            reach: source.reach.network(network.routes(), git.open_remotes()).map_err(invalid)?,
+            git,
             network,
             apply: paths(Table::Apply)?,
             defaults: [Table::Commands, Table::Files, Table::Apply].map(default),
@@ -188,9 +211,8 @@ impl Policy for Rules {
             commands,
             files,
             tools,
-            apply,
             network,
-            defaults: [other_commands, other_files, other_changes],
+            defaults: [other_commands, other_files, _],
             ..
         } = &*self.0;
         let decision = match action {
@@ -218,10 +240,18 @@ impl Policy for Rules {
                 return network.request(request, of_registry);
             }
             Action::Apply(changes) => {
-                let each = changes.paths.iter().map(|path| {
-                    apply.decide(Access::Write, [], Some(path)).unwrap_or(other_changes)
-                });
-                return strictest(each).cloned().unwrap_or_else(|| Decision::allow("no changes"));
+                return self
+                    .0
+                    .of_changes(&changes.paths)
+                    .unwrap_or_else(|| Decision::allow("no changes"));
+            }
+            Action::Fetch(remote) => return self.0.git.fetch(remote),
+            Action::Push(push) => {
+                let of_branch = self.0.git.push(push);
+                let of_paths = self.0.of_changes(&push.paths);
+                return of_paths
+                    .filter(|it| it.verdict() > of_branch.verdict())
+                    .unwrap_or(of_branch);
             }
             _ => return Decision::deny("default").because("no rule allows this kind of action"),
         };

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 
+use cofferdam_core::Push;
 use cofferdam_core::network::Ecosystem;
 use cofferdam_core::{AuditRecord, Outcome, Verdict};
 
 use crate::commands::subcommand;
+use crate::git::narrowest_rule;
 use crate::network::parse_location;
 use crate::rule::{Table, Written};
 use crate::rules::check;
@@ -104,6 +106,15 @@ impl Suggestion {
                     None => (Table::Network, vec![rule]),
                 }
             }
+            ("git.fetch", Outcome::Started) => (Table::Git, vec![format!("fetch {resource}")]),
+            ("git.push", Outcome::Started) => {
+                let mut push = Push::default();
+                push.remote = resource.into();
+                push.reference = detail("ref").unwrap_or_default().into();
+                push.after = detail("after").map(Into::into);
+                push.is_forced = record.details.get("forced").is_some_and(|it| it == true);
+                (Table::Git, vec![narrowest_rule(&push)])
+            }
             ("tool", Outcome::Started) => (Table::Tools, vec![resource.into()]),
             ("apply", Outcome::Started) => {
                 (Table::Apply, changed.iter().map(|path| pattern(path)).collect())
@@ -126,7 +137,7 @@ impl Suggestion {
             _ => return,
         };
         // What the sandbox named "*" must not become a rule for all names.
-        let is_on_names = matches!(table, Table::Network | Table::Packages(_));
+        let is_on_names = matches!(table, Table::Network | Table::Packages(_) | Table::Git);
         let is_sound = |text: &String| {
             let written = Written { table, verdict, text: text.clone(), reason: None };
             !is_on_names

@@ -18,6 +18,8 @@ pub struct ApprovalQueue(Arc<watch::Sender<Queue>>);
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     last_id: u64,
+    /// How many clients have a person at hand.
+    attendants: usize,
     waiting: BTreeMap<u64, (ApprovalRequest, oneshot::Sender<Approval>)>,
 }
 
@@ -44,6 +46,17 @@ impl ApprovalQueue {
     /// A queue with nothing waiting.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Whether a client has said that a person is there to answer.
+    pub fn is_attended(&self) -> bool {
+        self.0.borrow().attendants > 0
+    }
+
+    /// Counts a person for as long as the result is held.
+    pub(crate) fn attend(&self) -> impl Sized + use<> {
+        self.0.send_modify(|queue| queue.attendants += 1);
+        scopeguard::guard(self.clone(), |own| own.0.send_modify(|queue| queue.attendants -= 1))
     }
 
     pub(crate) fn watch(&self) -> watch::Receiver<Queue> {

@@ -119,6 +119,8 @@ pub(crate) enum GateRequest {
     Redact(String),
     /// Each reply lists all that waits for approval, and another follows whenever that changes.
     WatchApprovals,
+    /// For as long as this call is open, a person is there to answer.
+    Attend,
     Answer(u64, Approval),
 }
 

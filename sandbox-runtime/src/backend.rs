@@ -12,6 +12,7 @@ pub use crate::child::{Control, Events};
 pub use crate::ending::EndSignal;
 pub use crate::file_streams::{FileSink, FileSource};
 pub use crate::gate::{Adapter, Approved, InUse, Lineage, Process, Traffic};
+pub use crate::remotes::{GitClient, GitRemotes, GitService, GitStream};
 pub use crate::sandbox::{FileAnswer, FileOperation, Info, Plumbing};
 pub use crate::snapshot::SnapshotStore;
 pub use crate::spec::{Spec, WorkOptions};

@@ -13,7 +13,12 @@ pub fn cache() -> Option<PathBuf> {
 
 /// The user's configuration and profiles.
 pub fn configuration() -> Option<PathBuf> {
-    Some(Xdg::new().ok()?.config_dir().join(OURS))
+    Some(all_configuration()?.join(OURS))
+}
+
+/// The directory that holds the user's configuration of each program.
+pub fn all_configuration() -> Option<PathBuf> {
+    Some(Xdg::new().ok()?.config_dir())
 }
 
 /// The user's own store.

@@ -33,6 +33,7 @@ mod output;
 mod pool;
 mod progress;
 pub mod remote;
+mod remotes;
 mod sandbox;
 pub mod secrets;
 mod snapshot;

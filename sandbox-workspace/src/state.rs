@@ -190,6 +190,12 @@ impl Origin {
         })
     }
 
+    /// Whether a path that git tracks is hidden, or a file there would take a hidden one's place.
+    pub(crate) fn conceals(&self, path: &Path) -> bool {
+        let is_submodule = || self.repositories.iter().any(|other| other.work_tree == path);
+        self.hides(path) || (self.holds_concealed(path) && !is_submodule())
+    }
+
     /// Takes in the secrets that a later scan has found, where the state has no file of its own.
     pub(crate) fn add_new_secrets(&mut self, later: Self, state: &State) {
         let trees = [&state.merge_base, &state.current].map(|it| it[Part::Workspace].tree());

@@ -1,25 +1,23 @@
 //! Turns an agent's profile into settings and rules.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
+use cofferdam_workspace::remotes_of;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 
 use std::path::{Path, PathBuf};
 
 use cofferdam_runtime::HOME;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::carried::Carried;
-use super::profile::{Login, Profile};
+use super::login::{self, Usable};
+use super::profile::Profile;
 use super::project_home::home_of_project;
 use super::{Config, Mode, Plan, Variable, find_program};
 use crate::named::NamedSandbox;
 use crate::storage::{SavedWork, WorkState};
-use crate::{Error, Policy, Result, Rules, Sandbox};
-
-/// What an agent has in place of its key. It is the same each time, because an agent may remember which
-/// key its user has accepted. The gateway sets the real one whatever the agent sends.
-const PLACEHOLDER: &str = "cofferdam-keeps-the-real-key-outside";
+use crate::{Error, Policy, Result, Rules, Sandbox, Verdict};
 
 /// How to start an agent in a sandbox that was set up for it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -43,24 +41,19 @@ impl Plan {
     /// the user's own. The plan's own settings come first. The agent's home needs a store.
     pub fn add_profile(&mut self, name: &str) -> Result<Agent> {
         let profile = Profile::load(name, self.config.directory())?;
-        let mut command = vec![locate(&profile.program, &mut self.config)?];
+        let mut command = locate(&profile.program, &mut self.config)?;
         command.extend(profile.args.iter().cloned());
-
-        let mut rules = Rules::builder();
-        for preset in &profile.presets {
-            rules = rules.extend(&Rules::preset(preset)?);
+        let own = self.policy()?;
+        let logins = login::usable(&profile.logins, own.as_ref());
+        if logins.is_empty() && !profile.logins.is_empty() {
+            return Err(login::none_of(&profile.logins, profile.login_help.as_deref()));
         }
+        self.add_rules_of(&profile, &logins, own)?;
         let mut variables = profile.env.clone();
-        for (login, is_brokered_by_user) in usable_logins(&profile, self.policy()?)? {
-            let url = login.url()?;
-            rules = rules.extend(&login.rules(&url, is_brokered_by_user)?);
-            command.extend(login.args.iter().map(|argument| argument.replace("{url}", &url)));
-            variables.extend(login.url_variable.clone().zip(login.url_from_variable()));
-            if !is_brokered_by_user {
-                variables.insert(login.variable.clone(), PLACEHOLDER.into());
-            }
+        for login in &logins {
+            command.extend(login.arguments()?);
+            variables.extend(login.variables());
         }
-        self.rules.insert(0, rules.build()?);
 
         let config = &mut self.config;
         let variables =
@@ -79,6 +72,39 @@ impl Plan {
             files: profile.files,
         };
         Ok(self.agent.insert(agent).clone())
+    }
+
+    /// Adds only the rules that a profile can have, which needs neither its program nor a login.
+    pub(crate) fn add_rules_of_profile(&mut self, name: &str) -> Result<()> {
+        let profile = Profile::load(name, self.config.directory())?;
+        self.add_rules_of(&profile, &Usable::all(&profile.logins), self.policy()?)
+    }
+
+    /// `own` is the user's policy.
+    fn add_rules_of(
+        &mut self,
+        profile: &Profile,
+        logins: &[Usable<'_>],
+        own: Option<Rules>,
+    ) -> Result<()> {
+        let mut rules = Rules::builder();
+        for preset in &profile.presets {
+            rules = rules.extend(&Rules::preset(preset)?);
+        }
+
+        for rule in &profile.allow {
+            rules = rules.network(Verdict::Allow, rule);
+        }
+        for login in logins {
+            rules = rules.extend(&login.rules()?);
+        }
+        // Where the user has opened a remote, the user's rules are all that there is to it.
+        let ruled = own.and_then(|own| own.network()).unwrap_or_default().remotes;
+        for name in self.config.directory().map(remotes_of).unwrap_or_default().difference(&ruled) {
+            rules = rules.remote(name);
+        }
+        self.rules.insert(0, rules.build()?);
+        Ok(())
     }
 
     /// The work that this plan's agent last left on its directory, unless all of it has been applied. To go
@@ -133,17 +159,35 @@ impl Agent {
 }
 
 /// Shows the sandbox the installed program, and returns what to run there.
-fn locate(program: &str, config: &mut Config) -> Result<String> {
+fn locate(program: &str, config: &mut Config) -> Result<Vec<String>> {
+    let installed = find_program(program.as_ref(), config.directory());
     if config.image.is_some() {
-        return Ok(program.into());
+        let Some(real) = installed.filter(|real| can_run_in_an_image(real)) else {
+            return Ok(vec![program.into()]);
+        };
+        config.read.push(installation_of(&real).into());
+        // An image's own program comes first, since it is sure to fit that image.
+        let choose = r#"if command -v "$0" >/dev/null; then shift; exec "$0" "$@"; fi; exec "$@""#;
+        return Ok(["sh", "-c", choose, program, &real.to_string_lossy()].map(Into::into).into());
     }
-    let Some(real) = find_program(program.as_ref(), config.directory()) else {
+    let Some(real) = installed else {
         let reason =
             "it is not on PATH; install it, or name an image that has it with --image".into();
         return Err(Error::ProgramNotFound { program: program.into(), reason });
     };
     config.read.push(installation_of(&real).into());
-    Ok(real.to_string_lossy().into())
+    Ok(vec![real.to_string_lossy().into()])
+}
+
+/// A script would need its interpreter, and a program of the system would cover the image's own files.
+fn can_run_in_an_image(program: &Path) -> bool {
+    let mut start = [0; 4];
+    let is_compiled = File::open(program).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *b"\x7fELF";
+    is_compiled
+        && !["/usr/bin", "/usr/sbin", "/bin", "/sbin"]
+            .iter()
+            .any(|system| program.starts_with(system))
 }
 
 /// A program from npm or from Codex's installer needs its package, and one in a Python environment needs all of that.
@@ -155,68 +199,4 @@ fn installation_of(program: &Path) -> &Path {
     };
     let environment = program.ancestors().nth(2).filter(|root| root.join("pyvenv.cfg").is_file());
     program.ancestors().find(is_package).or(environment).unwrap_or(program)
-}
-
-/// One login for each service, and whether a credential of the user's own already fills its variable.
-fn usable_logins(profile: &Profile, policy: Option<Rules>) -> Result<Vec<(&Login, bool)>> {
-    let network = policy.and_then(|policy| policy.network()).unwrap_or_default();
-    let mut services = BTreeSet::new();
-    let mut usable = Vec::new();
-    for login in &profile.logins {
-        let is_brokered =
-            network.credentials.iter().any(|own| own.env.as_ref() == Some(&login.variable));
-        let is_set = std::env::var_os(&login.variable).is_some_and(|value| !value.is_empty());
-        if (is_brokered || is_set) && services.insert(&login.preset) {
-            usable.push((login, is_brokered));
-        }
-    }
-    if usable.is_empty() && !profile.logins.is_empty() {
-        let variables: Vec<&str> = profile.logins.iter().map(|login| &*login.variable).collect();
-        let help = profile.login_help.iter().map(|help| format!(". {help}")).collect::<String>();
-        let reason =
-            format!("export {}; its value stays outside the sandbox{help}", variables.join(" or "));
-        return Err(Error::invalid("login", reason));
-    }
-    Ok(usable)
-}
-
-impl Login {
-    fn url_from_variable(&self) -> Option<String> {
-        std::env::var(self.url_variable.as_ref()?).ok().filter(|url| !url.is_empty())
-    }
-
-    fn url(&self) -> Result<String> {
-        let usual = Rules::preset(&self.preset)?
-            .network()
-            .unwrap_or_default()
-            .services
-            .remove(&self.preset);
-        let url = self.url_from_variable().or(usual).ok_or_else(|| {
-            Error::invalid(
-                "profile",
-                format!("the preset {} is not that of a model's API", self.preset),
-            )
-        })?;
-        Ok(url.trim_end_matches('/').into())
-    }
-
-    /// The policy that allows the API at this address, and sends the key there and nowhere else.
-    fn rules(&self, url: &str, is_brokered_by_user: bool) -> Result<Rules> {
-        let invalid = |cause: String| {
-            Error::invalid("profile", format!("the login {}: {cause}", self.variable))
-        };
-        let origin = url::Url::parse(url)
-            .map_err(|error| invalid(format!("its API's address is wrong: {error}")))?;
-        let mut policy =
-            json!({ "extends": [self.preset], "network": { "services": { &self.preset: url } } });
-        if !is_brokered_by_user {
-            policy["credentials"][&self.variable] = json!({
-                "source": format!("env:{}", self.variable),
-                "hosts": [origin.origin().ascii_serialization()],
-                "attach": self.attach,
-            });
-        }
-        let text = toml::to_string(&policy).map_err(|error| invalid(error.to_string()))?;
-        Rules::from_toml(&text).map_err(|error| invalid(error.to_string()))
-    }
 }

@@ -1,11 +1,16 @@
 //! The policy of a sandbox whose owner can change what it reaches.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::network::Network;
+use crate::network::{Endpoint, Host, Network, UNLISTED_HOST};
 use crate::{Action, Decision, Error, Limits, Narrowed, Policy, Result, Rules, Verdict};
+
+/// The rule that denies what no other allows.
+const BY_DEFAULT: &str = "network.default";
 
 /// What a sandbox's owner has changed since it was made.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -19,6 +24,19 @@ pub struct Amendments {
     pub revoked: Vec<String>,
 }
 
+/// Whether a host that no rule names is asked about, and not just denied.
+pub(crate) struct Questions {
+    is_attended: Box<dyn Fn() -> bool + Send + Sync>,
+    /// The hosts to which a person has said no. Clients try again at once, and must not make us ask again.
+    pub(crate) refused: Mutex<HashSet<String>>,
+}
+
+impl Questions {
+    pub(crate) fn when(is_attended: impl Fn() -> bool + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { is_attended: Box::new(is_attended), refused: Mutex::default() })
+    }
+}
+
 /// A sandbox's rules with their amendments. It always has a gateway, so that a host can be allowed later.
 #[derive(Clone)]
 pub(crate) struct AmendedPolicy {
@@ -27,9 +45,17 @@ pub(crate) struct AmendedPolicy {
     ceiling: Option<Arc<dyn Policy>>,
     may_gain_addresses: bool,
     pub(crate) amendments: Amendments,
-    /// The machine's ceiling as it was last read. The one from the start holds as well.
-    pub(crate) of_machine: Option<Rules>,
+    questions: Arc<Questions>,
     rules: Rules,
+}
+
+/// The other end of a connection or a request.
+pub(crate) fn endpoint_of(action: &Action) -> Option<&Endpoint> {
+    match action {
+        Action::Connect(endpoint) => Some(endpoint),
+        Action::Request(request) => Some(&request.endpoint),
+        _ => None,
+    }
 }
 
 fn preset_named(text: &str) -> Option<Rules> {
@@ -78,9 +104,10 @@ impl AmendedPolicy {
         ceiling: Option<Arc<dyn Policy>>,
         may_gain_addresses: bool,
         amendments: Amendments,
+        questions: Arc<Questions>,
     ) -> Result<Self> {
         let rules = combine(original.as_ref(), &amendments)?;
-        Ok(Self { original, ceiling, may_gain_addresses, amendments, of_machine: None, rules })
+        Ok(Self { original, ceiling, may_gain_addresses, amendments, questions, rules })
     }
 
     fn with(&self, amendments: Amendments) -> Result<Self> {
@@ -88,18 +115,10 @@ impl AmendedPolicy {
         Ok(Self { amendments, rules, ..self.clone() })
     }
 
-    /// What to give a live sandbox, whose gate knows only the ceilings from its start.
-    pub(crate) fn replacement(&self) -> Arc<dyn Policy> {
-        match self.of_machine.clone() {
-            Some(ceiling) => Arc::new(Narrowed::new(ceiling, self.clone())),
-            None => Arc::new(self.clone()),
-        }
-    }
-
     fn beneath_the_ceiling(&self) -> Arc<dyn Policy> {
         match self.ceiling.clone() {
-            Some(ceiling) => Arc::new(Narrowed::new(ceiling, self.replacement())),
-            None => self.replacement(),
+            Some(ceiling) => Arc::new(Narrowed::new(ceiling, self.clone())),
+            None => Arc::new(self.clone()),
         }
     }
 
@@ -156,7 +175,7 @@ impl AmendedPolicy {
         };
 
         let amended = self.with(amendments)?;
-        let is_open = |action| amended.decide(action).verdict() != Verdict::Deny;
+        let is_open = |action| amended.rules.decide(action).verdict() != Verdict::Deny;
         if amended.amendments == self.amendments || preset.network_examples().iter().any(is_open) {
             let reason = format!(
                 "a preset can be taken back only if \"allow\" alone has opened it; deny the hosts of {text} by name"
@@ -164,6 +183,21 @@ impl AmendedPolicy {
             return Err(Error::invalid("rule", reason));
         }
         Ok(amended)
+    }
+
+    /// Whether the action is for a name of which the rules say nothing at all, and somebody is there to ask.
+    fn is_worth_asking(&self, action: &Action) -> bool {
+        let name = match action {
+            Action::Resolve(name) => name,
+            _ => match endpoint_of(action) {
+                Some(Endpoint { host: Host::Name(name), registry: None, .. }) => name,
+                _ => return false,
+            },
+        };
+        (self.questions.is_attended)()
+            && !name.ends_with(".invalid")
+            && !self.questions.refused.lock().contains(name)
+            && self.rules.decide(&Action::Resolve(name.clone())).rule() == BY_DEFAULT
     }
 
     pub(crate) fn revoking(&self, name: &str) -> Result<Self> {
@@ -187,7 +221,12 @@ impl Policy for AmendedPolicy {
             Action::Credential(name) if self.amendments.revoked.contains(name) => {
                 Decision::deny("gateway.revoked").because("it has been revoked")
             }
-            _ => self.rules.decide(action),
+            _ => match self.rules.decide(action) {
+                decision if decision.rule() == BY_DEFAULT && self.is_worth_asking(action) => {
+                    Decision::ask(UNLISTED_HOST).because("no rule names this host")
+                }
+                decision => decision,
+            },
         }
     }
 

@@ -1,20 +1,17 @@
-//! The user's file of defaults, and the machine's file of what no user can loosen.
+//! The user's file of defaults, and how every file of settings is read.
 
 use std::path::{Path, PathBuf};
 
 use cofferdam_policy::syntax::{error_at, syntax_error};
 use cofferdam_runtime::{directories, passes_through, settings};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::Config;
-use crate::storage::SavedWork;
-use crate::{Error, JsonlSink, Result, Rules};
+use crate::{Error, Result, Rules};
 
-const WHAT: &str = "configuration";
-const MACHINES_FILE: &str = "/etc/cofferdam/config.toml";
+pub(super) const WHAT: &str = "configuration";
 
 /// The text of a file that may be missing, with its name.
 pub(super) struct Source {
@@ -84,8 +81,8 @@ impl Source {
 impl Config {
     /// These settings on top of those in the user's file, `~/.config/cofferdam/config.toml`.
     pub fn over_users_file(self) -> Result<Self> {
-        match directories::configuration() {
-            Some(directory) => self.over_file(directory.join("config.toml")),
+        match users_file() {
+            Some(file) => self.over_file(file),
             None => Ok(self),
         }
     }
@@ -152,77 +149,17 @@ impl Config {
     }
 }
 
-fn is_preset(name: &Path) -> bool {
+pub(super) fn users_file() -> Option<PathBuf> {
+    Some(directories::configuration()?.join("config.toml"))
+}
+
+pub(super) fn is_preset(name: &Path) -> bool {
     Rules::presets().any(|preset| name.as_os_str().eq_ignore_ascii_case(preset))
 }
 
-fn locate(directory: &Path, path: &Path) -> PathBuf {
+pub(super) fn locate(directory: &Path, path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => directory.join(path),
-    }
-}
-
-/// A team's ceiling and audit log, which hold beside whatever a sandbox is given. The default has neither.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Machine {
-    /// Where it was read from, or would have been.
-    #[serde(skip)]
-    file: Option<PathBuf>,
-    ceiling: Option<PathBuf>,
-    audit: Option<PathBuf>,
-    audit_key: Option<PathBuf>,
-}
-
-impl Machine {
-    /// Reads `/etc/cofferdam/config.toml`, if there is one.
-    pub fn read() -> Result<Self> {
-        Self::from_file(MACHINES_FILE)
-    }
-
-    /// Reads another file of that kind, if it exists.
-    pub fn from_file(file: impl AsRef<Path>) -> Result<Self> {
-        let file = file.as_ref();
-        let mut machine: Self = match Source::read(WHAT, file)? {
-            Some(source) => source.decode(source.table()?)?,
-            None => Self::default(),
-        };
-        machine.file = Some(file.into());
-        let ceiling = machine.ceiling.iter_mut().filter(|name| !is_preset(name));
-        for path in ceiling.chain(&mut machine.audit).chain(&mut machine.audit_key) {
-            *path = locate(file.parent().unwrap_or(file), path);
-        }
-        Ok(machine)
-    }
-
-    /// Puts an apply of saved work beneath the ceiling as it is now, and into the log.
-    pub fn govern(&self, mut work: SavedWork) -> Result<SavedWork> {
-        if let Some(ceiling) = self.ceiling()? {
-            work = work.ceiling(ceiling);
-        }
-        if let Some(log) = self.log()? {
-            work = work.audit(log);
-        }
-        Ok(work)
-    }
-
-    /// The ceiling that the same file names by now.
-    pub(crate) fn newest_ceiling(&self) -> Result<Option<Rules>> {
-        let Some(file) = &self.file else { return Ok(None) };
-        Self::from_file(file)?.ceiling()
-    }
-
-    pub(super) fn ceiling(&self) -> Result<Option<Rules>> {
-        self.ceiling.as_ref().map(Rules::load).transpose()
-    }
-
-    pub(super) fn log(&self) -> Result<Option<JsonlSink>> {
-        let open = |log: &PathBuf| cofferdam_workspace::open_log(log, self.audit_key.as_deref());
-        self.audit.as_ref().map(open).transpose()
-    }
-
-    pub(super) fn audit_key(&self) -> Option<&PathBuf> {
-        self.audit_key.as_ref()
     }
 }

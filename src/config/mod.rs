@@ -21,11 +21,16 @@ mod amended;
 mod approvers;
 mod backends;
 mod carried;
+mod ceiling;
+mod collectors;
 mod files;
 mod host;
 mod limits;
+mod login;
+mod machine;
 mod plan;
 mod profile;
+mod project_entry;
 mod project_home;
 mod rules;
 mod settings;
@@ -33,13 +38,14 @@ mod values;
 mod workspace;
 
 pub use agent::Agent;
-pub(crate) use amended::AmendedPolicy;
 pub use amended::Amendments;
+pub(crate) use amended::{AmendedPolicy, Questions, endpoint_of};
 pub use backends::accept_weaker_tier;
-pub use files::Machine;
 pub use host::{find_program, repository_around};
 pub use limits::Purpose;
+pub use machine::Machine;
 pub use plan::Plan;
+pub(crate) use project_entry::allow_for_project;
 pub use settings::Config;
 pub use values::{
     BackendKind, Mode, NamedVolume, PublishedPort, PullWhen, TierKind, Time, Variable,

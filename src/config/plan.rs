@@ -7,9 +7,10 @@ use cofferdam_runtime::passes_through;
 use cofferdam_workspace::{AUDIT_LABELS, open_log};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::collectors::{self, Collectors};
 use super::limits::written_out;
 use super::rules::WithoutLimits;
-use super::{Agent, AmendedPolicy, Amendments, Config, Machine, Purpose, usage};
+use super::{Agent, AmendedPolicy, Amendments, Config, Machine, Purpose, Questions, usage};
 use crate::audit::FanOut;
 use crate::images::Progress;
 use crate::storage::{Shelf, Store};
@@ -44,7 +45,7 @@ pub struct Plan {
     pub sink: Option<Arc<dyn AuditSink>>,
     /// Is told of pulls and other slow steps. It must not block.
     pub observer: Arc<dyn Fn(&Progress) + Send + Sync>,
-    pub(super) agent: Option<Agent>,
+    pub(crate) agent: Option<Agent>,
     /// A named sandbox has a home of its own, and the defaults of the day that it was made.
     pub(crate) named: Option<(String, Limits)>,
     /// It takes the place of the policy that the settings name.
@@ -142,11 +143,7 @@ impl Plan {
                 Ok(forwarded) => ports.push(forwarded),
                 Err(error) => {
                     sandbox.destroy().await?;
-                    let fix = format!(
-                        "write --publish HOST-PORT:{} with another port, or with 0 for any free one",
-                        port.inside
-                    );
-                    return Err(Error::invalid("port", format!("{error}; {fix}")));
+                    return Err(port.is_taken(error));
                 }
             }
         }
@@ -158,18 +155,24 @@ impl Plan {
     }
 
     /// Reads the rules now, and gives the sandbox a policy that can be amended.
-    pub(crate) fn amend(&mut self, amendments: Amendments) -> Result<AmendedPolicy> {
-        let mut ceilings = self.own_ceilings()?;
+    pub(crate) fn amend(
+        &mut self,
+        amendments: Amendments,
+        questions: Arc<Questions>,
+    ) -> Result<AmendedPolicy> {
+        let ceilings = self.own_ceilings()?;
         // A ceiling with no policy is the policy.
         let original = self.policy()?.or_else(|| ceilings.first().cloned());
-        let of_machine = self.machine.ceiling()?;
-        ceilings.extend(of_machine.clone());
-        let ceiling = ceilings.into_iter().fold(None, |other, rules| Some(beneath(rules, other)));
+        let mut ceiling =
+            ceilings.into_iter().fold(None, |other, rules| Some(beneath(rules, other)));
+        if let Some(rules) = self.machine.rules.clone() {
+            ceiling = Some(beneath(rules, ceiling));
+        }
         // Watching for addresses needs seccomp's notifications, which a runtime such as gVisor lacks.
         let may_gain_addresses =
             self.config.runtime.is_none() && self.config.runtime_class.is_none();
-        let mut amended = AmendedPolicy::new(original, ceiling, may_gain_addresses, amendments)?;
-        amended.of_machine = of_machine;
+        let amended =
+            AmendedPolicy::new(original, ceiling, may_gain_addresses, amendments, questions)?;
         Ok(self.amended.insert(amended).clone())
     }
 
@@ -203,7 +206,7 @@ impl Plan {
         limits = limits.min(ceiling.as_ref().map(|it| it.limits()).unwrap_or_default());
 
         // The machine's ceiling only takes away. It must not become the policy, or raise a default.
-        if let Some(rules) = self.machine.ceiling()? {
+        if let Some(rules) = self.machine.rules.clone() {
             limits = written_out(limits).min(rules.limits());
             if policy.is_none() {
                 policy = Some(ceiling.clone().unwrap_or(Arc::new(Rules::builder().build()?)));
@@ -255,7 +258,7 @@ impl Plan {
         }
         let shown: Vec<&Path> =
             config.read.iter().map(|path| &**path).chain(config.directory()).collect();
-        for key in config.audit_key.iter().chain(self.machine.audit_key()) {
+        for key in config.audit_key.iter().chain(self.machine.secrets()) {
             if shown.iter().any(|path| passes_through(key, path)) {
                 return Err(usage(
                     "the sandbox could read the audit key; keep it outside the workspace",
@@ -266,14 +269,19 @@ impl Plan {
         if let Some(log) = &config.audit {
             sinks.push(Arc::new(open_log(log, config.audit_key.as_deref())?));
         }
-        if let Some(log) = self.machine.log()? {
-            sinks.push(Arc::new(log));
-        }
+        let addresses = [config.collector.as_deref(), config.otlp.as_deref()];
+        sinks.extend(Collectors::of_user(addresses[0], addresses[1]).sinks()?);
+        sinks.extend(self.machine.sinks()?);
         // A later apply of the work goes into the same log, from whatever directory it is made.
         for (label, file) in AUDIT_LABELS.into_iter().zip([&config.audit, &config.audit_key]) {
             let Some(file) = file else { continue };
             let file = std::path::absolute(file).map_err(|error| Error::io("find", file, error))?;
             builder = builder.work_label(label, file.to_string_lossy());
+        }
+        for (label, address) in collectors::LABELS.into_iter().zip(addresses) {
+            if let Some(address) = address {
+                builder = builder.work_label(label, address);
+            }
         }
         if sinks.is_empty() {
             return Ok(builder);
@@ -282,7 +290,7 @@ impl Plan {
     }
 }
 
-fn beneath(ceiling: Rules, other: Option<Arc<dyn Policy>>) -> Arc<dyn Policy> {
+fn beneath(ceiling: impl Policy + 'static, other: Option<Arc<dyn Policy>>) -> Arc<dyn Policy> {
     match other {
         Some(other) => Arc::new(Narrowed::new(ceiling, other)),
         None => Arc::new(ceiling),

@@ -7,6 +7,7 @@ use cofferdam_runtime::directories;
 use serde::Deserialize;
 
 use super::files::Source;
+use super::login::Login;
 use crate::{Error, Result};
 
 const BUILT_IN: [(&str, &str); 4] = [
@@ -26,6 +27,9 @@ pub(super) struct Profile {
     /// The presets that it runs under, beside the user's own policy.
     #[serde(default)]
     pub(super) presets: Vec<String>,
+    /// Further rules on the network that it needs.
+    #[serde(default)]
+    pub(super) allow: Vec<String>,
     /// What to tell a user who has none of its logins.
     pub(super) login_help: Option<String>,
     #[serde(default)]
@@ -44,23 +48,6 @@ pub(super) struct Profile {
     pub(super) carry_keys: BTreeMap<PathBuf, Vec<String>>,
     #[serde(default)]
     pub(super) logins: Vec<Login>,
-}
-
-/// One way to reach a model. Of those for one service, the first whose variable is set is used.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Login {
-    /// It holds the secret on the host, and a placeholder inside.
-    pub(super) variable: String,
-    /// The preset that allows the API, which has a service of the same name.
-    pub(super) preset: String,
-    /// How the secret is sent, as in a policy.
-    pub(super) attach: String,
-    /// The variable that gives the API another address.
-    pub(super) url_variable: Option<String>,
-    /// More arguments for the program, in which `{url}` stands for the API's address.
-    #[serde(default)]
-    pub(super) args: Vec<String>,
 }
 
 /// Where the user keeps profiles.

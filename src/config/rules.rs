@@ -11,7 +11,8 @@ impl Config {
         for name in &self.policy {
             policies.push(Rules::load(name)?);
         }
-        let adds_rules = !self.allow.is_empty() || !self.credential.is_empty();
+        let lists = [&self.allow, &self.ask, &self.remote, &self.credential];
+        let adds_rules = lists.iter().any(|list| !list.is_empty());
         // A ceiling with no policy is the policy, and an empty one beneath it would take its network away.
         let adds_root = self.root && (adds_rules || !policies.is_empty() || !has_ceiling);
         if !adds_rules && !adds_root && policies.len() < 2 {
@@ -26,6 +27,12 @@ impl Config {
         }
         for rule in &self.allow {
             rules = rules.network(Verdict::Allow, rule);
+        }
+        for rule in &self.ask {
+            rules = rules.network(Verdict::Ask, rule);
+        }
+        for name in &self.remote {
+            rules = rules.remote(name);
         }
         for text in &self.credential {
             rules = rules.credential(parse_credential(text)?);

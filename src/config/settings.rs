@@ -32,6 +32,12 @@ pub struct Config {
     /// Let the sandbox reach this, as in "*.example.com" or "GET example.com:8443/docs/**"
     #[arg(long, value_name = "RULE")]
     pub allow: Vec<String>,
+    /// Ask before the sandbox reaches this, as in "POST api.example.com/**"
+    #[arg(long, value_name = "RULE", help_heading = "Rules")]
+    pub ask: Vec<String>,
+    /// Let git fetch from this remote with your own keys, which stay outside, and ask before each push
+    #[arg(long, value_name = "NAME")]
+    pub remote: Vec<String>,
     /// Lend a secret to these hosts, and put a placeholder in the variable NAME
     #[arg(long, value_name = "NAME=SOURCE@HOST")]
     pub credential: Vec<String>,
@@ -126,6 +132,12 @@ pub struct Config {
     #[arg(long, value_name = "FILE", help_heading = "Rules")]
     #[serde(with = "encoding")]
     pub audit_key: Option<PathBuf>,
+    /// Post each record to this collector as JSON Lines, with the token in COFFERDAM_COLLECTOR_TOKEN
+    #[arg(long, value_name = "URL", help_heading = "Rules")]
+    pub collector: Option<String>,
+    /// The same, as OpenTelemetry's logs, to a receiver of OTLP over HTTP
+    #[arg(long, value_name = "URL", help_heading = "Rules")]
+    pub otlp: Option<String>,
     /// The agent's name, for approvals and the log
     #[arg(long, value_name = "NAME", help_heading = "Rules")]
     pub agent: Option<String>,
@@ -220,9 +232,9 @@ impl Config {
             ($($field:ident)*) => { Self { $($field: self.$field.over(beneath.$field)),* } };
         }
         join!(
-            workspace policy allow credential env read publish image timeout quiet mode at workdir hide
+            workspace policy allow ask remote credential env read publish image timeout quiet mode at workdir hide
             reveal copy_limit home volume cpus memory disk processes lifetime idle_timeout waive
-            require_kernel ceiling root user audit audit_key agent task slack_channel slack_approver
+            require_kernel ceiling root user audit audit_key collector otlp agent task slack_channel slack_approver
             webhook approval_timeout backend pull set_up tier runtime seccomp_profile
             apparmor_profile namespace context guest_image runtime_class node_selector tolerate
             pull_secret resource claim kernel modules qemu emulate

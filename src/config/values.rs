@@ -122,6 +122,17 @@ pub struct PublishedPort {
     pub inside: u16,
 }
 
+impl PublishedPort {
+    /// The error for a port of the host that cannot be had.
+    pub(crate) fn is_taken(self, cause: impl std::fmt::Display) -> Error {
+        let fix = format!(
+            "publish HOST-PORT:{} with another port, or with 0 for any free one",
+            self.inside
+        );
+        Error::invalid("port", format!("{cause}; {fix}"))
+    }
+}
+
 impl FromStr for PublishedPort {
     type Err = Error;
 

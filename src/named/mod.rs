@@ -17,26 +17,32 @@
 //! # }
 //! ```
 
+mod agent;
 mod amend;
-mod ceiling;
 mod first_format;
 mod lifecycle;
+mod questions;
 mod record;
 mod supervisor;
 mod system;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 pub use crate::remote::Amendment;
+pub use agent::AgentName;
 pub use record::Record;
 pub use supervisor::Report;
 
-use crate::config::{Amendments, Config, Purpose};
+use crate::config::Config;
 use crate::remote::{Registry, RemoteSandbox};
 use crate::storage::{SavedWork, Store};
 use crate::{ByteSize, Error, Result};
+
+const RECORD: &str = "sandbox.json";
+/// An [`AgentName`] leaves this behind for the agent's next run. It makes a sandbox only while the agent runs.
+const AGENTS_RECORD: &str = "agent.json";
 
 const KEPT_FOR: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 /// The most that the copies of directories may take which no work needs.
@@ -49,6 +55,10 @@ pub struct NamedSandbox {
     store: Store,
     registry: Registry,
     directory: PathBuf,
+}
+
+fn current_directory() -> Result<PathBuf> {
+    std::env::current_dir().map_err(|error| Error::io("find", "the current directory", error))
 }
 
 fn registry_of(store: &Store) -> Result<Registry> {
@@ -85,26 +95,12 @@ impl NamedSandbox {
     ) -> Result<Self> {
         config.check_can_be_stored()?;
         let named = Self::at(store, name)?;
-        let directory = std::env::current_dir()
-            .map_err(|error| Error::io("find", "the current directory", error))?;
-        let mut config = config.for_project_around(&directory);
+        let mut config = config.for_project_around(&current_directory()?);
         // A directory that is missing is reported when the sandbox starts.
         if let Some(real) = config.directory().and_then(|directory| directory.canonicalize().ok()) {
             config.workspace = Some(real);
         }
-        let record = Record {
-            version: record::VERSION,
-            created: SystemTime::now(),
-            directory,
-            config,
-            profile: profile.map(Into::into),
-            default_limits: Purpose::Day.limits(),
-            work: Vec::new(),
-            problem: None,
-            agent: None,
-            amendments: Amendments::default(),
-            ports: Vec::new(),
-        };
+        let record = Record::new(config, profile)?;
         let failed = |error| Error::io("write to", &named.directory, error);
         std::fs::create_dir_all(&named.directory).map_err(failed)?;
         // Of two processes that want one name, only the first finds it free.
@@ -115,7 +111,7 @@ impl NamedSandbox {
             );
             return Err(Error::invalid("name", reason));
         }
-        named.write(&record)?;
+        record.write(&named.directory.join(RECORD)).map_err(failed)?;
         Ok(named)
     }
 
@@ -204,11 +200,13 @@ impl NamedSandbox {
     }
 
     fn record_file(&self) -> PathBuf {
-        self.directory.join("sandbox.json")
+        let own = self.directory.join(RECORD);
+        if own.exists() { own } else { self.directory.join(AGENTS_RECORD) }
     }
 
     fn exists(&self) -> bool {
-        self.record_file().exists()
+        let has = |file| self.directory.join(file).exists();
+        has(RECORD) || (has(AGENTS_RECORD) && self.is_running())
     }
 
     fn write(&self, record: &Record) -> Result<()> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::first_format;
 use crate::Limits;
-use crate::config::{Agent, Amendments, Config, PublishedPort};
+use crate::config::{Agent, Amendments, Config, PublishedPort, Purpose};
 
 pub(super) const VERSION: u64 = 2;
 
@@ -42,6 +42,22 @@ pub struct Record {
 }
 
 impl Record {
+    pub(super) fn new(config: Config, profile: Option<&str>) -> crate::Result<Self> {
+        Ok(Self {
+            version: VERSION,
+            created: SystemTime::now(),
+            directory: super::current_directory()?,
+            config,
+            profile: profile.map(Into::into),
+            default_limits: Purpose::Day.limits(),
+            work: Vec::new(),
+            problem: None,
+            agent: None,
+            amendments: Amendments::default(),
+            ports: Vec::new(),
+        })
+    }
+
     pub(super) fn read(file: &Path) -> io::Result<Self> {
         let stored: serde_json::Value = serde_json::from_slice(&std::fs::read(file)?)?;
         match stored["version"].as_u64() {

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::amend::Live;
 use super::{NamedSandbox, Record, system};
-use crate::config::{Machine, Mode, Plan, PublishedPort, Purpose};
-use crate::remote::{ApprovalQueue, Server};
+use crate::config::{Machine, Mode, Plan, Purpose};
+use crate::remote::ApprovalQueue;
 use crate::storage::{SavedWork, WorkState};
 use crate::{Ending, Error, ForwardedPort, Result, Sandbox, WorkProgress, Workspace};
 
@@ -78,13 +78,16 @@ impl NamedSandbox {
                 .map_err(|error| Error::io("start the sandbox in", &record.directory, error))?;
         }
         let approvals = ApprovalQueue::new();
-        let mut plan = self.plan(&mut record)?;
+        let mut plan = self.plan(&record)?;
+        record.agent = record.profile.as_deref().map(|name| plan.add_profile(name)).transpose()?;
         plan.approver = Some(Arc::new(approvals.clone()));
         if let Some(earlier) = earlier {
             plan.start = workspace_to_go_on_with(&earlier, plan.config.mode, report)?;
         }
         let progress = report.begin(&mut plan);
-        let policy = plan.amend(record.amendments.clone())?;
+        let queue = approvals.clone();
+        let live =
+            Live::prepare(self, &mut plan, record.amendments.clone(), move || queue.is_attended())?;
         let builder = plan.builder()?.keep_unchanged_work(true).work_progress(progress);
         let sandbox: Arc<dyn Sandbox> =
             builder.work_label("command", format!("create {}", self.name)).create().await?.into();
@@ -99,31 +102,19 @@ impl NamedSandbox {
             return sandbox.destroy().await.and(Err(error));
         }
         let ports = plan.prepare(&*sandbox, |note| report.note(note)).await?;
-        let real = |(asked, port): (&PublishedPort, &ForwardedPort)| PublishedPort {
-            on_host: port.address().port(),
-            inside: asked.inside,
-        };
-        let published: Vec<_> = plan.config.publish.iter().zip(&ports).map(real).collect();
-        if record.ports != published {
-            record.ports = published;
-            self.write(&record)?;
-        }
-        let live = Live::new(self, sandbox.clone(), policy);
-        let mut server =
-            Server::new(sandbox.clone()).allow_host_access().allow_amendments(live.clone());
+        let mut server = live.begin(&sandbox, &plan, &ports)?;
         if !plan.config.names_an_approver() {
             server = server.allow_approvals(approvals);
         }
         report.ready(&plan, &*sandbox, &ports);
         tell(starter, Ok(()));
 
+        let (objection, mut objected) = tokio::sync::oneshot::channel();
+        plan.machine.follow(&sandbox, |note| drop(objection.send(note)));
         let run_to_the_end = async {
             tokio::select! {
                 () = shutdown => {}
-                error = live.follow_ceiling(&plan.machine) => {
-                    report.note(format!("the sandbox is stopped, because this machine's ceiling has changed: {error}"));
-                }
-                ending = sandbox.ended() => report.note(explain(ending).into()),
+                ending = sandbox.ended() => report.note(objected.try_recv().unwrap_or_else(|_| explain(ending).into())),
             }
             self.finish(&*sandbox, record, report).await
         };
@@ -133,14 +124,13 @@ impl NamedSandbox {
         }
     }
 
-    pub(super) fn plan(&self, record: &mut Record) -> Result<Plan> {
+    pub(super) fn plan(&self, record: &Record) -> Result<Plan> {
         let mut plan = Plan::new(record.config.clone().starting_from(&record.directory));
         plan.purpose = Purpose::Day;
         plan.machine = Machine::read()?;
         plan.store = Some(self.store.clone());
         plan.named = Some((self.name.clone(), record.default_limits));
         plan.config.task.get_or_insert_with(|| self.name.clone());
-        record.agent = record.profile.as_deref().map(|name| plan.add_profile(name)).transpose()?;
         Ok(plan)
     }
 

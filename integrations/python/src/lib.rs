@@ -23,7 +23,7 @@ mod _native {
         call::Call,
         callbacks::{Inbox, Question},
         images::Images,
-        named::{create_named, remove_named, start_named, stop_named},
+        named::{amend_named, create_named, remove_named, start_named, stop_named},
         options::Policy,
         process::{Command, Process},
         sandbox::{Events, Port, Sandbox, Snapshot},

@@ -11,6 +11,7 @@ use cofferdam::{Error, Result};
 use pyo3::prelude::*;
 
 use crate::call::{Call, uncancellable};
+use crate::errors::raise;
 
 #[derive(Parser)]
 #[command(no_binary_name = true)]
@@ -53,4 +54,10 @@ pub(crate) fn stop_named(name: String) -> Call {
 #[pyfunction]
 pub(crate) fn remove_named(name: String) -> Call {
     Call::new(async move { open(&name)?.remove().await.map(drop) })
+}
+
+#[pyfunction]
+pub(crate) fn amend_named(name: String, amendment: &str) -> PyResult<Call> {
+    let amendment = serde_json::from_str(amendment).map_err(|error| raise(Error::other(error)))?;
+    Ok(Call::new(async move { open(&name)?.amend(amendment).await }))
 }

@@ -98,9 +98,9 @@ pub(crate) fn seconds(what: &'static str, value: f64) -> Result<Duration> {
 }
 
 impl Options<'_> {
-    pub(crate) fn builder(&self) -> PyResult<SandboxBuilder> {
+    pub(crate) fn builder(&self, machine: Machine) -> PyResult<SandboxBuilder> {
         let mut plan = Plan::new(self.config().map_err(raise)?);
-        plan.machine = Machine::read().map_err(raise)?;
+        plan.machine = machine;
         plan.start = self.start()?;
         plan.rules.extend(self.policy.iter().map(|policy| policy.get().rules()));
         plan.ceiling = self.ceiling.as_ref().map(|ceiling| ceiling.get().rules());

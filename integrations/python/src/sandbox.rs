@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cofferdam::config::Machine;
 use cofferdam::storage::Store;
 use cofferdam::{EventStream, ForwardedPort, SyncOptions, WorkspaceSource};
 use pyo3::prelude::*;
@@ -31,8 +32,13 @@ impl Sandbox {
     #[staticmethod]
     fn create(options: &Bound<'_, PyAny>) -> PyResult<Call> {
         let _context = runtime()?.enter();
-        let builder = options.extract::<Options<'_>>()?.builder()?;
-        Ok(Call::new(async move { builder.create().await.map(Self::from) }))
+        let machine = Machine::read().map_err(raise)?;
+        let builder = options.extract::<Options<'_>>()?.builder(machine.clone())?;
+        Ok(Call::new(async move {
+            let sandbox: Arc<dyn cofferdam::Sandbox> = builder.create().await?.into();
+            machine.follow(&sandbox, |note| eprintln!("cofferdam: {note}"));
+            Ok(Self(sandbox.into()))
+        }))
     }
 
     #[staticmethod]

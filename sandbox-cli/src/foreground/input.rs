@@ -90,6 +90,9 @@ impl Forwarder {
                 Ok(0) | Err(_) => return true,
                 Ok(count) => &buffer[..count],
             };
+            if self.link.has_terminal() {
+                self.screen.note_input(input);
+            }
             // A key arrives alone. The same byte in a paste is the command's.
             if self.link.can_detach() && is_key(input, DETACH_KEY) {
                 return true;

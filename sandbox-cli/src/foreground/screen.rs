@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io::{IsTerminal, Write};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cofferdam::{
     Approval, ApprovalRequest, Approver, BoxError, ChildHandle, Signal, TerminalApprover,
@@ -22,6 +22,9 @@ const RESIZE_PAUSE: Duration = Duration::from_millis(100);
 
 /// The kernel stops every thread of ours within this time.
 const TIME_TO_STOP: Duration = Duration::from_millis(100);
+
+/// Somebody who has pressed no key for this long is not in the middle of a word.
+const TYPING_PAUSE: Duration = Duration::from_millis(1500);
 
 /// Is held while a question is open.
 static QUESTION_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
@@ -42,6 +45,8 @@ struct State {
     filter: TerminalFilter,
     last_output: Vec<u8>,
     is_detached: bool,
+    /// When the user last typed, unless that ended a line.
+    typed_at: Option<Instant>,
 }
 
 impl Screen {
@@ -123,6 +128,22 @@ impl Screen {
         self.ask_for_redraw();
     }
 
+    /// Takes note of what the user has typed for the command.
+    pub(super) fn note_input(&self, input: &[u8]) {
+        // The terminal's own reports, as of the mouse, begin with an escape.
+        if !input.starts_with(b"\x1b") {
+            let ends_line = input.ends_with(b"\r") || input.ends_with(b"\n");
+            self.state.lock().typed_at = (!ends_line).then(Instant::now);
+        }
+    }
+
+    /// A question in the middle of typing would swallow the next keys, or take them for its answer.
+    async fn pause_in_typing(&self) {
+        while self.state.lock().typed_at.is_some_and(|time| time.elapsed() < TYPING_PAUSE) {
+            tokio::time::sleep(TYPING_PAUSE / 10).await;
+        }
+    }
+
     pub(crate) fn last_output(&self) -> String {
         String::from_utf8_lossy(&self.state.lock().last_output).into()
     }
@@ -152,6 +173,7 @@ fn write_to_terminal(text: &str) {
 impl Approver for Screen {
     async fn review(&self, request: &ApprovalRequest) -> Result<Approval, BoxError> {
         let _turn = QUESTION_TURN.lock().await;
+        self.pause_in_typing().await;
         // Reports of the mouse, and keys in another encoding, would garble the answer.
         self.switch_input_modes_off();
         scopeguard::defer!(self.switch_input_modes_on());

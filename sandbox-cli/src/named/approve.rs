@@ -68,9 +68,10 @@ pub(crate) async fn approve(command: &ApproveCommand) -> Result<u8> {
 /// Asks about each request that waits now, or lists them if there is no terminal. Returns their number.
 async fn review(name: &str, sandbox: &RemoteSandbox) -> Result<usize> {
     let waiting = sandbox.waiting_approvals().await.map_err(|error| match error {
-        Error::Unavailable { .. } => {
-            Error::Other("its requests go to Slack or a webhook; answer them there".into())
-        }
+        Error::Unavailable { .. } => Error::Other(
+            "its requests go to its agent's terminal, to Slack or to a webhook; answer them there"
+                .into(),
+        ),
         other => other,
     })?;
     for WaitingApproval { id, request, .. } in &waiting {

@@ -118,6 +118,9 @@ impl Visit {
 
     /// Returns the exit status.
     async fn answering_approvals(&self, run: impl Future<Output = Result<u8>>) -> u8 {
+        // It fails if the requests go elsewhere, and then nobody is asked here.
+        let _attending =
+            if terminal::is_interactive() { self.sandbox.attend().await.ok() } else { None };
         let approver = AskOrLeave { name: self.name.clone(), screen: self.screen.clone() };
         let error = tokio::select! {
             biased;
@@ -144,8 +147,14 @@ impl Visit {
             say(format_args!("the command reached the sandbox's {limit} limit"));
         }
         list_denials(&exit);
-        if let Some(host) = first_closed_host(&exit) {
-            let rule = hints::missing_preset(&self.screen.last_output()).unwrap_or(&host);
+        let preset =
+            if exit.success() { None } else { hints::missing_preset(&self.screen.last_output()) };
+        let is_closed = |preset: &&str| {
+            !self.sandbox.gate().allowed_hosts().contains(&format!("the {preset} index"))
+        };
+        if let Some(rule) =
+            preset.filter(is_closed).map(String::from).or_else(|| first_closed_host(&exit))
+        {
             say(format_args!("\"cofferdam allow {} {rule}\" opens it", self.name));
         }
         self.explain(Ok(&exit));

@@ -78,8 +78,13 @@ pub(crate) async fn stop(mut names: Vec<String>, means_all: bool) -> Result<u8> 
     let mut failures = status::Failures::default();
     for name in &names {
         let stopped = waiting_for(name, async { super::open(name)?.stop().await }).await;
-        let message =
-            format!("{name} is stopped; \"cofferdam start {name}\" goes on with its work");
+        // An agent's sandbox has its name only while it runs.
+        let way_on = if super::open(name).is_ok() {
+            format!("start {name}")
+        } else {
+            "agent PROFILE --resume".into()
+        };
+        let message = format!("{name} is stopped; \"cofferdam {way_on}\" goes on with its work");
         failures.note(stopped.map(|()| say(message)));
     }
     Ok(failures.status)

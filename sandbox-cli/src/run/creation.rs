@@ -1,6 +1,7 @@
 //! Creates a sandbox, with a person's word if its directory is very large or its isolation weaker.
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use cofferdam::config::{Config, Plan, accept_weaker_tier};
 use cofferdam::text::{first_few, printable};
@@ -22,7 +23,7 @@ pub(crate) async fn create(
     plan: &mut Plan,
     command: &str,
     progress: &WorkProgress,
-) -> Result<(Box<dyn Sandbox>, Vec<ForwardedPort>)> {
+) -> Result<(Arc<dyn Sandbox>, Vec<ForwardedPort>)> {
     let attempt = async |plan: &Plan| {
         let builder = plan.builder()?.work_label(COMMAND_LABEL, first_words(command));
         let builder = builder.work_progress(progress.clone());
@@ -38,6 +39,8 @@ pub(crate) async fn create(
             created => break created?,
         }
     };
+    let sandbox: Arc<dyn Sandbox> = sandbox.into();
+    plan.machine.follow(&sandbox, say);
     let ports = plan.prepare(&*sandbox, say).await?;
     announce(&plan.config, &*sandbox, &ports);
     Ok((sandbox, ports))

@@ -9,6 +9,7 @@ use std::ffi::OsString;
 
 use clap::Args;
 use cofferdam::config::{Config, Plan, Purpose};
+use cofferdam::named::AgentName;
 use cofferdam::text::{command_line, printable};
 use cofferdam::{Action, Error, Exit, Limit, Limits, Result, Sandbox, WorkProgress};
 pub(crate) use creation::{NO_COPY_LIMIT, announce, create, is_answered};
@@ -18,9 +19,9 @@ pub(crate) use review::{Intent, Review};
 use crate::foreground::{self, Link, Screen, hints};
 use crate::output::say;
 use crate::signals::Signals;
-use crate::status;
 use crate::work::watch::Watcher;
 use crate::work::{current_directory, short_id, summary};
+use crate::{status, terminal};
 
 const MOST_DENIALS_SHOWN: usize = 10;
 
@@ -41,7 +42,7 @@ pub(crate) struct AgentCommand {
 pub(crate) async fn run(mut options: RunOptions, argv: &[OsString]) -> Result<u8> {
     let screen = Screen::default();
     let plan = options.plan(Purpose::Program, screen.clone())?;
-    carry_out(plan, &options, argv, &command_line(argv), &screen).await
+    carry_out(plan, &options, argv, &command_line(argv), &screen, None).await
 }
 
 pub(crate) async fn run_agent(
@@ -57,7 +58,7 @@ pub(crate) async fn run_agent(
     }
     argv.extend(arguments);
 
-    let work = plan.unapplied_work().await?;
+    let work = if resume || !plan.config.quiet { plan.unapplied_work().await? } else { None };
     let news = match &work {
         Some(work) if resume => {
             plan.start = Some(work.workspace());
@@ -72,10 +73,16 @@ pub(crate) async fn run_agent(
         }
         None => None,
     };
+    let attends = terminal::is_interactive() && !plan.config.quiet;
+    let name = AgentName::claim(&mut plan, resume, attends).await?;
     if !plan.config.quiet {
         news.into_iter().for_each(say);
+        say(format_args!(
+            "the sandbox is named {}, for \"cofferdam allow\", \"sync\" and \"exec\"",
+            name.as_str()
+        ));
     }
-    carry_out(plan, &options, &argv, &format!("agent {profile}"), &screen).await
+    carry_out(plan, &options, &argv, &format!("agent {profile}"), &screen, Some(name)).await
 }
 
 async fn carry_out(
@@ -84,13 +91,27 @@ async fn carry_out(
     argv: &[OsString],
     label: &str,
     screen: &Screen,
+    name: Option<AgentName>,
 ) -> Result<u8> {
     let limits = plan.limits()?;
     let progress = WorkProgress::new();
     // Until signals are caught, a signal ends this process outright, and the sandbox clears itself away.
-    let (sandbox, _ports) = create(&mut plan, label, &progress).await?;
+    let (sandbox, ports) = create(&mut plan, label, &progress).await?;
     let mut watcher = Watcher::new(progress, plan.config.quiet)?;
-    let exit = execute(&*sandbox, &plan.config, argv, screen, &mut watcher.signals).await;
+    let serving = async {
+        if let Some(name) = name
+            && let Err(error) = name.serve(&sandbox, &plan, &ports).await
+        {
+            say(format_args!("the sandbox cannot be reached by its name: {error}"));
+        }
+        std::future::pending().await
+    };
+    let exit = tokio::select! {
+        // The agent's first connection may cause an amendment, for which the server must be ready.
+        biased;
+        never = serving => never,
+        exit = execute(&*sandbox, &plan.config, argv, screen, &mut watcher.signals) => exit,
+    };
     let review = Review::secure(&*sandbox, options, plan.store.as_ref(), &mut watcher).await;
     match &exit {
         Ok(exit) => {

@@ -32,7 +32,7 @@ pub(crate) fn path_with_agents() -> Option<String> {
     None
 }
 
-fn event_stream(events: impl IntoIterator<Item = Value>) -> (String, Vec<u8>) {
+pub(crate) fn event_stream(events: impl IntoIterator<Item = Value>) -> (String, Vec<u8>) {
     let frame =
         |event: Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
     of_type("text/event-stream", events.into_iter().map(frame).collect::<String>())
@@ -40,27 +40,37 @@ fn event_stream(events: impl IntoIterator<Item = Value>) -> (String, Vec<u8>) {
 
 /// A model behind Anthropic's Messages API that runs one command, and then says that it is done.
 pub(crate) fn anthropic_model(command: &'static str) -> Server {
-    Server::start(move |request| {
-        let wants_a_call =
-            request.body.contains(r#""name":"Bash""#) && !request.body.contains(r#""tool_use_id""#);
-        let mut block = json!({ "type": "text", "text": "" });
-        let mut delta = json!({ "type": "text_delta", "text": "all done" });
-        if wants_a_call {
-            block = json!({ "type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {} });
-            delta = json!({ "type": "input_json_delta", "partial_json": json!({ "command": command }).to_string() });
-        }
-        let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
-        let message = json!({ "id": "msg_1", "type": "message", "role": "assistant", "model": "mock", "content": [], "usage": usage });
-        let stop_reason = if wants_a_call { "tool_use" } else { "end_turn" };
-        event_stream([
-            json!({ "type": "message_start", "message": message }),
-            json!({ "type": "content_block_start", "index": 0, "content_block": block }),
-            json!({ "type": "content_block_delta", "index": 0, "delta": delta }),
-            json!({ "type": "content_block_stop", "index": 0 }),
-            json!({ "type": "message_delta", "delta": { "stop_reason": stop_reason }, "usage": usage }),
-            json!({ "type": "message_stop" }),
-        ])
-    })
+    Server::start(move |request| messages_reply(request, "Bash", json!({ "command": command })))
+}
+
+/// Calls a tool, unless the newest message is that tool's result.
+pub(crate) fn messages_reply(request: &Request, tool: &str, input: Value) -> (String, Vec<u8>) {
+    let body: Value = serde_json::from_str(&request.body).unwrap_or_default();
+    let mut messages = body["messages"].as_array().into_iter().flatten();
+    let newest = messages
+        .rfind(|message| message["role"] == "user")
+        .map(ToString::to_string)
+        .unwrap_or_default();
+    let wants_a_call = request.body.contains(&format!(r#""name":"{tool}""#))
+        && !newest.contains(r#""tool_use_id""#);
+    let id = format!("toolu_{}", request.body.len());
+    let mut block = json!({ "type": "text", "text": "" });
+    let mut delta = json!({ "type": "text_delta", "text": "all done" });
+    if wants_a_call {
+        block = json!({ "type": "tool_use", "id": id, "name": tool, "input": {} });
+        delta = json!({ "type": "input_json_delta", "partial_json": input.to_string() });
+    }
+    let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
+    let message = json!({ "id": format!("msg_{}", request.body.len()), "type": "message", "role": "assistant", "model": "mock", "content": [], "usage": usage });
+    let stop_reason = if wants_a_call { "tool_use" } else { "end_turn" };
+    event_stream([
+        json!({ "type": "message_start", "message": message }),
+        json!({ "type": "content_block_start", "index": 0, "content_block": block }),
+        json!({ "type": "content_block_delta", "index": 0, "delta": delta }),
+        json!({ "type": "content_block_stop", "index": 0 }),
+        json!({ "type": "message_delta", "delta": { "stop_reason": stop_reason }, "usage": usage }),
+        json!({ "type": "message_stop" }),
+    ])
 }
 
 /// The same, behind OpenAI's Responses API.
@@ -192,7 +202,7 @@ fn what_keeps_an_agent_from_starting_is_named_and_no_profile_comes_from_a_worksp
     };
     agent("own").expect(125).says("choose from aider, claude");
     agent("./own.toml").expect(125).says("choose from aider, claude");
-    agent("codex").expect(125).says("export OPENAI_API_KEY").says("A ChatGPT login cannot be used");
+    agent("codex").expect(125).says("export OPENAI_API_KEY").says("codex login");
     agent("codex --credential OPENAI_API_KEY=command:true@api.openai.com").expect(0);
     agent("mini-swe-agent").expect(127).says("install it");
     place

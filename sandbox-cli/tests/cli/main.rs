@@ -5,12 +5,14 @@ mod agents;
 mod amendments;
 mod backends;
 mod ceiling;
+mod collectors;
 mod configuration;
 mod content;
 mod day;
 mod faults;
 mod front_ends;
 mod git_url;
+mod github;
 mod governance;
 mod hosts;
 mod http;
@@ -24,12 +26,16 @@ mod named;
 mod network;
 mod ordinary;
 mod paths;
+mod questions;
+mod remotes;
 mod review;
 mod run;
 mod secrets;
 mod spelling;
+mod ssh;
 mod state;
 mod stores;
+mod subscriptions;
 mod terminal;
 mod tmux;
 mod toolchains;
@@ -151,6 +157,21 @@ fn is_installed(program: &str) -> bool {
     let test = std::thread::current();
     writeln!(std::io::stderr(), "NOT RUN: {} needs {program}", test.name().unwrap()).ok();
     false
+}
+
+/// A line of shell that sets `USR` to the directory that has this path of Debian's `/usr`, if `scripts/tools` has fetched it or the
+/// machine has it. If not, a note says so, and in CI the test fails.
+fn from_debian(program: &str) -> Option<String> {
+    let top =
+        Path::new(&std::env::var_os("COFFERDAM_TOOLS").unwrap_or_default()).join("debian/usr");
+    let is_fetched = top.join(program).exists();
+    if !is_fetched && !is_installed(&format!("/usr/{program}")) {
+        return None;
+    }
+    Some(format!(
+        "export USR={}",
+        if is_fetched { top.display() } else { Path::new("/usr").display() }
+    ))
 }
 
 impl From<Output> for Ran {

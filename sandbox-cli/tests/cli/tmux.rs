@@ -35,10 +35,20 @@ impl Drop for Tmux<'_> {
 
 impl Window<'_> {
     pub(crate) fn enters(&self, line: &str) -> &Self {
+        self.types(line).presses("Enter")
+    }
+
+    /// An agent takes keys that come at once for a paste.
+    pub(crate) fn after_a_pause(&self) -> &Self {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        self
+    }
+
+    pub(crate) fn types(&self, line: &str) -> &Self {
         let mut send =
             self.place.shell(&format!("{TMUX} send-keys -t {} -l -- \"$LINE\"", self.name));
         assert!(send.env("LINE", line).status().unwrap().success());
-        self.presses("Enter")
+        self
     }
 
     /// The key is named as tmux names it.
@@ -50,8 +60,16 @@ impl Window<'_> {
     /// Waits until a line of the screen matches this regular expression.
     #[track_caller]
     pub(crate) fn shows(&self, pattern: &str) -> &Self {
-        let screen = format!("{TMUX} capture-pane -p -J -t {}", self.name);
-        self.place.wait_until(&format!("{screen}; {screen} | grep -qE -- '{pattern}'"));
+        self.stays_until(&format!(
+            "{TMUX} capture-pane -p -J -t {} | grep -qE -- '{pattern}'",
+            self.name
+        ))
+    }
+
+    /// Waits until a script succeeds, and shows the screen if it never does.
+    #[track_caller]
+    pub(crate) fn stays_until(&self, script: &str) -> &Self {
+        self.place.wait_until(&format!("{TMUX} capture-pane -p -J -t {}; {script}", self.name));
         self
     }
 

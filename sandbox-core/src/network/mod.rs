@@ -6,7 +6,7 @@
 mod host;
 mod traffic;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -15,6 +15,16 @@ pub use host::{Host, HostPattern};
 pub use traffic::{Ecosystem, Endpoint, HttpRequest, Package};
 
 use crate::{ByteSize, Credential};
+
+/// The name under which the gateway serves git remotes. No server has it.
+pub const GIT_HOST: &str = "git.cofferdam.internal";
+
+/// The rule that asks a person about a host which no other rule names. Its name is looked up freely, and the
+/// question comes with the first connection, on whatever port.
+pub const UNLISTED_HOST: &str = "network.unlisted";
+
+/// The git remote that stands for the user's own repository.
+pub const HOST_REMOTE: &str = "host";
 
 /// How a sandbox reaches the network. The default one leads nowhere.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -32,6 +42,8 @@ pub struct Network {
     pub credentials: Vec<Credential>,
     /// The addresses of each ecosystem's index. With none, the host's own client is asked.
     pub registries: BTreeMap<Ecosystem, Vec<String>>,
+    /// The git remotes that rules open. The host talks to those in the sandbox's stead.
+    pub remotes: BTreeSet<String>,
     /// How much traffic there may be.
     pub limits: TrafficLimits,
     /// Whether a policy that replaces this one may name addresses. The sandbox is then ready for that from its start.
@@ -57,6 +69,7 @@ impl Network {
             route.may_be_private &= route.to.exact().is_some_and(is_in_both);
         }
         self.credentials.retain(|credential| ceiling.credentials.contains(credential));
+        self.remotes.retain(|remote| ceiling.remotes.contains(remote));
         self.registries.append(&mut ceiling.registries);
         let limits = self.limits.min(ceiling.limits);
         Self { pins: ceiling.pins, roots: ceiling.roots, limits, ..self }

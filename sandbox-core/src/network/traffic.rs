@@ -61,6 +61,9 @@ pub struct HttpRequest {
     /// Whether it has GraphQL queries and nothing else. That is looked at only on a route that has GraphQL.
     #[serde(default)]
     pub is_graphql_query: bool,
+    /// One of the mutations that it has, if all of those can be told. Each is decided on by itself.
+    #[serde(default)]
+    pub graphql_mutation: Option<String>,
 }
 
 impl HttpRequest {
@@ -79,6 +82,7 @@ impl HttpRequest {
             aws_service: None,
             is_lfs_download: false,
             is_graphql_query: false,
+            graphql_mutation: None,
         }
     }
 
@@ -97,7 +101,8 @@ impl fmt::Display for HttpRequest {
         if let Some(query) = &self.query {
             write!(formatter, "?{}", printable(query))?;
         }
-        self.operation.iter().try_for_each(|name| write!(formatter, " {}", printable(name)))
+        let mut names = self.operation.iter().chain(&self.graphql_mutation);
+        names.try_for_each(|name| write!(formatter, " {}", printable(name)))
     }
 }
 

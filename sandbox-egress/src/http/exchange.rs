@@ -52,6 +52,8 @@ struct Exchange {
     seen: HttpRequest,
     download: Option<Download>,
     aws: Option<AwsRequest>,
+    /// The GraphQL mutations, as far as rules need them and they can be told.
+    mutations: BTreeSet<String>,
     credentials: Vec<Arc<Slot>>,
     permits: Vec<Permit>,
 }
@@ -123,6 +125,7 @@ impl Service {
             body: Some(body.map_err(Into::into).boxed_unsync()),
             download: None,
             aws: None,
+            mutations: BTreeSet::new(),
             credentials: Vec::new(),
             permits: Vec::new(),
         };
@@ -206,6 +209,10 @@ impl Service {
             .aws
             .as_ref()
             .map_or_else(|| BTreeSet::from([None]), |aws| aws.operations.clone());
+        let mut mutations = Vec::from_iter(exchange.mutations.iter().cloned().map(Some));
+        if !(1..=MOST_READINGS).contains(&mutations.len()) {
+            mutations = vec![None];
+        }
         if methods.len() * operations.len() > MOST_READINGS {
             return Err(Refusal::new(
                 StatusCode::BAD_REQUEST,
@@ -214,13 +221,15 @@ impl Service {
         }
         let readings =
             methods.iter().flat_map(|method| operations.iter().map(move |it| (method, it)));
-        for (method, operation) in Vec::from_iter(readings) {
+        let readings = readings.flat_map(|reading| mutations.iter().map(move |it| (reading, it)));
+        for ((method, operation), mutation) in Vec::from_iter(readings) {
             let mut reading = exchange.seen.clone();
             if *method != reading.method {
                 reading.endpoint.registry = None;
             }
             reading.method = method.clone();
             reading.operation = operation.clone();
+            reading.graphql_mutation = mutation.clone();
             let action = Action::Request(reading);
             exchange.permits.push(self.link.admit(&action, self.approved.as_ref()).await?.0);
             if is_upgrade {
@@ -297,8 +306,9 @@ impl Service {
         exchange.seen.is_lfs_download =
             lfs::is_download(&exchange.head, &mut exchange.body).await?;
         if link.has_graphql() {
-            exchange.seen.is_graphql_query =
-                graphql::is_query(&exchange.head, &mut exchange.body).await?;
+            let mutations = graphql::mutations(&exchange.head, &mut exchange.body).await?;
+            exchange.seen.is_graphql_query = mutations.as_ref().is_some_and(BTreeSet::is_empty);
+            exchange.mutations = mutations.unwrap_or_default();
         }
         self.admit(exchange, upgrade.is_some()).await?;
         self.admit_calls_of_the_provider(exchange, upgrade.is_some()).await?;

@@ -42,7 +42,7 @@ fn text<'a>(head: &'a response::Parts, name: &header::HeaderName) -> &'a str {
 }
 
 /// The gateway's own answer. AWS's clients show only an error in their own form.
-pub(super) fn refusal(
+pub(crate) fn refusal(
     status: StatusCode,
     message: Bytes,
     aws: Option<&AwsRequest>,

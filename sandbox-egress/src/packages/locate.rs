@@ -21,7 +21,7 @@ pub(super) enum Role {
     BuiltIn,
 }
 
-type Found = Vec<(String, Role)>;
+pub(super) type Found = Vec<(String, Role)>;
 
 /// Runs a client's command line, and returns its output if it succeeds.
 pub(crate) type Ask<'a> = &'a dyn Fn(&str) -> Option<String>;

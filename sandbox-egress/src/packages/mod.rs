@@ -11,6 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use ahead::{learn_file, learn_hosts};
+use cofferdam_runtime::backend::Spec;
 use cofferdam_runtime::network::{Ecosystem, Endpoint, Host, HostPattern, HttpRequest, Network};
 use cofferdam_runtime::{Attach, Credential, Error, Lease, Result};
 pub(crate) use layout::Download;
@@ -29,12 +30,12 @@ const MOST_LINKS: usize = 1_000_000;
 const MOST_HOSTS: usize = 256;
 
 pub(crate) struct Registries {
-    of_host: Vec<Index>,
+    /// Each is set when a policy first opens its ecosystem.
+    opened: BTreeMap<Ecosystem, OnceLock<Vec<Index>>>,
     /// The ecosystems that the image's clients must be asked about, once it runs.
-    pub(crate) left_to_image: Vec<Ecosystem>,
-    of_image: OnceLock<Vec<Index>>,
-    /// The indexes that a later policy has opened, for each ecosystem that the first did not.
-    later: BTreeMap<Ecosystem, OnceLock<Vec<Index>>>,
+    left_to_image: Vec<Ecosystem>,
+    /// The image's APT sources, if a later policy may open them. By then, the sandbox could have changed them.
+    apt_in_reserve: Option<OnceLock<locate::Found>>,
     learned: Mutex<KnownLinks>,
     hasher: RandomState,
     hosts_learned: Mutex<Arc<OnceCell<()>>>,
@@ -120,32 +121,31 @@ impl Index {
     }
 }
 
+fn open(place: &OnceLock<Vec<Index>>, indexes: Vec<Index>) {
+    place.get_or_init(|| indexes);
+}
+
 impl Registries {
     /// An image installs from its own APT sources. For other packages it follows the host, which may have a mirror.
-    pub(crate) fn locate(
-        network: &Network,
-        cache: Option<&std::path::Path>,
-        has_image: bool,
-    ) -> Result<Self> {
-        let mut of_host = Vec::new();
+    pub(crate) fn locate(network: &Network, spec: &Spec, has_image: bool) -> Result<Self> {
+        let opened: BTreeMap<_, _> = Ecosystem::all().map(|it| (it, OnceLock::new())).collect();
         let mut left_to_image = Vec::new();
         for (&ecosystem, named) in &network.registries {
             if has_image && ecosystem == Ecosystem::Debian && named.is_empty() {
                 left_to_image.push(ecosystem);
                 continue;
             }
-            match locate::indexes(ecosystem, named, cache) {
+            match locate::indexes(ecosystem, named, spec.cache()) {
                 Err(_) if has_image => left_to_image.push(ecosystem),
-                found => of_host.extend(Index::all(ecosystem, found?)?),
+                found => open(&opened[&ecosystem], Index::all(ecosystem, found?)?),
             }
         }
-        let closed =
-            Ecosystem::all().filter(|ecosystem| !network.registries.contains_key(ecosystem));
+        let may_install = has_image && network.may_gain_addresses && spec.allows_root();
+        let may_open_apt = may_install && !network.registries.contains_key(&Ecosystem::Debian);
         Ok(Self {
-            of_host,
+            opened,
             left_to_image,
-            of_image: OnceLock::new(),
-            later: closed.map(|ecosystem| (ecosystem, OnceLock::new())).collect(),
+            apt_in_reserve: may_open_apt.then(OnceLock::new),
             learned: Mutex::default(),
             hasher: RandomState::new(),
             hosts_learned: Mutex::default(),
@@ -153,39 +153,55 @@ impl Registries {
         })
     }
 
+    pub(crate) fn needs_to_ask_image(&self) -> bool {
+        !self.left_to_image.is_empty() || self.apt_in_reserve.is_some()
+    }
+
     pub(crate) fn locate_in_image(&self, ask: Ask<'_>) -> Result<()> {
-        let mut indexes = Vec::new();
         for &ecosystem in &self.left_to_image {
-            indexes.extend(Index::all(ecosystem, locate::in_image(ecosystem, ask)?)?);
+            open(
+                &self.opened[&ecosystem],
+                Index::all(ecosystem, locate::in_image(ecosystem, ask)?)?,
+            );
         }
-        self.of_image.get_or_init(|| indexes);
+        // An image need not have APT.
+        if let Some(reserve) = &self.apt_in_reserve
+            && let Ok(found) = locate::in_image(Ecosystem::Debian, ask)
+        {
+            reserve.get_or_init(|| found);
+        }
         Ok(())
     }
 
-    /// Finds the indexes of the ecosystems that a later policy opens.
-    pub(crate) fn add(&self, network: &Network, cache: Option<&std::path::Path>) -> Result<()> {
+    /// Finds the indexes of the ecosystems that a later policy opens. Returns those ecosystems.
+    pub(crate) fn add(
+        &self,
+        network: &Network,
+        cache: Option<&std::path::Path>,
+    ) -> Result<Vec<Ecosystem>> {
+        let mut added = Vec::new();
         for (&ecosystem, named) in &network.registries {
-            let Some(place) = self.later.get(&ecosystem) else { continue };
+            let place = &self.opened[&ecosystem];
             if place.get().is_some() {
                 continue;
             }
-            // Cargo's home and APT's sources are laid out when a sandbox starts.
-            if matches!(ecosystem, Ecosystem::Crates | Ecosystem::Debian) {
-                return Err(needs_a_start(&format!("open the index for {ecosystem}")));
-            }
-            let indexes = Index::all(ecosystem, locate::indexes(ecosystem, named, cache)?)?;
+            let found = match self.apt_in_reserve.as_ref().and_then(OnceLock::get) {
+                Some(found) if ecosystem == Ecosystem::Debian && named.is_empty() => found.clone(),
+                _ => locate::indexes(ecosystem, named, cache)?,
+            };
+            let indexes = Index::all(ecosystem, found)?;
             if indexes.iter().any(|index| index.url.authority().contains('@')) {
                 return Err(needs_a_start(&format!("get the login of the index for {ecosystem}")));
             }
-            place.get_or_init(|| indexes);
+            open(place, indexes);
+            added.push(ecosystem);
             *self.hosts_learned.lock() = Arc::default();
         }
-        Ok(())
+        Ok(added)
     }
 
     fn indexes(&self) -> impl Iterator<Item = &Index> {
-        let later = self.later.values().chain([&self.of_image]).filter_map(OnceLock::get);
-        self.of_host.iter().chain(later.flatten())
+        self.opened.values().filter_map(OnceLock::get).flatten()
     }
 
     /// The logins in the indexes' addresses, which stay on the host like any credential.

@@ -206,7 +206,9 @@ impl Network {
     /// Brings the connections to the address of a name that was looked up to the gateway.
     fn open_port(&mut self, address: SocketAddr) {
         match &mut self.redirects {
-            Some(redirects) if self.sockets.is_some() => redirects.add(address),
+            Some(redirects) if self.sockets.is_some() || address.port() == 0 => {
+                redirects.add(address)
+            }
             // A server inside may have this port on every address, and then keeps it.
             _ => _ = self.listen(address),
         }

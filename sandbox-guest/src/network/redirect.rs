@@ -26,7 +26,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(crate) struct Redirects {
     named: Vec<(RangeInclusive<IpAddr>, u16)>,
-    /// The addresses of names that were looked up, where we do not listen on those themselves.
+    /// The addresses of names that were looked up, where we do not listen on those themselves. Port 0
+    /// stands for all.
     looked_up: BTreeSet<SocketAddr>,
     listener: SocketAddr,
     /// The connections that are on their way, by the client's own address.
@@ -61,7 +62,9 @@ impl Redirects {
         let is_named =
             self.named.iter().any(|(range, port)| *port == to.port() && range.contains(&to.ip()));
         let is_local = to.ip().is_loopback() || to.ip().is_unspecified();
-        is_named || !is_local || self.looked_up.contains(&to)
+        let is_looked_up =
+            [to, SocketAddr::new(to.ip(), 0)].iter().any(|it| self.looked_up.contains(it));
+        is_named || !is_local || is_looked_up
     }
 
     /// Notes where a socket that has just been connected to our listener meant to go.

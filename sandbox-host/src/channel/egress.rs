@@ -1,7 +1,5 @@
 //! Joins the guest's names and connections to the gateway.
 
-use cofferdam_workspace::blocking::run_blocking;
-use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,8 +10,12 @@ use cofferdam_runtime::backend::{Adapter, Events, Spec};
 use cofferdam_runtime::network::Network;
 use cofferdam_runtime::{Event as Output, Result, async_trait};
 use cofferdam_wire::{Event, Request};
+use cofferdam_workspace::blocking::run_blocking;
+use parking_lot::Mutex;
 
 use super::{Channel, Purpose, socket};
+use crate::files::GuestFiles;
+use crate::home_settings;
 
 /// A guest that has left this much unread gets no more answers.
 const MOST_UNSENT: usize = 64 << 20;
@@ -39,16 +41,22 @@ pub(crate) struct Adaptation {
     spec: Spec,
     channel: Arc<Channel>,
     watches_addresses: bool,
+    cargo_home: Option<PathBuf>,
     env: Mutex<BTreeMap<String, String>>,
 }
 
 impl Adaptation {
     /// It follows the policy for as long as the result is held.
-    pub(crate) fn start(spec: &Spec, channel: &Arc<Channel>) -> Arc<Self> {
+    pub(crate) fn start(
+        spec: &Spec,
+        channel: &Arc<Channel>,
+        cargo_home: Option<PathBuf>,
+    ) -> Arc<Self> {
         let adaptation = Arc::new(Self {
             spec: spec.clone(),
             channel: channel.clone(),
             watches_addresses: names_addresses(spec),
+            cargo_home,
             env: Mutex::default(),
         });
         if let Some(traffic) = spec.traffic() {
@@ -73,6 +81,13 @@ impl Adapter for Adaptation {
             run_blocking(move || gateway.adapt_to(&spec, &network, watches_addresses)).await?;
         let request = Request::Addresses(setup.addresses);
         self.channel.perform(&request, Purpose("change", "the network".into())).await?;
+        let files = GuestFiles::new(self.channel.clone(), &self.spec);
+        for (path, content) in &setup.files {
+            files.write(path.as_ref(), content).await?;
+        }
+        if let Some((home, config)) = self.cargo_home.as_ref().zip(setup.cargo_config) {
+            home_settings::take_cargo_online(&files, home, &config).await?;
+        }
         *self.env.lock() = setup.env;
         Ok(())
     }

@@ -31,7 +31,7 @@ pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 pub(crate) struct Channel {
     state: Mutex<ChannelState>,
     phase: watch::Receiver<Phase>,
-    gateway: Option<Gateway>,
+    pub(crate) gateway: Option<Gateway>,
     /// How shutting the gateway down went, once that has been done.
     gateway_end: OnceCell<Result<(), String>>,
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use cofferdam_runtime::backend::{Events, Spec};
+use cofferdam_runtime::backend::{Events, GitRemotes, Spec};
 use cofferdam_runtime::{Result, SecretString};
 use cofferdam_wire::Event;
 
@@ -28,6 +28,10 @@ impl Gateway {
     }
 
     pub(crate) fn ask_image(&self, _: impl Fn(&str) -> Option<String>) -> Result<()> {
+        match *self {}
+    }
+
+    pub(crate) fn serve_remotes(&self, _: Arc<dyn GitRemotes>) {
         match *self {}
     }
 
@@ -56,7 +60,7 @@ pub(crate) async fn prepare(_: &Spec, _: bool) -> Result<Option<(Gateway, Setup)
 pub(crate) struct Adaptation;
 
 impl Adaptation {
-    pub(crate) fn start(_: &Spec, _: &Arc<Channel>) -> Arc<Self> {
+    pub(crate) fn start(_: &Spec, _: &Arc<Channel>, _: Option<std::path::PathBuf>) -> Arc<Self> {
         Arc::new(Self)
     }
 

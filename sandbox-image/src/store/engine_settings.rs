@@ -9,9 +9,7 @@ use serde_json::Value;
 
 /// The user's directories of settings and the machine's, for one engine.
 fn directories(engine: &str) -> impl Iterator<Item = PathBuf> {
-    let named =
-        std::env::var_os("XDG_CONFIG_HOME").filter(|value| !value.is_empty()).map(PathBuf::from);
-    let users = named.or_else(|| Some(std::env::home_dir()?.join(".config")));
+    let users = cofferdam_runtime::directories::all_configuration();
     users.into_iter().chain(["/etc".into()]).map(move |top| top.join(engine))
 }
 

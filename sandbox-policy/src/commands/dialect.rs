@@ -41,7 +41,8 @@ const TERRAFORM: Dialect = Dialect {
 
 const GIT: Dialect = Dialect {
     with_value: "-C -c --git-dir --work-tree --namespace --config-env --shallow-file",
-    without_value: "--no-pager --paginate -P --bare --no-replace-objects --literal-pathspecs --no-optional-locks --force --hard --help --version",
+    without_value: "--no-pager --paginate -P --bare --no-replace-objects --literal-pathspecs --no-optional-locks --force --hard --help --version \
+        --atomic --dry-run --force-if-includes --helper-status --no-progress --progress --quiet --stateless-rpc --thin --verbose",
     synonyms: &[("-f", "--force")],
     ..UNKNOWN
 };

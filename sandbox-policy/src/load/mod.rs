@@ -26,8 +26,8 @@ macro_rules! presets {
 
 pub(crate) const PRESETS: &[(&str, &str)] = presets! {
     "coding" "code-review" "docs" "kubernetes-readonly" "terraform-plan" "security-scan"
-    "pypi" "npm" "crates" "go" "debian" "github-read" "slack" "jira" "pagerduty" "prometheus"
-    "aws-readonly" "anthropic" "openai" "gemini" "openrouter" "basics" "git-read"
+    "pypi" "npm" "crates" "go" "debian" "github-read" "gh" "slack" "jira" "pagerduty" "prometheus"
+    "aws-readonly" "anthropic" "openai" "chatgpt" "bedrock" "gemini" "openrouter" "basics" "git-read"
 };
 
 pub(crate) fn file(path: &Path) -> Result<Rules> {
@@ -231,6 +231,8 @@ impl Loader {
             let lists = [&rules.allow, &rules.ask, &rules.deny];
             builder = source.rules(builder, table, rules.default.as_ref(), lists)?;
         }
+        let git = &file.git;
+        builder = source.rules(builder, Table::Git, None, [&git.allow, &git.ask, &git.deny])?;
         if let Some(root) = &file.system.root {
             builder = builder.root(source.verdict(root)?);
         }

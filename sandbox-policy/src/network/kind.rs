@@ -31,11 +31,19 @@ const NAMES: [(&str, Kind); 8] = [
     (":graphql-mutation", Kind::GraphqlMutation),
 ];
 
+/// The name in a word such as `:graphql-mutation:createPullRequest`.
+pub(super) fn mutation_in(word: &str) -> Option<&str> {
+    word.strip_prefix(":graphql-mutation:").filter(|name| !name.is_empty())
+}
+
 impl Kind {
     /// Returns `None` for the name of an operation, which never starts with a colon.
     pub(super) fn parse(word: &str) -> Result<Option<Self>, String> {
         if !word.starts_with(':') {
             return Ok(None);
+        }
+        if mutation_in(word).is_some() {
+            return Ok(Some(Self::GraphqlMutation));
         }
         if let Some((_, kind)) = NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
             return Ok(Some(*kind));

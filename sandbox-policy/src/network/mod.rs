@@ -52,12 +52,7 @@ impl NetworkRules {
 
     fn by_default(&self, rule: impl std::fmt::Display) -> Decision {
         let rule = rule.to_string();
-        // An index leads to further hosts, which only its preset knows.
-        let has_label = |name: &str| {
-            !rule.contains('/') && rule.split('.').any(|label| label.starts_with(name))
-        };
-        let preset = ["pypi", "npm", "crates", "debian"].into_iter().find(|name| has_label(name));
-        let preset = preset.or(has_label("golang").then_some("go"));
+        let preset = if rule.contains('/') { None } else { preset_for_index(&rule) };
         let preset =
             preset.map(|name| format!("for packages, use the preset \"{name}\", or else "));
         Decision::deny("network.default").because(format!(
@@ -124,6 +119,20 @@ impl NetworkRules {
         };
         (1..if has_paths { READINGS } else { 1 }).map(decide).fold(decide(0), stricter)
     }
+}
+
+/// The preset for the packages that a host seems to have. An index leads to further hosts, which only its
+/// preset knows.
+pub(crate) fn preset_for_index(host: &str) -> Option<&'static str> {
+    let labels = [
+        ("pypi", "pypi"),
+        ("npm", "npm"),
+        ("crates", "crates"),
+        ("debian", "debian"),
+        ("golang", "go"),
+    ];
+    let has_label = |start: &str| host.split('.').any(|label| label.starts_with(start));
+    labels.into_iter().find(|(start, _)| has_label(start)).map(|(_, preset)| preset)
 }
 
 fn stricter(first: Decision, second: Decision) -> Decision {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cofferdam_core::network::{Endpoint, Host, HostPattern, HttpRequest, Route};
 use cofferdam_core::{Action, Decision, Error, Verdict};
 
-use super::kind::Kind;
+use super::kind::{Kind, mutation_in};
 use super::path::Readings;
 use crate::rule::{Written, nearest, word_matches};
 
@@ -210,7 +210,7 @@ impl NetworkRule {
             |own: &String| *own == request.method || (own == "GET" && request.method == "HEAD");
         let is_operation = match (&self.operation, &request.operation) {
             _ if self.kind == Some(Kind::GraphqlQuery) => request.is_graphql_query,
-            _ if self.kind == Some(Kind::GraphqlMutation) => !request.is_graphql_query,
+            _ if self.kind == Some(Kind::GraphqlMutation) => self.covers_mutation(request),
             _ if self.kind.is_some() => self.kind == kind(),
             (Some(own), Some(name)) if self.restricts() => {
                 word_matches(&own.to_lowercase(), &name.to_lowercase())
@@ -220,6 +220,17 @@ impl NetworkRule {
             (None, name) => name.is_none() || self.restricts() || self.methods.is_empty(),
         };
         is_operation && (self.methods.is_empty() || self.methods.iter().any(is_method))
+    }
+
+    /// A request whose mutations cannot be told could have any. So every denial covers it, but no other rule
+    /// that names one.
+    fn covers_mutation(&self, request: &HttpRequest) -> bool {
+        match (self.operation.as_deref().and_then(mutation_in), &request.graphql_mutation) {
+            _ if request.is_graphql_query => false,
+            (None, _) => true,
+            (Some(own), Some(name)) => word_matches(own, name),
+            (Some(_), None) => self.decision.verdict() == Verdict::Deny,
+        }
     }
 
     /// Many servers ignore letter case, so a rule that restricts does too.
@@ -237,7 +248,7 @@ impl NetworkRule {
             if self.methods.is_empty() { 0 } else { usize::MAX - self.methods.len() },
             match &self.operation {
                 None => 0,
-                Some(_) if self.kind.is_some() => 1,
+                Some(word) if self.kind.is_some() => 1 + mutation_in(word).map_or(0, str::len),
                 Some(name) => 1 + name.replace('*', "").len(),
             },
         ]

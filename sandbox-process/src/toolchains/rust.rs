@@ -8,7 +8,7 @@ use cofferdam_runtime::network::{Ecosystem, Host, Network};
 use cofferdam_workspace::without_logins;
 
 use super::{OFFLINE_CARGO_HOME, ToolchainFinder};
-use cofferdam_image::etc::HOME;
+use cofferdam_image::etc::{CARGO_OFFLINE, HOME};
 
 pub(super) fn add(finder: &mut ToolchainFinder<'_>, bin: &Path) {
     let locate = |variable, default: &str| {
@@ -34,10 +34,6 @@ pub(super) fn add(finder: &mut ToolchainFinder<'_>, bin: &Path) {
     let is_online = finder
         .network
         .is_some_and(|network| reaches_crates(network, indexes.map(|index| index.file_name())));
-    if !is_online {
-        // Cargo would spend its time on retries before it tried what it has.
-        finder.layout.set("CARGO_NET_OFFLINE", "true");
-    }
     let Some(cargo) = cargo else { return };
     let mut own = Path::new(HOME).join(".cargo");
     if finder.has_lasting_home && !is_online {
@@ -52,9 +48,11 @@ pub(super) fn add(finder: &mut ToolchainFinder<'_>, bin: &Path) {
             finder.layout.link(own.join("registry").join(part), registry.join(part));
         }
     }
-    let sources = sources(&fs::read_to_string(cargo.join("config.toml")).unwrap_or_default());
-    if !sources.is_empty() {
-        finder.layout.file(own.join("config.toml"), without_logins(sources.as_bytes()));
+    // Cargo would spend its time on retries before it tried what it has.
+    let mut settings = String::from(if is_online { "" } else { CARGO_OFFLINE });
+    settings += &sources(&fs::read_to_string(cargo.join("config.toml")).unwrap_or_default());
+    if !settings.is_empty() {
+        finder.layout.file(own.join("config.toml"), without_logins(settings.as_bytes()));
     }
 }
 

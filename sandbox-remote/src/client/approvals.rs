@@ -21,6 +21,13 @@ impl RemoteSandbox {
         self.link.call(Request::Gate(GateRequest::Answer(id, approval))).await
     }
 
+    /// Says that a person is there to answer, for as long as the result is held. A named sandbox then asks
+    /// about a host that no rule names, and does not just deny it.
+    pub async fn attend(&self) -> Result<impl Sized + Send + use<>> {
+        let ((), call) = self.link.open(Request::Gate(GateRequest::Attend)).await?;
+        Ok(call)
+    }
+
     /// Puts each waiting request, and each later one, to an approver, until the future is dropped. A
     /// request on which the approver fails is left for another client.
     pub async fn answer_with(&self, approver: &dyn Approver) -> Result<()> {

@@ -142,6 +142,11 @@ async fn answer_on_gate(exchange: &mut Exchange, request: GateRequest) -> Result
                 queue.changed().await.map_err(Error::other)?;
             }
         }
+        GateRequest::Attend => {
+            let _attending = approvals(exchange)?.attend();
+            exchange.reply(()).await?;
+            std::future::pending().await
+        }
         GateRequest::Answer(id, approval) => {
             approvals(exchange)?.answer(id, approval)?;
             exchange.reply(()).await

@@ -83,7 +83,7 @@ impl Approvals {
         let details = json!({ "start": start, "scope": approval.scope, "comment": approval.comment, "reason": refusal });
         journal.write(answered.with(details)).await?;
         // An approval stands only once it is in the trail.
-        if approval.scope == Some(ApprovalScope::Sandbox) {
+        if approval.scope.is_some_and(|scope| scope != ApprovalScope::Once) {
             self.standing.lock().await.insert(action.clone(), approval.by.clone());
         }
         Ok(Answer { by: Some(approval.by), refusal })

@@ -1,6 +1,6 @@
 //! Numbers one sandbox's records, and hands them to the sink in order.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -8,6 +8,10 @@ use tokio::sync::Mutex;
 use super::redaction::Redaction;
 use crate::events::Subscribers;
 use crate::{Action, AuditRecord, AuditSink, BoxError, Error, Identity, Outcome, Result, Usage};
+
+/// These come from the system and not from variables, which anybody can set. A user may have no name.
+static USER: LazyLock<Option<String>> = LazyLock::new(|| whoami::account().ok());
+static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| whoami::hostname().ok());
 
 pub(super) struct Journal {
     identity: Identity,
@@ -72,6 +76,8 @@ impl Journal {
             return Ok(0);
         }
         self.redaction.apply(&mut record);
+        record.user.clone_from(&USER);
+        record.machine.clone_from(&MACHINE);
         let mut last_step = self.last_step.lock().await;
         *last_step += 1;
         record.seq = *last_step;

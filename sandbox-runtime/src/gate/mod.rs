@@ -68,6 +68,8 @@ struct GateInner {
     /// The last replacement, as it was given.
     replacement: RwLock<Option<Arc<dyn Policy>>>,
     replacements: tokio::sync::watch::Sender<()>,
+    /// Is held during a replacement, so that none undoes another.
+    replacing: tokio::sync::Mutex<()>,
     adapter: RwLock<Option<Weak<dyn Adapter>>>,
     /// This is settled at the start, since a backend cannot begin to watch later.
     is_watching: bool,
@@ -136,6 +138,7 @@ impl Gate {
             in_force: RwLock::new(ActivePolicy::new(policy)),
             replacement: RwLock::default(),
             replacements: Default::default(),
+            replacing: Default::default(),
             running: lineage::RunningCommands::default(),
             activity: Activity::default(),
             original,
@@ -213,17 +216,33 @@ impl Gate {
     /// approvals. Connections that the new rules would not let through are cut. Its limits, its
     /// credentials and what it sees stay as they were built.
     pub async fn replace_policy(&self, policy: impl Policy + 'static) -> Result<()> {
+        let _turn = self.0.replacing.lock().await;
+        self.put_in_force(Arc::new(policy)).await
+    }
+
+    /// Works like [`replace_policy`](Self::replace_policy), for a policy or a ceiling that has changed its
+    /// own mind.
+    pub async fn reconsider(&self) -> Result<()> {
+        let _turn = self.0.replacing.lock().await;
+        let own = self
+            .replacement()
+            .or_else(|| self.0.original.clone())
+            .or_else(|| self.0.ceiling.clone());
+        let Some(own) = own else { return Ok(()) };
+        self.put_in_force(own).await
+    }
+
+    async fn put_in_force(&self, given: Arc<dyn Policy>) -> Result<()> {
         if self.0.remote.is_some() {
             let reason = "only the process that serves this sandbox can replace its policy";
             return Err(Error::invalid("policy", reason));
         }
-        if !self.is_watching() && (policy.judges_programs() || !self.has_policy()) {
+        if !self.is_watching() && (given.judges_programs() || !self.has_policy()) {
             return Err(Error::invalid(
                 "policy",
                 "this sandbox does not watch its programs; create it with a policy",
             ));
         }
-        let given: Arc<dyn Policy> = Arc::new(policy);
         let policy = beneath(self.0.ceiling.as_ref(), given.clone());
         let journal = &self.0.journal;
         let mut next = ActivePolicy::new(Some(policy.clone()));

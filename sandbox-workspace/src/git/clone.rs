@@ -65,10 +65,7 @@ async fn run(source: &GitSource, directory: &Path, args: &[&str]) -> Result<Resu
         git.env("COFFERDAM_USER", user.expose_secret())
             .env("COFFERDAM_PASSWORD", password.expose_secret());
     }
-    // These variables are set if we were started by one of git's hooks.
-    for name in
-        ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"]
-    {
+    for name in super::REPOSITORY_VARIABLES {
         git.env_remove(name);
     }
     git.args(args).current_dir(directory).env("GIT_TERMINAL_PROMPT", "0").stdin(Stdio::null());
@@ -88,7 +85,7 @@ async fn run(source: &GitSource, directory: &Path, args: &[&str]) -> Result<Resu
     }
 }
 
-fn redact(text: &str) -> String {
+pub(super) fn redact(text: &str) -> String {
     String::from_utf8_lossy(&without_logins(text.as_bytes())).into()
 }
 

@@ -169,11 +169,8 @@ impl Export<'_> {
         }
     }
 
-    /// Whether a path of the work tree is hidden, or a file there would take a hidden one's place.
     pub(super) fn is_concealed(&self, path: &Path) -> bool {
-        let path = self.repository.work_tree.join(path);
-        let is_submodule = || self.origin.repositories.iter().any(|other| other.work_tree == path);
-        self.origin.hides(&path) || (self.origin.holds_concealed(&path) && !is_submodule())
+        self.origin.conceals(&self.repository.work_tree.join(path))
     }
 }
 

@@ -87,6 +87,13 @@ pub(super) fn describe(
     Ok(())
 }
 
+/// The commits of these revisions, each as a short id and a subject, and all paths that they touch.
+pub(super) fn summary(git: &Git, revisions: &str) -> io::Result<(Vec<String>, BTreeSet<PathBuf>)> {
+    let commits = History::read(git, revisions, &|_| false)?.commits;
+    let lines = commits.iter().map(|it| format!("{:.8} {}", it.id, it.subject)).collect();
+    Ok((lines, commits.into_iter().flat_map(|commit| commit.paths).collect()))
+}
+
 impl History {
     fn read(git: &Git, revisions: &str, is_concealed: &dyn Fn(&Path) -> bool) -> io::Result<Self> {
         let arguments = ["log", "--stdin", "-z", "--topo-order", "--format=%H %P%n%s"];

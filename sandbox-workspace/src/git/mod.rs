@@ -16,6 +16,7 @@ pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod link;
 pub(crate) mod quarantine;
+pub(crate) mod remotes;
 pub(crate) mod repository;
 pub(crate) mod settings;
 mod spool;
@@ -30,3 +31,7 @@ pub(crate) use history::paths_between;
 pub(crate) const SYMLINK: u32 = 0o120_000;
 pub(crate) const REGULAR: u32 = 0o100_644;
 pub(crate) const EXECUTABLE: u32 = 0o100_755;
+
+/// These are set if one of git's hooks has started us, and would name another repository.
+const REPOSITORY_VARIABLES: [&str; 5] =
+    ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"];

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use cofferdam_runtime::directories;
 use cofferdam_runtime::secrets::holds_credential;
 use tokio::process::Command;
 
+use super::REPOSITORY_VARIABLES;
 use crate::is_likely_secret;
 
 /// A configuration on a stalled network file system must not hold up a sandbox for long.
@@ -47,8 +49,41 @@ const HARMLESS: [&str; 28] = [
 const PROGRAM_SECTIONS: [&str; 2] = ["alias.", "filter."];
 const SIGNING: [&str; 2] = ["commit.gpgsign", "tag.gpgsign"];
 
+/// What `git config --list -z` prints.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Listing(String);
+
+impl Listing {
+    /// The command that prints it for a directory.
+    pub(super) fn command(directory: &Path) -> std::process::Command {
+        let mut git = std::process::Command::new("git");
+        git.args(["config", "--list", "-z"]).current_dir(directory);
+        for name in REPOSITORY_VARIABLES {
+            git.env_remove(name);
+        }
+        git.stdin(Stdio::null()).stderr(Stdio::null());
+        git
+    }
+
+    pub(super) fn new(output: &[u8]) -> Self {
+        Self(String::from_utf8_lossy(output).into())
+    }
+
+    /// The keys and values, in git's order. A key with no value is true.
+    pub(super) fn settings(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+        let settings = self.0.split_terminator('\0');
+        settings.map(|setting| setting.split_once('\n').unwrap_or((setting, "true")))
+    }
+
+    pub(super) fn values<'a>(&'a self, key: &str) -> impl DoubleEndedIterator<Item = &'a str> {
+        self.settings().filter(move |(own, _)| *own == key).map(|(_, value)| value)
+    }
+}
+
+cofferdam_runtime::debug_shows!(Listing);
+
 /// What a sandbox's git takes over from the host's.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct GitSettings {
     /// The settings, as a file of git's configuration.
     pub file: String,
@@ -58,33 +93,27 @@ pub struct GitSettings {
     pub ignore_rules: Vec<u8>,
     /// The user's own attributes.
     pub attributes: Vec<u8>,
+    /// All of the host's settings. They may hold logins, and never enter a sandbox.
+    pub(crate) on_host: Listing,
 }
 
 impl GitSettings {
     /// Asks the host's git. There are no settings if it is missing, or cannot read its configuration.
     pub async fn of(directory: Option<&Path>) -> Self {
-        let mut git = Command::new("git");
-        git.args(["config", "--list", "-z"]).current_dir(directory.unwrap_or("/".as_ref()));
-        // These are set if one of git's hooks has started us, and would name another repository.
-        git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_COMMON_DIR");
-        let output = git.stdin(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).output();
-        match tokio::time::timeout(TIMEOUT, output).await {
-            Ok(Ok(output)) => {
-                let listing = String::from_utf8_lossy(&output.stdout);
-                let mut settings = Self::from_listing(&listing);
-                settings.ignore_rules = users_file(&listing, "core.excludesfile", "ignore");
-                settings.attributes = users_file(&listing, "core.attributesfile", "attributes");
-                settings
-            }
-            _ => Self::default(),
-        }
+        let mut git = Command::from(Listing::command(directory.unwrap_or("/".as_ref())));
+        let asked = tokio::time::timeout(TIMEOUT, git.kill_on_drop(true).output());
+        let Ok(Ok(output)) = asked.await else { return Self::default() };
+        let listing = Listing::new(&output.stdout);
+        let mut settings = Self::from_listing(&listing);
+        settings.ignore_rules = users_file(&listing, "core.excludesfile", "ignore");
+        settings.attributes = users_file(&listing, "core.attributesfile", "attributes");
+        settings.on_host = listing;
+        settings
     }
 
-    fn from_listing(listing: &str) -> Self {
+    fn from_listing(listing: &Listing) -> Self {
         let mut settings = Self::default();
-        for setting in listing.split('\0') {
-            // A key with no value is true.
-            let (key, value) = setting.split_once('\n').unwrap_or((setting, "true"));
+        for (key, value) in listing.settings() {
             if let Some(known) = SIGNING.iter().find(|known| **known == key) {
                 settings.signing.retain(|earlier| earlier != known);
                 if !["false", "no", "off", "0", ""].contains(&&*value.to_lowercase()) {
@@ -118,13 +147,10 @@ fn quoted(text: &str) -> String {
 }
 
 /// The content of the file that a key names, or else of the one with git's usual name.
-fn users_file(listing: &str, key: &str, usual_name: &str) -> Vec<u8> {
+fn users_file(listing: &Listing, key: &str, usual_name: &str) -> Vec<u8> {
     let home = std::env::home_dir().unwrap_or_default();
-    let named =
-        listing.rsplit('\0').find_map(|setting| setting.strip_prefix(key)?.strip_prefix('\n'));
-    let settings = std::env::var_os("XDG_CONFIG_HOME")
-        .filter(|it| !it.is_empty())
-        .map_or_else(|| home.join(".config"), Into::into);
+    let named = listing.values(key).next_back();
+    let settings = directories::all_configuration().unwrap_or_default();
     let path = named.map_or_else(
         || settings.join("git").join(usual_name),
         |named| super::hooks::locate(&home, named),
@@ -147,7 +173,7 @@ mod tests {
         let listing = "user.name\nA \"B\"\n[core]\0core.sshcommand\nssh -i key\0commit.gpgsign\0\
                        tag.gpgsign\ntrue\0tag.gpgsign\nfalse\0filter.lfs.clean\ngit-lfs clean -- %f\0\
                        filter.lfs.smudge\nTOKEN=madeup-123 other\0";
-        let settings = GitSettings::from_listing(listing);
+        let settings = GitSettings::from_listing(&Listing::new(listing.as_bytes()));
         let expected = "[user]\n\tname = \"A \\\"B\\\"\\n[core]\"\n[filter \"lfs\"]\n\tclean = \"git-lfs clean -- %f\"\n";
         assert_eq!(settings.file, expected);
         assert_eq!(settings.signing, ["commit.gpgsign"]);

@@ -89,6 +89,32 @@ pub(crate) fn check(
     if exposed.is_empty() { Ok(()) } else { Err(refusal(scanned, &exposed)) }
 }
 
+/// Fails if a mirror of one of the top repository's remotes could show anything that is hidden.
+pub(crate) fn check_mirror(
+    scanned: &HostWorkspace,
+    rules: &ScanRules,
+    store: Option<&Path>,
+    repository: &Repository,
+    mirror: &Git,
+) -> Result<()> {
+    let patterns = Patterns::new(&rules.patterns)?;
+    let history = History::of(scanned, repository, &patterns);
+    if history.hidden.is_empty() || accepts_objects(&patterns) {
+        return Ok(());
+    }
+    let search = || {
+        let examined = Base::open(store, &scanned.root, rules)?.examined();
+        let tips = examined.get(&history.key()).map_or(&[][..], |search| &search.tips);
+        history.judge(mirror, history.committed(mirror, tips)?.into_iter().collect())
+    };
+    let exposed = search().map_err(|error| Error::io("search", "the remote's history", error))?;
+    if exposed.is_empty() { Ok(()) } else { Err(refusal(scanned, &exposed)) }
+}
+
+fn accepts_objects(patterns: &Patterns) -> bool {
+    patterns.hides(|| OBJECTS.into(), true) == Some(false)
+}
+
 fn names(exposed: &Exposed) -> String {
     first_few(&Vec::from_iter(exposed.keys().cloned()))
 }
@@ -109,13 +135,12 @@ fn with_ways_out(scanned: &HostWorkspace, problem: &str) -> Error {
 }
 
 fn find(scanned: &HostWorkspace, rules: &ScanRules, store: Option<&Path>) -> Result<Exposed> {
-    let hidden: Vec<&PathBuf> =
-        scanned.secrets.iter().filter(|it| within_git(it).is_none()).collect();
-    if hidden.is_empty() || scanned.repositories.is_empty() {
+    let hides_files = scanned.secrets.iter().any(|path| within_git(path).is_none());
+    if !hides_files || scanned.repositories.is_empty() {
         return Ok(Exposed::new());
     }
     let patterns = Patterns::new(&rules.patterns)?;
-    if patterns.hides(|| OBJECTS.into(), true) == Some(false) {
+    if accepts_objects(&patterns) {
         return Ok(Exposed::new());
     }
     let cannot_search = |error: io::Error| {
@@ -127,9 +152,7 @@ fn find(scanned: &HostWorkspace, rules: &ScanRules, store: Option<&Path>) -> Res
     let mut examined = Examined::new();
     let mut exposed = Exposed::new();
     for repository in &scanned.repositories {
-        let within = hidden.iter().filter_map(|path| path.strip_prefix(&repository.work_tree).ok());
-        let history =
-            History { scanned, repository, patterns: &patterns, hidden: within.collect() };
+        let history = History::of(scanned, repository, &patterns);
         if history.hidden.is_empty() {
             continue;
         }
@@ -166,7 +189,13 @@ fn version_of(holder: &HostWorkspace, path: &Path) -> Option<cofferdam_layers::S
     holder.directory.status(path).ok().flatten().map(|status| status.stamp())
 }
 
-impl History<'_> {
+impl<'a> History<'a> {
+    fn of(scanned: &'a HostWorkspace, repository: &'a Repository, patterns: &'a Patterns) -> Self {
+        let hidden = scanned.secrets.iter().filter(|path| within_git(path).is_none());
+        let hidden = hidden.filter_map(|path| path.strip_prefix(&repository.work_tree).ok());
+        Self { scanned, repository, patterns, hidden: hidden.collect() }
+    }
+
     fn key(&self) -> String {
         let paths = self.hidden.iter().map(|path| self.repository.work_tree.join(path));
         let versions = paths.map(|path| (version_of(self.scanned, &path), path));
@@ -215,6 +244,11 @@ impl History<'_> {
         versions.extend(self.committed(&git, tips)?);
         *tips = newest.lines().map(Into::into).collect();
 
+        self.judge(&git, versions)
+    }
+
+    /// Returns the hidden files that these versions give away.
+    fn judge(&self, git: &Git, versions: BTreeSet<(String, PathBuf)>) -> io::Result<Exposed> {
         // The listing has directories too, and a partial clone lacks some files.
         let kinds = git.answers(
             &["cat-file", "--batch-check=%(objecttype)"],
@@ -222,11 +256,11 @@ impl History<'_> {
         )?;
         let mut exposed = Exposed::new();
         for ((id, path), kind) in versions.into_iter().zip(kinds) {
-            let path = in_workspace(path);
+            let path = self.repository.work_tree.join(path);
             if kind != "blob" || exposed.get(&path) == Some(&Cause::Secret) {
                 continue;
             }
-            if self.gives_away(&git, &id, &path)? {
+            if self.gives_away(git, &id, &path)? {
                 exposed.insert(path, Cause::Secret);
             } else if self.patterns.hides(|| path.clone(), false) == Some(true) {
                 exposed.insert(path, Cause::Pattern);

@@ -5,6 +5,7 @@ block until they are done.
 """
 
 import importlib.metadata
+import json
 import os
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from ._calls import wait_for
 from ._errors import SandboxError, UnavailableError
 from ._values import StrPath
 
-__all__ = ["create", "remove", "start", "stop"]
+__all__ = ["allow", "create", "deny", "publish", "remove", "revoke", "start", "stop"]
 
 
 def create(name: str, *, workspace: StrPath = ".", policy: StrPath | None = None, options: Sequence[StrPath] = ()) -> None:
@@ -38,6 +39,30 @@ def start(name: str) -> None:
 def remove(name: str) -> None:
     """Removes it with its home. Work that was not applied stays saved."""
     _finish(_native.remove_named(name))
+
+
+def allow(name: str, rule: str) -> None:
+    """Opens what a rule on the network or a preset names, with no restart."""
+    _amend(name, {"Allow": rule})
+
+
+def deny(name: str, rule: str) -> None:
+    """Closes what a rule on the network names, and cuts the connections there."""
+    _amend(name, {"Deny": rule})
+
+
+def revoke(name: str, credential: str) -> None:
+    """Ends all use of a credential."""
+    _amend(name, {"Revoke": credential})
+
+
+def publish(name: str, port: int, host_port: int | None = None) -> None:
+    """Lets this machine reach a port of the sandbox on 127.0.0.1, by default under the same number."""
+    _amend(name, {"Publish": {"inside": port, "on_host": port if host_port is None else host_port}})
+
+
+def _amend(name: str, amendment: dict[str, object]) -> None:
+    _finish(_native.amend_named(name, json.dumps(amendment)))
 
 
 def _program() -> str:
