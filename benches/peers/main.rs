@@ -71,7 +71,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 34] = [
+    let rows: [(&str, Row); 35] = [
         ("start", start::all),
         ("live", live),
         ("mcp", mcp::call),
@@ -89,6 +89,7 @@ fn main() {
         ("patch", work::patch),
         ("named", named::exec),
         ("allow", named::allow),
+        ("remotes", named::remotes),
         ("idle-named", named::idle),
         ("home", named::second_builds),
         ("presets", named::package_presets),

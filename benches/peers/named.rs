@@ -6,7 +6,7 @@ use cofferdam::remote::Registry;
 
 use crate::contenders::{Bench, command, run};
 use crate::footprint::{children, report_idle};
-use crate::measure::{Target, compare, medians, timed};
+use crate::measure::{Seconds, Target, compare, medians, timed};
 use crate::support::on_host;
 
 /// A named sandbox would outlive the benchmark, so this removes it.
@@ -62,6 +62,40 @@ pub(crate) fn allow(bench: &Bench) {
     };
     let [ours] = medians(100, [&mut allow]);
     compare("`cofferdam allow NAME HOST`", ours, ("50 ms", Some(0.05)), Target::AtMost(1.0), &[]);
+}
+
+/// Each round moves one commit of one file, to or from a remote on this machine's disk. That is the least time
+/// that a remote can take, so the host's share is as large as it can be.
+pub(crate) fn remotes(bench: &Bench) {
+    const SET_UP: &str = r#"git init -q -b main; git config user.name a; git config user.email a@example.test
+        git add -A; git commit -qm first
+        git clone -q --bare . ../remote; git remote add origin ../remote; git clone -q ../remote ../other
+        echo 'git.allow = ["fetch origin", "push origin agent/*"]' > ../remotes.toml"#;
+    const COMMIT: &str = "date +%N > new; git add new; git -c user.name=a -c user.email=a@example.test commit -qm new";
+    let work = bench.workspace("with-remote", 100, 20);
+    on_host(&work, SET_UP);
+    run(&mut bench.cli_with(&work, "create dev --quiet --policy ../remotes.toml", &[]));
+    let sandbox = Running { bench, work };
+    let inside = |script: &str| {
+        timed(|| run(&mut bench.cli_with(&sandbox.work, "exec dev -- sh -ec", &[script])))
+    };
+    let outside =
+        |script: &str| timed(|| run(&mut command("sh".as_ref(), &sandbox.work, "-ec", &[script])));
+
+    let push_with = |shell: &dyn Fn(&str) -> Seconds, branch: &str| {
+        shell(COMMIT);
+        shell(&format!("git push -q origin HEAD:refs/heads/agent/{branch}"))
+    };
+    let [ours, bare] =
+        medians(30, [&mut || push_with(&inside, "in"), &mut || push_with(&outside, "out")]);
+    compare("`git push` through the host", ours, ("outside", bare), Target::AtMost(1.5), &[]);
+
+    let fetch_with = |shell: &dyn Fn(&str) -> Seconds| {
+        on_host(&bench.path("other"), &format!("{COMMIT}; git push -q"));
+        shell("git fetch -q origin")
+    };
+    let [ours, bare] = medians(30, [&mut || fetch_with(&inside), &mut || fetch_with(&outside)]);
+    compare("`git fetch` through the host", ours, ("outside", bare), Target::AtMost(1.5), &[]);
 }
 
 pub(crate) fn idle(bench: &Bench) {

@@ -1,9 +1,12 @@
 """Commands, files and work."""
 
 import errno
+import http.server
 import os
 import subprocess
+import threading
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -267,6 +270,29 @@ def test_a_named_sandbox_outlives_its_clients(project, python):
             named.create("dev", workspace=project)
     finally:
         named.remove("dev")
+
+
+def test_a_named_sandbox_is_changed_while_it_runs(project):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=project))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    host = f"localhost:{server.server_port}"
+    named.create("dev", workspace=project)
+    try:
+        with Sandbox.connect("dev") as sandbox:
+            fetch = f"curl -fs http://{host}/a.txt"
+            assert sandbox.run(fetch).returncode != 0
+            named.allow("dev", host)
+            assert sandbox.run(fetch).returncode == 0
+            named.deny("dev", host)
+            assert sandbox.run(fetch).returncode != 0
+        with pytest.raises(cofferdam.SandboxError, match="unknown"):
+            named.revoke("dev", "unknown")
+        with pytest.raises(cofferdam.SandboxError, match="port"):
+            named.publish("dev", 8000, server.server_port)
+    finally:
+        named.remove("dev")
+        server.shutdown()
+        server.server_close()
 
 
 def test_the_interpreter_and_the_tools():

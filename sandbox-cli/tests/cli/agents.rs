@@ -285,3 +285,15 @@ fn an_agent_goes_on_with_its_unapplied_work() {
     agent("--resume", "cat loose").prints("loose\n").says("no work is waiting");
     place.sh("cofferdam agent own -p hello").expect(125).says("own options follow --");
 }
+
+#[test]
+fn a_compiled_agent_is_brought_into_an_image_that_lacks_it() {
+    let Some(place) = crate::images::with_image() else { return };
+    let profile = r#"mkdir -p ~/.config/cofferdam/agents ~/bin; echo 'program = "busybox-agent"' > ~/.config/cofferdam/agents/own.toml"#;
+    let start = "PATH=~/bin:$PATH cofferdam agent own --image small -- echo brought";
+    place
+        .sh(&format!("{profile}; cp ~/root/bin/busybox ~/bin/busybox-agent; {start}"))
+        .prints("brought\n");
+    let script = "printf '#!/bin/sh\\necho script' > ~/bin/busybox-agent";
+    place.sh(&format!("{script}; {start}")).expect(127);
+}

@@ -114,8 +114,26 @@ fn a_package_index_is_opened_and_closed_again() {
     place.sh(&format!("cofferdam allow dev pypi; {download}")).prints("listing\n");
     place.sh(&format!("cofferdam deny dev pypi; {download}")).expect(22);
 
-    place.sh("cofferdam allow dev crates").expect(125).says("stop it, allow that");
+    place
+        .sh("cofferdam allow dev crates")
+        .expect(125)
+        .says("set packages.crates.index in the policy");
     place.sh("cofferdam inspect dev | grep ^allowed").prints("allowed      none\n");
+}
+
+#[test]
+fn debians_mirror_is_opened_in_an_image() {
+    let Some(place) = crate::images::with_image() else { return };
+    let mirror = Server::start(|_| of_type("text/plain", "release\n"));
+    let url = format!("http://localhost:{}/debian/", mirror.port);
+    let apt = format!(
+        "printf '#!/bin/sh\\necho {url}' > ~/root/bin/apt-get; chmod +x ~/root/bin/apt-get"
+    );
+    let create = "cofferdam image import ~/root apt; cofferdam create dev --image apt --root";
+    place.sh(&format!("{apt}; {create}")).expect(0);
+    let download = format!("cofferdam exec dev -- wget -qO- {url}dists/stable/InRelease");
+    place.sh(&download).expect(1);
+    place.sh(&format!("cofferdam allow dev debian; {download}")).prints("release\n");
 }
 
 #[test]

@@ -89,7 +89,11 @@ fn a_whole_day_passes() {
         .enters("clear; cofferdam exec dev -- touch /tmp/go < /dev/null; echo touched")
         .shows("^touched");
     place.wait_until("cofferdam ls | grep '1 waiting'");
-    second.enters("cofferdam approve").shows("git push").shows("Allow it").enters("y");
+    second
+        .enters("cofferdam approve")
+        .shows("push 2 commits to the branch feature of origin")
+        .shows("Allow it")
+        .enters("y");
     place.wait_until(
         "git -C ~/remote log -1 --format='%an %s' feature | grep 'Someone Edit the other file'",
     );

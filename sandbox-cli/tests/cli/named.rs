@@ -188,7 +188,7 @@ fn a_mistake_is_named_with_its_fix_and_leaves_nothing() {
         ("create new --apply", "unexpected argument '--apply'"),
         ("create new -e API_TOKEN=hush", "write -e API_TOKEN"),
         ("create new --policy absent", "is no preset or file"),
-        (&format!("create new -p {}:80", taken.port), "--publish HOST-PORT:80"),
+        (&format!("create new -p {}:80", taken.port), "publish HOST-PORT:80 with another port"),
         ("mcp dev --allow a.test", "cannot be used with"),
         ("run --read ~/.local/state/cofferdam/sandboxes/dev -- true", "keep the two apart"),
     ] {

@@ -49,7 +49,7 @@ fn the_home_and_a_projects_other_files_stay_out_though_on_path() {
 fn cargo_gets_its_downloads_and_mirrors_but_no_token() {
     let setup = r#"program .cargo/bin/rustup :; mkdir -p .cargo/registry/cache; echo crate > .cargo/registry/cache/a
         echo HUSH > .cargo/credentials.toml; printf '[source.a]\nregistry = "https://HUSH@m.test"\n[registry]\ntoken = "HUSH"\n' > .cargo/config.toml"#;
-    let expected = "crate\n[source.a]\nregistry = \"https://m.test\"\n";
+    let expected = "crate\nnet.offline = true\n[source.a]\nregistry = \"https://m.test\"\n";
     check(setup, "~/.cargo/bin", "cd ~/.cargo; cat registry/cache/a config.toml", expected);
     let without_rustup = setup.replace(".cargo/bin/rustup", "other/cargo");
     check(&without_rustup, "~/other", "cat ~/.cargo/registry/cache/a", "crate\n");

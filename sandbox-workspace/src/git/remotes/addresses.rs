@@ -1,15 +1,16 @@
 //! Which remotes a repository has, and where they led when some work began.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
-use cofferdam_leftovers::{Readers, write_whole};
+use cofferdam_layers::format::{Durability, Format};
 use cofferdam_runtime::network::HOST_REMOTE;
 use cofferdam_runtime::{Error, Result};
 
 use super::upstream::Upstream;
 use crate::git::settings::Listing;
+
+const REMOTES: Format = Format { name: "remotes", version: 1 };
 
 /// The remotes of the repository at the top of a directory that the host can lend to a sandbox. This call blocks.
 pub fn remotes_of(directory: &Path) -> BTreeSet<String> {
@@ -39,9 +40,9 @@ pub(super) fn keep_those_recorded(
     if upstreams.is_empty() {
         return Ok(Vec::new());
     }
-    let file = work.join("remotes");
-    let failed = |error| Error::io("record the remotes in", &file, error);
-    let before = read(&file).map_err(failed)?;
+    let failed = |error| Error::io("record the remotes in", work, error);
+    let before: BTreeMap<String, [String; 2]> =
+        REMOTES.read(work).map_err(failed)?.unwrap_or_default();
     let mut recorded = before.clone();
     let mut notes = Vec::new();
     upstreams.retain(|name, upstream| {
@@ -53,16 +54,7 @@ pub(super) fn keep_those_recorded(
         is_the_same
     });
     if recorded != before {
-        let text = serde_json::json!(recorded).to_string();
-        write_whole(&file, Readers::Owner, |mut out| out.write_all(text.as_bytes()))
-            .map_err(failed)?;
+        REMOTES.write(work, &recorded, Durability::Synced).map_err(failed)?;
     }
     Ok(notes)
-}
-
-fn read(file: &Path) -> io::Result<BTreeMap<String, [String; 2]>> {
-    match std::fs::read(file) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(BTreeMap::new()),
-        text => Ok(serde_json::from_slice(&text?)?),
-    }
 }
