@@ -48,16 +48,17 @@ pub use cofferdam_kubernetes::{self as kubernetes, KubernetesBackend};
 pub use cofferdam_process::{ProcessBackend, Tier};
 pub use cofferdam_runtime::{
     Access, Action, Applied, Apply, ApplyOptions, Approval, ApprovalRequest, ApprovalScope,
-    Approver, Attach, AuditRecord, AuditSink, AutoBackend, Backend, BoxError, ByteSize, Bytes,
-    Capacity, Captured, Change, ChangeKind, Changes, Child, ChildHandle, Command, Commit, Copying,
-    Credential, CredentialBroker, CurrentUsage, Decision, Denial, Ending, Enforcement, Error,
-    Event, EventStream, Exit, ExposeSecret, FileReader, FileType, FileUse, FileWriter,
-    ForwardedPort, Gate, GitSource, Identity, ImageId, ImageUse, Invocation, Lease, LeaseRequest,
-    Level, Limit, Limits, LineCounts, Metadata, Narrowed, Outcome, Output, Permit, PlatformProblem,
-    Policy, Pool, Push, RefChange, Report, Restriction, Result, RunAs, Safeguard, Sandbox,
-    SandboxBuilder, SandboxId, SavedLayer, SecretString, Signal, Snapshot, SyncOptions, Synced,
-    TerminalSize, ToolUse, Transfer, Usage, Verdict, Withheld, WorkProgress, WorkStage, Workspace,
-    WorkspaceSource, async_trait, backend, network, parse_duration, text,
+    Approver, Attach, AuditPlace, AuditRecord, AuditSink, AutoBackend, Backend, BoxError, ByteSize,
+    Bytes, Capacity, Captured, Cause, CauseKind, Change, ChangeKind, Changes, Child, ChildHandle,
+    Command, Commit, Copying, Credential, CredentialBroker, CurrentUsage, Decision, Denial, Ending,
+    Enforcement, Error, Event, EventStream, Exit, ExposeSecret, FileReader, FileType, FileUse,
+    FileWriter, ForwardedPort, Gate, GitSource, History, Identity, ImageId, ImageUse, Invocation,
+    Lease, LeaseRequest, Level, Limit, Limits, LineCounts, Metadata, Narrowed, Outcome, Output,
+    Permit, PlatformProblem, Policy, Pool, Push, RefChange, Report, Restriction, Result, Rewound,
+    RunAs, Safeguard, Sandbox, SandboxBuilder, SandboxId, SavedLayer, SecretString, Signal,
+    Snapshot, Step, SyncOptions, Synced, TerminalSize, ToolUse, Transfer, Usage, Verdict, Withheld,
+    WorkProgress, WorkStage, Workspace, WorkspaceSource, async_trait, backend, network,
+    parse_duration, text,
 };
 #[cfg(feature = "tools")]
 #[doc(inline)]

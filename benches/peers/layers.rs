@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cofferdam::storage::WorkStore;
-use cofferdam::{Command, ProcessBackend, Sandbox, SandboxBuilder, Workspace};
+use cofferdam::{ByteSize, Command, ProcessBackend, Sandbox, SandboxBuilder, Workspace};
 
 use crate::contenders::{Bench, run};
 use crate::measure::{Seconds, Target, compare, medians, timed};
@@ -12,12 +12,12 @@ use crate::support::{self, on_host};
 use crate::work::timed_script;
 
 const LIST: &str = r"-printf '%p %i %s %C@\n' > /dev/null";
-const WRITE: &str = "mkdir written; cd written
+pub(crate) const WRITE: &str = "mkdir written; cd written
     for d in $(seq 400); do mkdir $d; for f in $(seq 50); do echo $d $f > $d/$f; done; done";
 const EDIT: &str = "echo more >> written/1/1";
 
 /// A repository of 50,000 tracked and 50,000 ignored files, of up to 4 KB each.
-fn repository(bench: &Bench) -> PathBuf {
+pub(crate) fn repository(bench: &Bench) -> PathBuf {
     let root = bench.path("repository");
     if root.exists() {
         return root;
@@ -115,15 +115,21 @@ pub(crate) fn later_start(bench: &Bench) {
     );
 }
 
-fn create(bench: &Bench, work: &Path) -> Box<dyn Sandbox> {
+pub(crate) fn saving(bench: &Bench, work: &Path) -> SandboxBuilder {
     let store = WorkStore::open(bench.path("state/cofferdam")).unwrap();
-    let builder =
-        SandboxBuilder::new(ProcessBackend::new()).workspace(Workspace::copy_on_write(work));
-    bench.runtime.block_on(builder.save_work_in(store).create()).unwrap()
+    SandboxBuilder::new(ProcessBackend::new())
+        .workspace(Workspace::copy_on_write(work))
+        .save_work_in(store)
+}
+
+fn create(bench: &Bench, work: &Path) -> Box<dyn Sandbox> {
+    bench.runtime.block_on(saving(bench, work).create()).unwrap()
 }
 
 pub(crate) fn snapshots(bench: &Bench) {
-    let sandbox = create(bench, &repository(bench));
+    // The step of the edit would be timed too.
+    let builder = saving(bench, &repository(bench)).step_budget(ByteSize::bytes(0));
+    let sandbox = bench.runtime.block_on(builder.create()).unwrap();
     bench.exec(&*sandbox, Command::shell(WRITE));
     let written = bench.workspace("written", 1, 1);
     on_host(&written, &format!("{WRITE}; sync -f ."));

@@ -39,6 +39,7 @@ mod start;
 #[path = "../../tests/it/support.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod support;
+mod timeline;
 mod vm;
 mod work;
 
@@ -71,7 +72,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 35] = [
+    let rows: [(&str, Row); 38] = [
         ("start", start::all),
         ("live", live),
         ("mcp", mcp::call),
@@ -84,6 +85,9 @@ fn main() {
         ("refreeze", layers::later_start),
         ("snapshot", layers::snapshots),
         ("restart", layers::restart),
+        ("steps", timeline::steps),
+        ("history", timeline::long_history),
+        ("commits", timeline::commits),
         ("save", work::save),
         ("apply", work::apply),
         ("patch", work::patch),

@@ -8,10 +8,10 @@ use cofferdam::config::{Config, PublishedPort};
 
 use crate::audit::AuditCommand;
 use crate::image::ImageCommand;
-use crate::named::{ApproveCommand, CreateCommand, ExecCommand, SyncCommand};
+use crate::named::{ApproveCommand, CreateCommand, ExecCommand, ForkCommand, SyncCommand};
 use crate::policy::PolicyCommand;
 use crate::run::{AgentCommand, RunOptions};
-use crate::work::{ApplyCommand, DiffCommand, RemoveCommand};
+use crate::work::{ApplyCommand, DiffCommand, HistoryCommand, RemoveCommand, StepCommand};
 
 /// A disposable, confined place to run a command.
 #[derive(Parser)]
@@ -138,6 +138,14 @@ pub(crate) enum Subcommand {
     Diff(DiffCommand),
     /// Apply that work to its directory, merging edits that do not overlap
     Apply(ApplyCommand),
+    /// List the steps of that work: which command has changed what
+    History(HistoryCommand),
+    /// Put its files back as they were at a step. The later steps stay
+    Rewind(StepCommand),
+    /// Take one step out of it, and keep the later changes
+    Revert(StepCommand),
+    /// Make a new named sandbox from any step of it
+    Fork(Box<ForkCommand>),
     /// Remove saved work, a named sandbox, a home or a volume. A sandbox's work stays saved
     Rm(RemoveCommand),
     /// Pull, import, list, remove, commit and export images, with no engine

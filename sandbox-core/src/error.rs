@@ -123,6 +123,16 @@ pub enum Error {
         #[serde(with = "crate::encoding")]
         paths: Vec<PathBuf>,
     },
+    /// Later steps have changed the same lines as the one to take out. Nothing was reverted.
+    #[error(
+        "nothing was reverted, because of a conflict with later changes in {}; revert those first, or rewind",
+        first_few(paths)
+    )]
+    RevertConflict {
+        /// The files that both have changed.
+        #[serde(with = "crate::encoding")]
+        paths: Vec<PathBuf>,
+    },
     /// A merge, a rebase or the like is unfinished, so nothing was done. This says whose it is.
     #[error("{}", printable(.0))]
     Unfinished(String),

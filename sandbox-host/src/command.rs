@@ -64,7 +64,12 @@ pub(crate) async fn spawn(
     let program = PathBuf::from(command.get_argv().first().cloned().unwrap_or_default());
     let purpose = Purpose("run", program.clone());
     let lineage = command.get_lineage().cloned();
+    let steps = channel.steps();
+    if let Some(steps) = &steps {
+        steps.settle().await;
+    }
     let mut stream = Stream::open(channel, &Request::Spawn(request), purpose, lineage)?;
+    let running = steps.map(|steps| steps.begin_command(stream.outgoing.id, command.get_argv()));
     let Incoming::Event(wire::Event::Started) = stream.next().await? else {
         return Err(stream.unexpected());
     };
@@ -73,7 +78,11 @@ pub(crate) async fn spawn(
         program,
         has_input: command.has_input().into(),
     });
-    Ok((Box::new(stream), control))
+    let events: Box<dyn Events> = match running {
+        Some(running) => running.during_command(Box::new(stream)),
+        None => Box::new(stream),
+    };
+    Ok((events, control))
 }
 
 #[async_trait]

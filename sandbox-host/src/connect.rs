@@ -66,12 +66,15 @@ pub async fn connect(
         }
     };
     let config = guest_config(spec, &launch, setup.as_ref());
+    let decides_on_programs =
+        launch.contained.as_ref().map_or(spec.watches_programs(), |plan| plan.watch_execs);
     let channel = Channel::start(
         (Box::new(reader), Box::new(writer)),
         Box::new(isolation),
         &mut launch,
         gateway.clone(),
         config.lifetime,
+        decides_on_programs,
     );
     if let Some(timeout) = launch.contained.as_ref().and_then(|plan| plan.silence_timeout) {
         tokio::spawn(channel.clone().keep_alive(timeout));
@@ -86,6 +89,7 @@ pub async fn connect(
     info.hidden = workspace.secrets();
     info.host_directory = workspace.root().map(PathBuf::from);
     info.saves_work = true;
+    info.has_steps = work.steps.is_some();
     info.work_id = work.recorder.as_ref().and(workspace.work_id()).map(Into::into);
     info.has_volumes = true;
     info.has_root = launch.system.is_some();
@@ -123,6 +127,9 @@ pub async fn connect(
 
         sandbox.destroy().await.ok();
         return Err(LaunchError::Other(error));
+    }
+    if let Some(steps) = &sandbox.life.work.steps {
+        sandbox.channel.report_to(steps);
     }
     Ok(Box::new(sandbox))
 }

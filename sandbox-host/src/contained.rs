@@ -85,6 +85,7 @@ pub fn sandbox_plan(spec: &Spec, placement: &Placement) -> Contained {
     Contained {
         scratch: scratch.map(OsBytes::new).collect(),
         watch_execs: spec.watches_programs(),
+        follow_shells: spec.has_steps(),
         ..helper_plan(spec)
     }
 }

@@ -30,6 +30,7 @@ mod isolation;
 mod launch;
 mod layers;
 mod sandbox;
+mod steps;
 mod supply;
 mod user_settings;
 mod work;

@@ -8,19 +8,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam_image::etc::HOME;
-use cofferdam_runtime::backend::{FileAnswer, FileOperation, Info, Plumbing, Spec};
+use cofferdam_runtime::backend::{CopyOptions, FileAnswer, FileOperation, Info, Plumbing, Spec};
 use cofferdam_runtime::{
-    Access, ByteSize, Change, Changes, Child, Command, CurrentUsage, Error, ExposeSecret,
-    ForwardedPort, Report, Result, Sandbox, SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
+    Access, ByteSize, Cause, CauseKind, Change, Changes, Child, Command, CurrentUsage, Error,
+    ExposeSecret, ForwardedPort, History, Report, Result, Rewound, Sandbox, SavedLayer, Snapshot,
+    SyncOptions, Synced, async_trait,
 };
 use cofferdam_wire::{Event, Request};
-use cofferdam_workspace::{Environment, Recorder, WriteMode};
+use cofferdam_workspace::{Environment, Recorder, Travel, WriteMode};
 
 use crate::channel::egress::{self, Gateway};
 use crate::channel::{Channel, Incoming, Phase, Purpose};
 use crate::ending::{GRACE, Lifecycle};
 use crate::files::GuestFiles;
 use crate::layers::{Layers, Part, SecretFiles};
+use crate::steps::Steps;
 use crate::write_back::WriteBack;
 use crate::{command, forward};
 
@@ -44,7 +46,7 @@ impl GuestSandbox {
             work.options.write_mode == WriteMode::Isolated && self.channel.closed().is_some();
         let Some(recorder) = work.recorder.as_ref().filter(|_| is_left) else { return Ok(None) };
         self.channel.reaches(|phase| matches!(phase, Phase::Gone(_))).await;
-        recorder.finish().await.map(|()| Some(recorder))
+        work.finish(false).await.map(|()| Some(recorder))
     }
 
     /// Lays in the home and the system layer of the snapshot that the sandbox starts from, if that has them.
@@ -73,6 +75,34 @@ impl GuestSandbox {
         self.info.spec()
     }
 
+    fn steps(&self) -> Result<&Arc<Steps>> {
+        let reason = match self.life.work.options.write_mode {
+            WriteMode::Isolated => "the sandbox makes no steps, as its budget for them is 0",
+            _ => "only a copy-on-write workspace has steps",
+        };
+        self.life.work.steps.as_ref().ok_or_else(|| Error::invalid("request", reason))
+    }
+
+    /// Gives what `work` writes a step of its own, if there are steps.
+    async fn in_a_step<T: Send + 'static>(
+        &self,
+        cause: Cause,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        match &self.life.work.steps {
+            Some(steps) => Ok(steps.apart(cause, work).await?.0),
+            None => work.await,
+        }
+    }
+
+    async fn travel(&self, travel: Travel) -> Result<Rewound> {
+        let rewound = self.steps()?.travel(travel).await?;
+        if let Some(write_back) = &self.life.write_back {
+            write_back.after_a_write().await?;
+        }
+        Ok(rewound)
+    }
+
     fn last_report(&self) -> Report {
         let totals = self.channel.totals();
         let mut report = Report::default();
@@ -91,17 +121,31 @@ impl Plumbing for GuestSandbox {
     }
 
     async fn file(&self, path: &Path, operation: FileOperation) -> Result<FileAnswer> {
-        let (_, access) = operation.kind();
-        let answer = self.files.perform(path, operation, &self.env).await?;
+        let (name, access) = operation.kind();
+        let mut running = None;
+        if let (Some(steps), Access::Write) = (self.channel.steps(), access) {
+            let target = if let FileOperation::Rename(to) = &operation { to } else { path };
+            running = steps.begin_write(name, &[path, target]).await;
+        }
+        let mut answer = self.files.perform(path, operation, &self.env).await?;
+        if let Some(running) = running {
+            answer = running.during_write(answer);
+        }
         match &self.life.write_back {
             Some(write_back) if access == Access::Write => write_back.after_operation(answer).await,
             _ => Ok(answer),
         }
     }
 
-    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
-        if !includes_environment {
-            return self.life.work.collector.snapshot(self.spec().workspace(), None).await;
+    async fn take_snapshot(&self, options: CopyOptions) -> Result<Snapshot> {
+        let mut step = None;
+        if let Some(number) = options.step {
+            let steps = self.steps()?;
+            steps.settle().await;
+            step = Some((&steps.keeper, number));
+        }
+        if !options.includes_environment {
+            return self.life.work.collector.snapshot(self.spec().workspace(), None, step).await;
         }
         let image = <dyn Sandbox>::image(self).filter(|_| self.layers.has_system());
         let environment = Environment::new(image.map(|image| image.digest().into()))?;
@@ -114,7 +158,7 @@ impl Plumbing for GuestSandbox {
             );
         }
         let snapshot =
-            self.life.work.collector.snapshot(self.spec().workspace(), Some(environment));
+            self.life.work.collector.snapshot(self.spec().workspace(), Some(environment), step);
         Ok(snapshot.await?.with_left_out(left_out))
     }
 
@@ -166,16 +210,40 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        self.life.work.collector.restore(snapshot).await?;
+        let collector = self.life.work.collector.clone();
+        let snapshot = snapshot.clone();
+        let cause = Cause::new(CauseKind::Other, "restore a snapshot");
+        self.in_a_step(cause, async move { collector.restore(&snapshot).await }).await?;
         match &self.life.write_back {
             Some(write_back) => write_back.after_a_write().await,
             None => Ok(()),
         }
     }
 
+    async fn history(&self) -> Result<History> {
+        self.steps()?.history().await
+    }
+
+    async fn changes_in(&self, step: u64) -> Result<Changes> {
+        let steps = self.steps()?;
+        steps.settle().await;
+        steps.keeper.changes_in(step).await
+    }
+
+    async fn rewind(&self, step: u64) -> Result<Rewound> {
+        self.travel(Travel::Rewind(step)).await
+    }
+
+    async fn revert(&self, step: u64) -> Result<Rewound> {
+        self.travel(Travel::Revert(step)).await
+    }
+
     async fn sync(&self, options: &SyncOptions) -> Result<Synced> {
         self.channel.check_running()?;
-        self.life.work.collector.sync(options).await
+        let collector = self.life.work.collector.clone();
+        let options = options.clone();
+        let cause = Cause::new(CauseKind::Sync, "sync");
+        self.in_a_step(cause, async move { collector.sync(&options).await }).await
     }
 
     async fn needs_sync(&self) -> Result<bool> {
@@ -184,7 +252,10 @@ impl Sandbox for GuestSandbox {
     }
 
     async fn resume_work(&self, work: &Changes) -> Result<Vec<PathBuf>> {
-        let left_out = self.life.work.collector.resume(work).await?;
+        let collector = self.life.work.collector.clone();
+        let work = work.clone();
+        let cause = Cause::new(CauseKind::Other, "resume saved work");
+        let left_out = self.in_a_step(cause, async move { collector.resume(&work).await }).await?;
         if let Some(recorder) = self.life.work.checkpoints() {
             recorder.checkpoint(false).await?;
         }

@@ -13,12 +13,14 @@ use cofferdam_workspace::{
 use crate::Launch;
 use crate::channel::Channel;
 use crate::files::GuestFiles;
+use crate::steps::Steps;
 
 pub(crate) struct Work {
     pub(crate) options: CollectorOptions,
     pub(crate) collector: Collector,
     /// This is `None` unless the caller has named a store, and there can be work to save in it.
     pub(crate) recorder: Option<Arc<Recorder>>,
+    pub(crate) steps: Option<Arc<Steps>>,
     has_copied_layer: bool,
 }
 
@@ -37,8 +39,10 @@ impl Work {
             true => launch.placement.workspace().clone(),
             false => Arc::<WorkspaceFiles>::default(),
         };
+        let guest_files = GuestFiles::new(channel.clone(), spec);
+        let has_steps = spec.has_steps() && launch.is_for_the_caller();
         let options = CollectorOptions {
-            files: Arc::new(GuestFiles::new(channel.clone(), spec)),
+            files: Arc::new(guest_files.clone()),
             id: files.work_id().map_or_else(|| spec.identity().sandbox().to_string(), Into::into),
             path: spec.workspace().path().into(),
             write_mode,
@@ -55,7 +59,14 @@ impl Work {
                 Some(recorder) => recorder.collector().clone(),
                 None => Collector::new(options.clone(), files),
             };
-            Ok(Self { options, collector, recorder, has_copied_layer })
+            let keeper = has_steps
+                .then(|| collector.step_keeper(spec.step_budget().as_u64()))
+                .transpose()?;
+            if let Some((recorder, keeper)) = recorder.as_ref().zip(keeper.as_ref()) {
+                recorder.keep_steps(keeper);
+            }
+            let steps = keeper.map(|keeper| Steps::new(&spec, guest_files, keeper));
+            Ok(Self { options, collector, recorder, steps, has_copied_layer })
         };
         async move { if is_saved { run_blocking(make).await } else { make() } }
     }
@@ -94,6 +105,9 @@ impl Work {
     /// Call this when the sandbox is gone. `is_carried_back` says that a read-write workspace has
     /// all of the work.
     pub(crate) async fn finish(&self, is_carried_back: bool) -> Result<()> {
+        if let Some(steps) = &self.steps {
+            steps.close().await?;
+        }
         match &self.recorder {
             Some(recorder) if self.options.write_mode == WriteMode::Direct && is_carried_back => {
                 recorder.discard().await

@@ -23,11 +23,15 @@ impl Delta {
 
     pub(crate) fn lay_over(&self, beneath: &Directory) -> Directory {
         let mut tree = beneath.clone();
+        self.apply_to(&mut tree);
+        tree
+    }
+
+    pub(crate) fn apply_to(&self, tree: &mut Directory) {
         for path in &self.removed {
             tree.graft(path, None);
         }
-        merge(&mut tree, &self.added);
-        tree
+        merge(tree, &self.added);
     }
 }
 

@@ -86,6 +86,18 @@ impl Draft {
         Self { store, opened: OnceLock::new(), written: Mutex::default(), next_number: 0.into() }
     }
 
+    /// A draft that adds content to a place which has some already, under numbers from `first` on.
+    pub(crate) fn numbered(place: Arc<Place>, first: u64) -> Self {
+        let store = LayerStore::temporary(&place.files_path);
+        let opened = Opened { place, folds_case: true }.into();
+        Self { store, opened, written: Mutex::default(), next_number: first.into() }
+    }
+
+    /// The first number that it has not used.
+    pub(crate) fn next_number(&self) -> u64 {
+        self.next_number.load(Relaxed)
+    }
+
     fn open(&self) -> io::Result<&Opened> {
         if let Some(opened) = self.opened.get() {
             return Ok(opened);

@@ -47,6 +47,17 @@ impl Format {
         value: &impl Serialize,
         durability: Durability,
     ) -> io::Result<()> {
+        self.write_as(directory, self.name, value, durability)
+    }
+
+    /// Works like [`write`](Self::write), for one of many such files in a directory.
+    pub(crate) fn write_as(
+        self,
+        directory: &Path,
+        name: &str,
+        value: &impl Serialize,
+        durability: Durability,
+    ) -> io::Result<()> {
         let mut bytes = postcard::to_extend(value, self.heading()).map_err(io::Error::other)?;
         let checksum = Sha256::digest(&bytes);
         bytes.extend_from_slice(&checksum);
@@ -56,7 +67,7 @@ impl Format {
         if durability == Durability::Synced {
             file.as_file().sync_data()?;
         }
-        file.persist(directory.join(self.name))?;
+        file.persist(directory.join(name))?;
         if durability == Durability::Synced {
             sync_directory(directory)?;
         }
@@ -65,7 +76,14 @@ impl Format {
 
     /// Returns `None` if the file does not exist.
     pub fn read<T: DeserializeOwned>(self, directory: &Path) -> io::Result<Option<T>> {
-        let name = self.name;
+        self.read_as(directory, self.name)
+    }
+
+    pub(crate) fn read_as<T: DeserializeOwned>(
+        self,
+        directory: &Path,
+        name: &str,
+    ) -> io::Result<Option<T>> {
         let path = directory.join(name);
         let metadata = match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

@@ -16,7 +16,7 @@ use crate::{Content, Directory, Kept, Node, RegularFile, Stamp, Timestamp};
 pub(crate) const INDEX: Format = Format { name: "index", version: 1 };
 
 #[derive(Serialize, Deserialize)]
-struct Index {
+pub(crate) struct Index {
     is_mountable: bool,
     removed: Vec<StoredPath>,
     /// The root comes first, and each directory is followed by its children.
@@ -40,10 +40,36 @@ enum Where {
 }
 
 pub(crate) fn write(directory: &Path, delta: &Delta, is_mountable: bool) -> io::Result<()> {
-    let mut rows = Vec::new();
-    add_rows(PathBuf::new(), &Node::Directory(delta.added.clone()), &mut rows);
-    let removed = delta.removed.iter().cloned().map(StoredPath).collect();
-    INDEX.write(directory, &Index { is_mountable, removed, rows }, Durability::Synced)
+    INDEX.write(directory, &Index::of(delta, is_mountable), Durability::Synced)
+}
+
+/// Also returns whether an overlay can mount the layer.
+pub(crate) fn read(directory: &Path, place: &Arc<Place>) -> io::Result<(Delta, bool)> {
+    let index: Index = INDEX.read(directory)?.ok_or_else(|| damaged("its index is missing"))?;
+    let is_mountable = index.is_mountable;
+    Ok((index.into_delta(place)?, is_mountable))
+}
+
+impl Index {
+    pub(crate) fn of(delta: &Delta, is_mountable: bool) -> Self {
+        let mut rows = Vec::new();
+        add_rows(PathBuf::new(), &Node::Directory(delta.added.clone()), &mut rows);
+        let removed = delta.removed.iter().cloned().map(StoredPath).collect();
+        Self { is_mountable, removed, rows }
+    }
+
+    /// A stored index could name any path.
+    pub(crate) fn into_delta(self, place: &Arc<Place>) -> io::Result<Delta> {
+        let removed: Vec<PathBuf> = self.removed.into_iter().map(|path| path.0).collect();
+        let mut rows = self.rows.into_iter();
+        let root = rows.next().and_then(|(_, row)| to_node(row, &mut rows, place, 0));
+        match root {
+            Some(Node::Directory(added)) if removed.iter().all(|path| is_safe_path(path)) => {
+                Ok(Delta { removed, added })
+            }
+            _ => Err(damaged("its index has an unsafe path, or is no tree")),
+        }
+    }
 }
 
 fn add_rows(name: PathBuf, node: &Node, rows: &mut Vec<(StoredPath, Row)>) {
@@ -68,20 +94,6 @@ fn add_rows(name: PathBuf, node: &Node, rows: &mut Vec<(StoredPath, Row)>) {
     rows.push((StoredPath(name), row));
     for (name, child) in node.as_directory().into_iter().flat_map(Directory::children) {
         add_rows(name.into(), child, rows);
-    }
-}
-
-/// Also returns whether an overlay can mount the layer. A stored index could name any path.
-pub(crate) fn read(directory: &Path, place: &Arc<Place>) -> io::Result<(Delta, bool)> {
-    let index: Index = INDEX.read(directory)?.ok_or_else(|| damaged("its index is missing"))?;
-    let removed: Vec<PathBuf> = index.removed.into_iter().map(|path| path.0).collect();
-    let mut rows = index.rows.into_iter();
-    let root = rows.next().and_then(|(_, row)| to_node(row, &mut rows, place, 0));
-    match root {
-        Some(Node::Directory(added)) if removed.iter().all(|path| is_safe_path(path)) => {
-            Ok((Delta { removed, added }, index.is_mountable))
-        }
-        _ => Err(damaged("its index has an unsafe path, or is no tree")),
     }
 }
 

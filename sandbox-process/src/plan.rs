@@ -91,6 +91,7 @@ impl ResourcePlan {
             shared_memory: limits.memory().as_u64() / 2,
             landlock: landlock.is_some(),
             watch_execs: spec.watches_programs(),
+            follow_shells: spec.has_steps(),
             has_gateway: spec.traffic().is_some(),
             watch_connects: cofferdam_host::names_addresses(spec),
             set_aside_as: backend.defers_removal.then(|| OsBytes::new(ended)),

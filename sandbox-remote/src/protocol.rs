@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use cofferdam_runtime::backend::FileOperation;
+use cofferdam_runtime::backend::{CopyOptions, FileOperation};
 use cofferdam_runtime::encoding::{self, Encoded};
 use cofferdam_runtime::{
     Action, ApplyOptions, Approval, Command, Ending, Exit, LineCounts, Outcome, SyncOptions,
@@ -47,9 +47,7 @@ pub(crate) enum Request {
         port: u16,
         host_port: u16,
     },
-    Fork {
-        includes_environment: bool,
-    },
+    Fork(CopyOptions),
     Process(ProcessRequest),
     /// The reply is the answer. To `OpenReader` the first reply is empty, and each further one has a piece
     /// of the file, until one has none. To `OpenWriter` it is a handle for [`Request::Piece`].
@@ -98,9 +96,15 @@ pub(crate) enum WorkRequest {
     LineCounts(Handle, ApplyOptions),
     Apply(Handle, #[serde(with = "encoding")] PathBuf, ApplyOptions),
     /// The reply has the handle, and the files that were left out.
-    Snapshot {
-        includes_environment: bool,
-    },
+    Snapshot(CopyOptions),
+    /// The reply is JSON, as are those to `Rewind` and `Revert`, because audit records have no other form.
+    History,
+    /// The reply is as to `Changes`.
+    ChangesIn(u64),
+    Rewind(u64),
+    Revert(u64),
+    /// The reply is the id of the new work.
+    SaveFork(Option<u64>),
     SaveSystemLayer(#[serde(with = "encoding")] PathBuf),
     LoadSystemLayer(#[serde(with = "encoding")] PathBuf),
     /// The replies are pieces, as for a patch.

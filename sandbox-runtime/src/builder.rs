@@ -10,15 +10,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tracing::Instrument;
 
-use crate::backend::{Spec, VolumeSource};
+use crate::backend::{CopyOptions, Spec, VolumeSource};
 use crate::command::check_variable;
 use crate::gate::{self, Governance};
 use crate::network::Resolver;
 use crate::volume::{self, VolumeRequest};
 use crate::{
-    Access, Approver, AuditSink, Backend, Capacity, CredentialBroker, Gate, HOME, Identity, Limits,
-    Policy, Restriction, Result, Sandbox, SandboxId, SecretString, WorkProgress, Workspace,
-    WorkspaceSource, apart, check_duration, directories, secrets,
+    Access, Approver, AuditSink, Backend, ByteSize, Capacity, CredentialBroker, Gate, HOME,
+    Identity, Limits, Policy, Restriction, Result, Sandbox, SandboxId, SecretString, WorkProgress,
+    Workspace, WorkspaceSource, apart, check_duration, directories, secrets,
 };
 
 /// Describes a sandbox, and creates any number of them.
@@ -150,6 +150,13 @@ impl SandboxBuilder {
     /// with just the same files. By default, such work is dropped.
     pub fn keep_unchanged_work(mut self, keep: bool) -> Self {
         self.asked.work.keeps_unchanged = keep;
+        self
+    }
+
+    /// How much room the [steps](Sandbox::history) may take for old versions of files: 1 GiB by default. Past
+    /// that, the oldest steps are merged. With 0, no steps are made.
+    pub fn step_budget(mut self, budget: ByteSize) -> Self {
+        self.asked.work.step_budget = Some(budget);
         self
     }
 
@@ -322,13 +329,9 @@ impl SandboxBuilder {
 /// A fork has its parent's limits and view, even if the parent's rules have been replaced since.
 #[async_trait]
 impl Forker for SandboxBuilder {
-    async fn fork(
-        &self,
-        parent: &dyn Sandbox,
-        includes_environment: bool,
-    ) -> Result<Box<dyn Sandbox>> {
+    async fn fork(&self, parent: &dyn Sandbox, options: CopyOptions) -> Result<Box<dyn Sandbox>> {
         let _in_use = parent.gate().in_use()?;
-        let snapshot = parent.take_snapshot(includes_environment).await?;
+        let snapshot = parent.take_snapshot(options).await?;
         let workspace = Workspace::from_snapshot(&snapshot).in_place_of(&self.asked.workspace);
         let mut builder = self.clone().workspace(workspace).task(parent.identity().task());
         // A home that cannot be written is of no use, so the fork gets one of its own.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{EndSignal, InUse, Info, Spec};
+use crate::backend::{CopyOptions, EndSignal, InUse, Info, Spec};
 use crate::{
     Action, ByteSize, Child, Decision, Enforcement, EventStream, Gate, Identity, ImageId, Limits,
     Outcome, Result, Sandbox, Workspace,
@@ -54,6 +54,7 @@ pub struct Description {
     notes: Vec<String>,
     has_root: bool,
     has_gateway: bool,
+    has_steps: bool,
     image: Option<ImageId>,
     work_id: Option<String>,
     /// The hosts that the policy in force opens.
@@ -75,6 +76,7 @@ impl Description {
             notes: sandbox.notes().into(),
             has_root: sandbox.has_root(),
             has_gateway: sandbox.info().has_gateway,
+            has_steps: sandbox.info().has_steps,
             image: sandbox.image().cloned(),
             work_id: sandbox.work_id().map(Into::into),
             allowed_hosts: sandbox.gate().allowed_hosts(),
@@ -103,6 +105,7 @@ impl Description {
             notes: self.notes,
             has_root: self.has_root,
             has_gateway: self.has_gateway,
+            has_steps: self.has_steps,
             image: self.image,
             work_id: self.work_id,
             host_directory: self.host_directory,
@@ -132,4 +135,9 @@ pub fn with_capture_limit(mut child: Child, limit: ByteSize) -> Child {
 /// The same facts, for a sandbox whose forks somebody else makes.
 pub fn with_forker(info: Info, forker: Arc<dyn Forker>) -> Info {
     Info { forker: Some(forker), ..info }
+}
+
+/// Forks a sandbox as a client has asked.
+pub async fn fork(sandbox: &dyn Sandbox, options: CopyOptions) -> Result<Box<dyn Sandbox>> {
+    crate::sandbox::begin_fork(sandbox, options).await
 }

@@ -12,7 +12,7 @@ use crate::gate::{InUse, Traffic};
 use crate::network::Resolver;
 use crate::volume::Mount;
 use crate::{
-    Action, CredentialBroker, Enforcement, Gate, HOME, Identity, Limits, Outcome, Result,
+    Action, ByteSize, CredentialBroker, Enforcement, Gate, HOME, Identity, Limits, Outcome, Result,
     SecretString, StoredRules, Verdict, WORKSPACE, WorkProgress, Workspace, WorkspaceSource,
 };
 
@@ -73,6 +73,7 @@ pub struct WorkOptions {
     pub keeps_unchanged: bool,
     /// Where to report the slow steps of handling the work.
     pub progress: WorkProgress,
+    pub(crate) step_budget: Option<ByteSize>,
     pub(crate) labels: BTreeMap<String, String>,
 }
 
@@ -192,6 +193,20 @@ impl Spec {
     /// What to do with the sandbox's work.
     pub fn work(&self) -> &WorkOptions {
         &self.asked.work
+    }
+
+    /// How much room the old versions of files may take, which only steps need.
+    pub fn step_budget(&self) -> ByteSize {
+        self.asked.work.step_budget.unwrap_or(ByteSize::gib(1))
+    }
+
+    /// Whether steps are to be made. Say that they are with `Info::has_steps`.
+    pub fn has_steps(&self) -> bool {
+        let is_shared = matches!(
+            self.asked.workspace.source(),
+            WorkspaceSource::ReadOnly(_) | WorkspaceSource::ReadWrite(_)
+        );
+        !is_shared && !self.is_set_up && self.step_budget().as_u64() > 0
     }
 
     /// What to save beside the work: the caller's labels, and the rules that are now in force.

@@ -1,17 +1,17 @@
 //! Shows what has changed in the workspace.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cofferdam_runtime::text::{count, first_few};
-use cofferdam_runtime::{ApplyOptions, Change, Changes, Error, Result};
+use cofferdam_runtime::{ApplyOptions, Change, Changes, Error, Result, Sandbox};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::excerpt::Excerpt;
 use crate::files::inside;
-use crate::reply::{Answer, fail};
+use crate::reply::{Answer, Failure, fail};
 use crate::tool::Tool;
 use crate::toolbox::Context;
 
@@ -34,10 +34,7 @@ impl Tool for ShowChanges {
     const IS_READ_ONLY: bool = true;
 
     async fn run(self, Context { sandbox, budget, .. }: Context<'_>) -> Answer {
-        let whole = sandbox.workspace().join(inside(sandbox, self.path.as_deref().unwrap_or(".")));
-        let Ok(within) = whole.strip_prefix(sandbox.workspace()) else {
-            return fail("That path is outside the workspace.");
-        };
+        let within = &*within_workspace(sandbox, self.path.as_deref())?;
         let mut listed = sandbox.changed_files().await?;
         listed.retain(|change| change.path.starts_with(within));
         // A path that holds nothing but ignored files was named in order to see them.
@@ -63,6 +60,16 @@ impl Tool for ShowChanges {
     }
 }
 
+/// A path relative to the workspace. With none, it is the workspace itself.
+pub(crate) fn within_workspace(
+    sandbox: &dyn Sandbox,
+    path: Option<&str>,
+) -> Result<PathBuf, Failure> {
+    let whole = sandbox.workspace().join(inside(sandbox, path.unwrap_or(".")));
+    let within = whole.strip_prefix(sandbox.workspace());
+    within.map(Path::to_owned).or_else(|_| fail("That path is outside the workspace."))
+}
+
 fn summary_of_ignored(ignored: &[Change]) -> String {
     let tops: BTreeSet<_> = ignored.iter().filter_map(|change| change.path.iter().next()).collect();
     let tops = first_few(&Vec::from_iter(tops));
@@ -71,7 +78,11 @@ fn summary_of_ignored(ignored: &[Change]) -> String {
 }
 
 /// The patch goes through a file, because the sandbox decides how large it is.
-async fn read_patch(changes: &Changes, options: &ApplyOptions, shown: &mut Excerpt) -> Result<()> {
+pub(crate) async fn read_patch(
+    changes: &Changes,
+    options: &ApplyOptions,
+    shown: &mut Excerpt,
+) -> Result<()> {
     let failed = |error| Error::io("keep the patch in", std::env::temp_dir(), error);
     let place = tempfile::NamedTempFile::with_prefix("patch-").map_err(failed)?;
     changes.select(options).save_patch(place.path()).await?;

@@ -17,6 +17,7 @@ mod background;
 mod changes;
 mod excerpt;
 mod files;
+mod history;
 mod instructions;
 mod interpreter;
 #[cfg(feature = "mcp")]

@@ -12,6 +12,7 @@ use crate::background::{PollProcess, Processes, StartProcess, StopProcess, Write
 use crate::changes::ShowChanges;
 use crate::excerpt::Excerpt;
 use crate::files::{EditFile, ListFiles, ReadFile, SearchFiles, WriteFile};
+use crate::history::{self, RevertStep, Rewind, ShowHistory};
 use crate::interpreter::{PythonSession, RunPython};
 use crate::reply::{Answer, Failure, fail};
 use crate::run::RunCommand;
@@ -22,7 +23,7 @@ use crate::{Definition, Image, Reply};
 /// Room beyond the budget for a status and advice.
 const NOTES: usize = 6 << 10;
 
-static ALL: LazyLock<[Definition; 12]> = LazyLock::new(|| {
+static ALL: LazyLock<[Definition; 15]> = LazyLock::new(|| {
     [
         Definition::of::<RunCommand>(),
         Definition::of::<StartProcess>(),
@@ -35,6 +36,9 @@ static ALL: LazyLock<[Definition; 12]> = LazyLock::new(|| {
         Definition::of::<ListFiles>(),
         Definition::of::<SearchFiles>(),
         Definition::of::<ShowChanges>(),
+        Definition::of::<ShowHistory>(),
+        Definition::of::<Rewind>(),
+        Definition::of::<RevertStep>(),
         Definition::of::<RunPython>(),
     ]
 });
@@ -98,14 +102,15 @@ impl Toolbox {
         crate::instructions::describe(self.sandbox())
     }
 
-    /// The tools to offer: all that the policy does not deny.
+    /// The tools to offer: all that the sandbox can serve and the policy does not deny.
     pub fn definitions(&self) -> Vec<Definition> {
         let gate = self.sandbox().gate();
         let decide = |name: &str| gate.decide(&Action::tool(name));
         let is_offered = |name: &str| {
             let is_tied = name == RunPython::NAME && !names_python(&decide(name), &decide(UNNAMED));
             let is_denied = |name| decide(name).verdict() == Verdict::Deny;
-            !(is_denied(name) || (is_tied && is_denied(RunCommand::NAME)))
+            let is_useless = history::NAMES.contains(&name) && !self.sandbox().info().has_steps;
+            !(is_useless || is_denied(name) || (is_tied && is_denied(RunCommand::NAME)))
         };
         ALL.iter().filter(|tool| is_offered(tool.name())).cloned().collect()
     }

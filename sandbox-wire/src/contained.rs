@@ -39,6 +39,8 @@ pub struct Contained {
     pub is_direct: bool,
     /// Whether each program that a command starts waits for the host's verdict.
     pub watch_execs: bool,
+    /// Whether to report the shells that commands start, where the kernel can refer them to the guest.
+    pub follow_shells: bool,
     /// Whether connections to an address go to the gateway.
     pub watch_connects: bool,
     /// Whether to keep commands' sockets inside the pod, if its node can be reached.

@@ -72,6 +72,8 @@ pub enum Event {
     Sudo(Sudo),
     /// The command has stopped itself as a job.
     Suspended,
+    /// The shell that was the `Exec` with this id has ended. An older kernel may not say how.
+    ShellEnded(u64, Option<Status>),
 }
 
 /// A program that is about to run.
@@ -85,12 +87,23 @@ pub struct Exec {
     pub origin: Origin,
     /// Whether it is the command's first process.
     pub is_first: bool,
+    /// Whether it is a shell with a script, whose end `ShellEnded` will report.
+    pub is_shell: bool,
     /// The path as given, then the target of each link on the way to the file.
     pub names: Vec<OsBytes>,
     /// The arguments.
     pub args: Vec<OsBytes>,
     /// The working directory.
     pub directory: OsBytes,
+}
+
+/// The programs that count as shells, by name.
+pub const SHELLS: [&str; 6] = ["ash", "bash", "dash", "fish", "sh", "zsh"];
+
+/// Whether a shell with these arguments has its script among them.
+pub fn takes_a_script<'a>(arguments: impl Iterator<Item = &'a [u8]>) -> bool {
+    let mut options = arguments.map_while(|argument| argument.strip_prefix(b"-"));
+    options.any(|letters| !letters.starts_with(b"-") && letters.contains(&b'c'))
 }
 
 /// A process that asks for something.

@@ -44,6 +44,8 @@ pub struct LandlockPlan {
     pub threads: u64,
     /// Whether each program that a command starts waits for the host's verdict.
     pub watch_execs: bool,
+    /// Whether to report the shells that commands start, where the kernel can refer them to the guest.
+    pub follow_shells: bool,
     /// The directories in the scratch directory to spare at the end, as [`Keep`](crate::namespaces::Keep) describes.
     pub keep: Vec<(OsBytes, crate::namespaces::Keep)>,
 }

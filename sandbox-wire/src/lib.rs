@@ -38,7 +38,9 @@ pub mod sudo;
 mod window;
 
 pub use entry::{Entry, EntryKind, MAX_DEPTH, MAX_PATH, PARTIAL_PREFIX};
-pub use event::{Event, Exec, Exit, Failure, Fault, Limit, Origin, Status, Usage};
+pub use event::{
+    Event, Exec, Exit, Failure, Fault, Limit, Origin, SHELLS, Status, Usage, takes_a_script,
+};
 pub use frame::{
     Decoder, Frame, Lane, MAX_DATA, MAX_MESSAGE, Payload, WireError, data_header, decode, encode,
     encode_data, encode_message, encode_plan,
@@ -49,7 +51,7 @@ pub use serde::de::DeserializeOwned;
 pub use window::{WINDOW, Window};
 
 /// The protocol version, exchanged in the first message of each direction.
-pub const VERSION: u32 = 10;
+pub const VERSION: u32 = 11;
 
 /// The stream that carries messages about the sandbox as a whole.
 pub const CONTROL: u32 = 0;

@@ -64,6 +64,8 @@ pub struct NamespacePlan {
     pub landlock: bool,
     /// Whether each program that a command starts waits for the host's verdict.
     pub watch_execs: bool,
+    /// Whether to report the shells that commands start, where the kernel can refer them to the guest.
+    pub follow_shells: bool,
     /// Whether the sandbox has a gateway, so that the guest must listen on low ports.
     pub has_gateway: bool,
     /// Whether connections to an address go to the gateway, and not only those to a name.

@@ -56,7 +56,12 @@ pub enum Request {
     /// From here on, what is written to this tree, the workspace or a volume, is a change.
     MarkUnchanged(OsBytes),
     /// Sends the entries of this tree that may have changed, with no content.
-    Changes(OsBytes),
+    Changes {
+        /// The tree.
+        root: OsBytes,
+        /// The directories in it whose content is of no interest.
+        skipped: Vec<OsBytes>,
+    },
     /// Answered by `Usage`.
     Usage,
     /// Kills every process; answered by `Usage`, after which the guest exits.

@@ -10,7 +10,7 @@ pub use cofferdam_wire::EntryKind;
 use cofferdam_wire::OsBytes;
 
 /// A file, directory or link.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Entry {
     /// The path, relative to the root of the tree, and empty for the root itself.
     pub path: PathBuf,

@@ -37,6 +37,7 @@ mod sweep;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod timeline;
 
 pub use cofferdam_layers::{HostDir, Stamp, Timestamp};
 pub use entry::{Entry, EntryKind, tar_header};
@@ -55,3 +56,4 @@ pub use snapshot::{Environment, open_snapshot};
 pub use source::{WorkspaceFiles, users_store};
 pub use state::Part;
 pub use sweep::{holds_kept_work, sweep};
+pub use timeline::{Listing, StepKeeper, Travel};

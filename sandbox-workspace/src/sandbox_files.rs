@@ -14,8 +14,8 @@ pub type Outgoing<'a> = (Entry, Box<dyn Read + 'a>);
 /// The trees of a sandbox, each named by its path inside. The calls block.
 pub trait SandboxFiles: Send + Sync {
     /// Lists what may have changed since the start. The root comes first, and each directory is
-    /// followed by all that is listed beneath it.
-    fn list(&self, root: &Path, job: &Job) -> Result<Vec<Entry>>;
+    /// followed by all that is listed beneath it. Nothing need be listed beneath the skipped directories.
+    fn list(&self, root: &Path, skipped: &[PathBuf], job: &Job) -> Result<Vec<Entry>>;
 
     /// Sends those of these paths that still exist, each file followed by its content.
     fn fetch(

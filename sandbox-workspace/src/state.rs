@@ -20,7 +20,7 @@ use crate::git::{Git, index};
 use crate::scan::ScanRules;
 
 /// One of the two trees that a workspace can have.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Part {
     /// The workspace itself.
     Workspace,
@@ -30,6 +30,11 @@ pub enum Part {
 
 impl Part {
     pub(crate) const ALL: [Self; 2] = [Self::Workspace, Self::LinkedGit];
+
+    /// Whether a listing has failed only because the backend shows this part read-only.
+    pub fn is_shown_read_only(self, error: &cofferdam_runtime::Error) -> bool {
+        self == Self::LinkedGit && error.io_kind() == Some(io::ErrorKind::NotFound)
+    }
 }
 
 /// A value for each [`Part`].
@@ -111,6 +116,12 @@ impl State {
         Self { origin: Arc::new(origin), merge_base: base.clone(), current: base.clone(), base }
     }
 
+    pub(crate) fn take_bases_of(&mut self, other: &Self, layers: &LayerStore) -> io::Result<()> {
+        self.base = self.base.showing(&other.base.trees(), layers)?;
+        self.merge_base = self.merge_base.showing(&other.merge_base.trees(), layers)?;
+        Ok(())
+    }
+
     /// The same work, as if none of it had been applied.
     pub(crate) fn unapplied(self) -> Self {
         Self { merge_base: self.base.clone(), ..self }
@@ -179,6 +190,14 @@ impl Origin {
     /// Whether the path, or a directory above it, is hidden.
     pub(crate) fn hides(&self, path: &Path) -> bool {
         !self.hidden.is_empty() && path.ancestors().any(|above| self.hidden.contains(above))
+    }
+
+    /// The directories in a part that are the host's own, and no part of the work.
+    pub(crate) fn shown_live_in(&self, part: Part) -> BTreeSet<PathBuf> {
+        match part {
+            Part::Workspace => self.rules.shown_live.iter().map(|path| path.0.clone()).collect(),
+            Part::LinkedGit => BTreeSet::new(),
+        }
     }
 
     /// Whether the path is, or holds, something that the sandbox did not see as the host has it.

@@ -101,6 +101,9 @@ impl Plan {
         for restriction in &config.require_kernel {
             builder = builder.require_kernel(*restriction);
         }
+        if let Some(budget) = config.step_budget {
+            builder = builder.step_budget(budget);
+        }
         if let Some(agent) = &config.agent {
             builder = builder.agent(agent);
         }

@@ -82,6 +82,10 @@ pub struct Config {
     #[arg(long, value_name = "SIZE", overrides_with = "copy_limit", help_heading = "Files")]
     #[serde(with = "values::size")]
     pub copy_limit: Option<ByteSize>,
+    /// The room for old versions of files in the history; 0B makes no steps [default: 1GiB]
+    #[arg(long, value_name = "SIZE", overrides_with = "step_budget", help_heading = "Files")]
+    #[serde(with = "values::size")]
+    pub step_budget: Option<ByteSize>,
     /// Keep the home directory under this name, with its caches and settings
     #[arg(long, value_name = "NAME", help_heading = "Files")]
     pub home: Option<String>,
@@ -233,7 +237,7 @@ impl Config {
         }
         join!(
             workspace policy allow ask remote credential env read publish image timeout quiet mode at workdir hide
-            reveal copy_limit home volume cpus memory disk processes lifetime idle_timeout waive
+            reveal copy_limit step_budget home volume cpus memory disk processes lifetime idle_timeout waive
             require_kernel ceiling root user audit audit_key collector otlp agent task slack_channel slack_approver
             webhook approval_timeout backend pull set_up tier runtime seccomp_profile
             apparmor_profile namespace context guest_image runtime_class node_selector tolerate

@@ -153,8 +153,8 @@ stored_as_text!(PublishedPort, |port| format!("{}:{}", port.on_host, port.inside
 pub struct NamedVolume {
     pub(super) name: String,
     pub(super) path: PathBuf,
-    pub(super) access: Access,
-    pub(super) is_shared: bool,
+    pub(crate) access: Access,
+    pub(crate) is_shared: bool,
 }
 
 impl FromStr for NamedVolume {

@@ -25,6 +25,7 @@ mod network;
 mod snapshots;
 mod software;
 mod state;
+mod steps;
 mod sync;
 mod work;
 mod workspace;
@@ -195,6 +196,15 @@ macro_rules! __conformance_cases {
                 a_saved_snapshot_stands_alone_and_has_no_secret,
                 a_fork_keeps_the_conflicts_and_hides_what_its_policy_hides,
                 every_mode_but_read_write_can_be_forked;
+            steps:
+                each_command_that_changes_files_is_a_step,
+                each_shell_of_a_long_command_is_a_step,
+                writers_side_by_side_are_all_named,
+                a_rewind_brings_all_back_and_leaves_ignored_files_and_processes,
+                a_revert_takes_one_step_out_or_changes_nothing,
+                a_fork_starts_from_any_step_with_the_newest_ignored_files,
+                going_back_past_a_sync_takes_nothing_from_the_user,
+                steps_outlive_their_sandbox;
             state:
                 a_volume_outlives_its_sandbox_and_needs_a_grant,
                 a_home_is_kept_and_a_shared_volume_has_two_writers,

@@ -91,6 +91,7 @@ impl Setup {
     /// absent. A sandbox with a policy or a trail is refused unless the caller waives that.
     pub fn cannot_watch_programs(mut self, reason: impl Into<String>) -> Self {
         self.guest_plan.watch_execs = false;
+        self.guest_plan.follow_shells = false;
         self.safeguard(Safeguard::new(Restriction::Programs, Level::Absent, reason))
     }
 

@@ -20,6 +20,7 @@
 mod agent;
 mod amend;
 mod first_format;
+mod fork;
 mod lifecycle;
 mod questions;
 mod record;
@@ -93,26 +94,38 @@ impl NamedSandbox {
         config: Config,
         profile: Option<&str>,
     ) -> Result<Self> {
+        Self::at(store, name)?.insert(&Self::first_record(config, profile)?)
+    }
+
+    fn first_record(config: Config, profile: Option<&str>) -> Result<Record> {
         config.check_can_be_stored()?;
-        let named = Self::at(store, name)?;
         let mut config = config.for_project_around(&current_directory()?);
         // A directory that is missing is reported when the sandbox starts.
         if let Some(real) = config.directory().and_then(|directory| directory.canonicalize().ok()) {
             config.workspace = Some(real);
         }
-        let record = Record::new(config, profile)?;
-        let failed = |error| Error::io("write to", &named.directory, error);
-        std::fs::create_dir_all(&named.directory).map_err(failed)?;
-        // Of two processes that want one name, only the first finds it free.
-        let _turn = cofferdam_leftovers::Lock::exclusive(&named.directory).map_err(failed)?;
-        if named.exists() {
-            let reason = format!(
-                "a sandbox is named \"{name}\" already; use another name, or \"cofferdam rm {name}\" first"
-            );
-            return Err(Error::invalid("name", reason));
+        Record::new(config, profile)
+    }
+
+    fn check_is_free(&self) -> Result<()> {
+        if !self.exists() {
+            return Ok(());
         }
-        record.write(&named.directory.join(RECORD)).map_err(failed)?;
-        Ok(named)
+        let name = &self.name;
+        let reason = format!(
+            "a sandbox is named \"{name}\" already; use another name, or \"cofferdam rm {name}\" first"
+        );
+        Err(Error::invalid("name", reason))
+    }
+
+    fn insert(self, record: &Record) -> Result<Self> {
+        let failed = |error| Error::io("write to", &self.directory, error);
+        std::fs::create_dir_all(&self.directory).map_err(failed)?;
+        // Of two processes that want one name, only the first finds it free.
+        let _turn = cofferdam_leftovers::Lock::exclusive(&self.directory).map_err(failed)?;
+        self.check_is_free()?;
+        record.write(&self.directory.join(RECORD)).map_err(failed)?;
+        Ok(self)
     }
 
     /// The sandbox of this name.
@@ -130,6 +143,14 @@ impl NamedSandbox {
     /// The sandbox of this name, if there is one. Any word may be tried, such as an id of saved work.
     pub fn find(store: &Store, word: &str) -> Result<Option<Self>> {
         Ok(Self::all(store)?.into_iter().find(|named| named.name == word))
+    }
+
+    /// The sandbox that this work belongs to, if it belongs to one.
+    pub fn owning(store: &Store, work: &SavedWork) -> Result<Option<Self>> {
+        let is_owner = |named: &Self| {
+            named.record().is_ok_and(|record| record.work.iter().any(|id| id == work.id()))
+        };
+        Ok(Self::all(store)?.into_iter().find(is_owner))
     }
 
     /// Every sandbox in the store, sorted by name.

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use super::FakeBackend;
 use super::files::{MemoryFiles, Node, Tree, unsupported};
-use crate::backend::{ChangeStore, FileAnswer, FileOperation, Info, Plumbing, Spec};
+use crate::backend::{ChangeStore, CopyOptions, FileAnswer, FileOperation, Info, Plumbing, Spec};
 use crate::{
     Applied, ApplyOptions, Change, ChangeKind, Changes, Child, Command, CurrentUsage, Error,
-    FileType, ForwardedPort, Level, LineCounts, Report, Restriction, Result, Safeguard, Sandbox,
-    SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
+    FileType, ForwardedPort, History, Level, LineCounts, Report, Restriction, Result, Rewound,
+    Safeguard, Sandbox, SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
 };
 
 const NOTE: &str = "this is a fake sandbox for tests, which runs no program and confines nothing";
@@ -63,7 +63,7 @@ impl Plumbing for FakeSandbox {
         self.files.perform(path, operation)
     }
 
-    async fn take_snapshot(&self, _includes_environment: bool) -> Result<Snapshot> {
+    async fn take_snapshot(&self, _options: CopyOptions) -> Result<Snapshot> {
         Err(unsupported("take a snapshot"))
     }
 
@@ -115,6 +115,22 @@ impl Sandbox for FakeSandbox {
 
     async fn restore(&self, _snapshot: &Snapshot) -> Result<()> {
         Err(unsupported("restore a snapshot"))
+    }
+
+    async fn history(&self) -> Result<History> {
+        Err(unsupported("make steps"))
+    }
+
+    async fn changes_in(&self, _step: u64) -> Result<Changes> {
+        Err(unsupported("make steps"))
+    }
+
+    async fn rewind(&self, _step: u64) -> Result<Rewound> {
+        Err(unsupported("make steps"))
+    }
+
+    async fn revert(&self, _step: u64) -> Result<Rewound> {
+        Err(unsupported("make steps"))
     }
 
     async fn sync(&self, _options: &SyncOptions) -> Result<Synced> {

@@ -213,7 +213,7 @@ async fn the_policy_decides_what_is_offered_and_a_denial_is_advice() {
         from_fn(|_| async { Ok(Approval::refused("the reviewer").with_comment("not yet")) });
     let tools = toolbox(builder().policy(rules.build().unwrap()).approver(approver)).await;
     let offered: Vec<_> = tools.definitions().iter().map(|tool| tool.name().to_owned()).collect();
-    let expected = "run_command read_file write_file edit_file list_files search_files show_changes run_python";
+    let expected = "run_command read_file write_file edit_file list_files search_files show_changes show_history rewind revert_step run_python";
     assert_eq!(offered.join(" "), expected);
     run(&tools, "mkdir private; echo word | tee private/a b; ln -s private/a link").await;
     for (name, arguments, says) in [
@@ -297,4 +297,25 @@ async fn each_dialect_of_a_schema_has_only_what_its_api_takes_and_its_nulls_are_
         );
     }
     works(&tools, "list_files", json!({ "path": null, "depth": null })).await;
+}
+
+#[tokio::test]
+async fn a_model_reads_its_history_and_goes_back_where_the_rules_allow() {
+    let tools =
+        toolbox(builder().policy(Rules::from_toml("tools.deny = ['rewind']").unwrap())).await;
+    works(&tools, "write_file", json!({ "path": "a", "content": "one\n" })).await;
+    run(&tools, "rm a").await;
+    run(&tools, "touch b").await;
+    let listed = works(&tools, "show_history", json!({ "path": "a" })).await;
+    assert_eq!(listed, "1     write a\n        A a\n2     rm a  (exit 0)\n        D a\n");
+    assert_has(&works(&tools, "show_history", json!({ "step": 2 })).await, "\n-one\n");
+    assert_has(&works(&tools, "revert_step", json!({ "step": 2 })).await, "A a");
+    assert_has(&fails(&tools, "rewind", json!({ "step": 0 })).await, "policy");
+    assert_eq!(run(&tools, "cat a b").await, "one\n");
+
+    let free = toolbox(builder()).await;
+    run(&free, "touch b").await;
+    assert_has(&works(&free, "rewind", json!({ "step": 0 })).await, "D b");
+    let without = toolbox(builder().step_budget(ByteSize::bytes(0))).await;
+    assert!(without.definitions().iter().all(|tool| tool.name() != "rewind"));
 }

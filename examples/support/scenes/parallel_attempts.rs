@@ -1,29 +1,34 @@
-//! A project with a bug, and three models of which one fixes it.
+//! A project with two bugs, and models of which none fixes both.
 
-use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::model::Model;
+use crate::support::model::{Model, run};
 use crate::support::{Result, directory, on_host};
 
 pub(crate) struct Scene {
     pub(crate) project: TempDir,
-    pub(crate) models: Vec<Model>,
+    pub(crate) rounds: Vec<Vec<Model>>,
+}
+
+fn model(commands: &[&str]) -> Result<Model> {
+    Model::stand_in(commands.iter().copied().map(run).collect())
 }
 
 impl Scene {
     pub(crate) fn set_up() -> Result<Self> {
-        let mut models = Vec::new();
-        for operator in ["*", "+", "/"] {
-            let fix =
-                json!({ "path": "add.sh", "content": format!("echo $(($1 {operator} $2))\n") });
-            models.push(Model::stand_in(vec![("write_file", fix)])?);
-        }
-        Ok(Self { project: directory(&[("add.sh", "echo $(($1 - $2))\n")])?, models })
+        let rounds = vec![
+            vec![
+                model(&["sed -i s/-/*/ add.sh"])?,
+                model(&["sed -i s/-/+/ add.sh", "rm add.sh double.sh"])?,
+            ],
+            vec![model(&["sed -i s/3/4/ double.sh"])?, model(&["sed -i s/3/2/ double.sh"])?],
+        ];
+        let files = [("add.sh", "echo $(($1 - $2))\n"), ("double.sh", "echo $(($1 * 3))\n")];
+        Ok(Self { project: directory(&files)?, rounds })
     }
 
     pub(crate) fn check(&self) -> Result {
-        assert_eq!(on_host(self.project.path(), "sh test.sh; sh add.sh 20 22")?, "42\n");
+        assert_eq!(on_host(self.project.path(), "sh add.sh 20 22; sh double.sh 21")?, "42\n42\n");
         Ok(())
     }
 }

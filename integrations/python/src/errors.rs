@@ -28,7 +28,9 @@ pub(crate) fn raise(error: Error) -> PyErr {
         Error::ProgramNotFound { program, reason } => os_error(libc::ENOENT, reason, program),
         Error::NotExecutable { program, reason } => os_error(libc::EACCES, reason, program),
         Error::Denied(denial) => DeniedError::new_err((message, denial.rule, denial.reason)),
-        Error::Conflict { paths } => ConflictError::new_err((message, paths)),
+        Error::Conflict { paths } | Error::RevertConflict { paths } => {
+            ConflictError::new_err((message, paths))
+        }
         Error::SyncConflict { paths } => SyncConflictError::new_err((message, paths)),
         Error::LimitReached(_) | Error::TooLargeToCopy { .. } => LimitError::new_err(message),
         Error::Audit(_) => AuditError::new_err(message),

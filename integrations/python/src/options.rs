@@ -64,6 +64,7 @@ pub(crate) struct Options<'py> {
     at: Option<PathBuf>,
     hide: Vec<String>,
     copy_limit: Option<String>,
+    step_budget: Option<String>,
     policy: Option<Bound<'py, Policy>>,
     ceiling: Option<Bound<'py, Policy>>,
     backend: Option<String>,
@@ -151,6 +152,7 @@ impl Options<'_> {
         config.at = self.at.clone();
         config.hide = self.hide.clone();
         config.copy_limit = size(&self.copy_limit)?;
+        config.step_budget = size(&self.step_budget)?;
         config.read = self.readable.clone();
         config.env = self.env.iter().map(variable).collect();
         config.agent = self.agent.clone();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cofferdam::config::Machine;
 use cofferdam::storage::Store;
-use cofferdam::{EventStream, ForwardedPort, SyncOptions, WorkspaceSource};
+use cofferdam::{Copying, EventStream, ForwardedPort, SyncOptions, WorkspaceSource};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde_json::json;
@@ -163,9 +163,26 @@ impl Sandbox {
         self.0.call(|sandbox| async move { sandbox.resume_work(&work).await })
     }
 
-    fn snapshot(&self, environment: bool) -> PyResult<Call> {
+    fn history(&self) -> PyResult<Call> {
+        self.0.call(|sandbox| async move { json(sandbox.history().await?) })
+    }
+
+    fn changes_in(&self, step: u64) -> PyResult<Call> {
+        self.0
+            .call(|sandbox| async move { Ok(Changes::new(sandbox.changes_in(step).await?, None)) })
+    }
+
+    fn rewind(&self, step: u64) -> PyResult<Call> {
+        self.0.call(|sandbox| uncancellable(async move { json(sandbox.rewind(step).await?) }))
+    }
+
+    fn revert(&self, step: u64) -> PyResult<Call> {
+        self.0.call(|sandbox| uncancellable(async move { json(sandbox.revert(step).await?) }))
+    }
+
+    fn snapshot(&self, environment: bool, step: Option<u64>) -> PyResult<Call> {
         self.0.call(|sandbox| async move {
-            Ok(Snapshot(Owned::new(sandbox.snapshot().include_environment(environment).await?)))
+            Ok(Snapshot(Owned::new(copy(sandbox.snapshot(), environment, step).await?)))
         })
     }
 
@@ -174,9 +191,9 @@ impl Sandbox {
         self.0.call(|sandbox| async move { sandbox.restore(&snapshot).await })
     }
 
-    fn fork(&self, environment: bool) -> PyResult<Call> {
+    fn fork(&self, environment: bool, step: Option<u64>) -> PyResult<Call> {
         self.0.call(|sandbox| async move {
-            sandbox.fork().include_environment(environment).await.map(Self::from)
+            copy(sandbox.fork(), environment, step).await.map(Self::from)
         })
     }
 
@@ -234,6 +251,14 @@ impl Sandbox {
 
     fn destroy(&self) -> PyResult<Call> {
         self.0.call(|sandbox| uncancellable(async move { sandbox.destroy().await.map(drop) }))
+    }
+}
+
+fn copy<T>(copying: Copying<'_, T>, environment: bool, step: Option<u64>) -> Copying<'_, T> {
+    let copying = copying.include_environment(environment);
+    match step {
+        Some(step) => copying.at_step(step),
+        None => copying,
     }
 }
 

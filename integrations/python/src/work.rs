@@ -93,6 +93,36 @@ impl Store {
         })
     }
 
+    fn history(&self, id: String) -> PyResult<Call> {
+        self.0.call(|store| async move { json(find(&store, &id).await?.history().await?) })
+    }
+
+    fn changes_in(&self, id: String, step: u64) -> PyResult<Call> {
+        self.0.call(|store| async move {
+            Ok(Changes::new(find(&store, &id).await?.changes_in(step).await?, None))
+        })
+    }
+
+    fn report(&self, id: String) -> PyResult<Call> {
+        self.0.call(|store| async move { Ok(find(&store, &id).await?.report().await?.to_string()) })
+    }
+
+    fn rewind(&self, id: String, step: u64) -> PyResult<Call> {
+        self.0.call(|store| {
+            uncancellable(async move { json(find(&store, &id).await?.rewind(step).await?) })
+        })
+    }
+
+    fn revert(&self, id: String, step: u64) -> PyResult<Call> {
+        self.0.call(|store| {
+            uncancellable(async move { json(find(&store, &id).await?.revert(step).await?) })
+        })
+    }
+
+    fn fork(&self, id: String, step: Option<u64>) -> PyResult<Call> {
+        self.0.call(|store| uncancellable(async move { find(&store, &id).await?.fork(step).await }))
+    }
+
     fn workspace(&self, id: String) -> PyResult<Call> {
         self.0.call(|store| async move {
             let workspace = find(&store, &id).await?.workspace();

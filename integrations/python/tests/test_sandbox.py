@@ -256,6 +256,28 @@ def test_an_image_is_loaded_used_and_committed():
     assert len(images.list()) == 1
 
 
+def test_steps_are_listed_rewound_reverted_and_forked(project, tmp_path):
+    with Sandbox(workspace=project, save_work=tmp_path / "store") as sandbox:
+        for script in ("echo 1 > n", "echo 2 > n; exit 3", "touch other"):
+            sandbox.run(script)
+        second = sandbox.history()[1]
+        assert (second.step, second.causes[0].exit, second.files[0].path) == (2, 3, "n")
+        assert sandbox.changes_in(2).patch().endswith(b"-1\n+2\n")
+        with pytest.raises(cofferdam.ConflictError):
+            sandbox.revert(1)
+        assert sandbox.revert(2).step.step == 4
+        with sandbox.fork(step=2) as fork:
+            assert (fork.read("n"), sandbox.read("n")) == (b"2\n", b"1\n")
+        assert [change.path for change in sandbox.rewind(1).step.files] == ["other"]
+        id = sandbox.id
+    store = cofferdam.WorkStore(tmp_path / "store")
+    assert len(store.history(id)) == 5 and "Step 5" in store.report(id)
+    store.rewind(id, 3)
+    store.revert(id, 3)
+    assert [change.path for change in store.changes_in(id, 7)] == ["other"]
+    assert [change.path for change in store.changes(store.fork(id, 3))] == ["n", "other"]
+
+
 def test_a_named_sandbox_outlives_its_clients(project, python):
     named.create("dev", workspace=project)
     try:

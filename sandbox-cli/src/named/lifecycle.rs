@@ -12,7 +12,7 @@ use cofferdam::{Error, Result};
 use crate::output::say;
 use crate::run::{NO_COPY_LIMIT, is_answered};
 use crate::status;
-use crate::work::{apply_command, current_directory, short_id};
+use crate::work::{Found, apply_command, current_directory, short_id};
 
 /// A stop that takes longer says what it is waiting for.
 const QUIET_TIME: Duration = Duration::from_secs(1);
@@ -28,13 +28,39 @@ pub(crate) struct CreateCommand {
     config: Config,
 }
 
+#[derive(Args)]
+pub(crate) struct ForkCommand {
+    /// An id, the start of one, or the name of a sandbox
+    work: String,
+    /// Start from this step, as "cofferdam history" lists it [default: the newest]
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
+    #[command(flatten)]
+    new: CreateCommand,
+}
+
 pub(crate) async fn create(CreateCommand { name, profile, config }: CreateCommand) -> Result<u8> {
     let config = config.for_project_around(&current_directory()?).over_users_file()?;
     let is_quiet = config.quiet;
     let named = NamedSandbox::create(&Store::of_user()?, &name, config, profile.as_deref())?;
-    let started = start_supervisor(&named).await;
+    start_new(&named, is_quiet).await
+}
+
+pub(crate) async fn fork(ForkCommand { work, step, new }: ForkCommand) -> Result<u8> {
+    let store = Store::of_user()?;
+    let found = Found::with_steps(&store, Some(&work)).await?;
+    let CreateCommand { name, profile, config } = new;
+    let is_quiet = config.quiet;
+    let named =
+        NamedSandbox::fork(&store, &name, (&found.work, step), config, profile.as_deref()).await?;
+    start_new(&named, is_quiet).await
+}
+
+async fn start_new(named: &NamedSandbox, is_quiet: bool) -> Result<u8> {
+    let name = named.name();
+    let started = start_supervisor(named).await;
     if !matches!(started, Ok(0)) {
-        remove(&named).await?;
+        remove(named).await?;
     } else if !is_quiet {
         say(format_args!(
             "{name} is running; \"cofferdam exec {name} -- bash\" opens a shell in it"

@@ -22,7 +22,7 @@ use cofferdam::{Error, Result};
 pub(crate) use copy::copy;
 pub(crate) use exec::{ExecCommand, attach, exec};
 pub(crate) use inspect::inspect;
-pub(crate) use lifecycle::{CreateCommand, create, remove, start, stop};
+pub(crate) use lifecycle::{CreateCommand, ForkCommand, create, fork, remove, start, stop};
 pub(crate) use logs::logs;
 pub(crate) use status::Status;
 pub(crate) use supervisor::supervise;

@@ -21,6 +21,9 @@ pub(crate) struct DiffCommand {
     /// Show each new commit with its own patch
     #[arg(long, conflicts_with_all = ["stat", "paths", "ignored"])]
     commits: bool,
+    /// Show only what this step has changed. "cofferdam history" lists them
+    #[arg(long, value_name = "N", conflicts_with_all = ["commits", "ignored"])]
+    step: Option<u64>,
     #[command(flatten)]
     selection: Selection,
 }
@@ -35,12 +38,15 @@ pub(crate) async fn diff(command: &DiffCommand) -> Result<u8> {
 }
 
 async fn show_diff(
-    DiffCommand { stat, commits, selection }: &DiffCommand,
+    DiffCommand { stat, commits, step, selection }: &DiffCommand,
     watcher: &mut Watcher,
 ) -> Result<()> {
     let store = Store::of_user()?.with_progress(watcher.progress.clone());
     let Some(found) = watcher.run(selection.find(&store)).await? else { return Ok(()) };
-    let changes = watcher.run(found.changes()).await?;
+    let changes = match step {
+        Some(step) => watcher.run(found.changes_in(*step)).await?,
+        None => watcher.run(found.changes()).await?,
+    };
     selection.check_paths(&found.work, &changes)?;
     let options = selection.options(&found.work)?;
 

@@ -7,7 +7,7 @@ use cofferdam::named::NamedSandbox;
 use cofferdam::remote::RemoteSandbox;
 use cofferdam::storage::{SavedWork, Store, WorkState, WorkStore};
 use cofferdam::text::printable;
-use cofferdam::{ApplyOptions, Changes, Error, Result, Sandbox};
+use cofferdam::{ApplyOptions, Changes, Error, History, Result, Sandbox};
 
 use super::ids::short_id;
 use crate::output::say;
@@ -31,8 +31,8 @@ pub(super) async fn by_id(store: &WorkStore, id: &str) -> Result<SavedWork> {
 }
 
 /// A piece of work, and how to reach it.
-pub(super) struct Found {
-    pub(super) work: SavedWork,
+pub(crate) struct Found {
+    pub(crate) work: SavedWork,
     /// What to call it in a command: its sandbox's name, or else its short id.
     pub(super) word: String,
     /// Its sandbox, if that is a named one that is running.
@@ -40,6 +40,58 @@ pub(super) struct Found {
 }
 
 impl Found {
+    /// Returns `None`, and says so, for a named sandbox that has no work.
+    pub(crate) async fn named(store: &Store, word: Option<&str>) -> Result<Option<Self>> {
+        let work = match word {
+            None => newest_here(store).await?,
+            Some(word) => match NamedSandbox::find(store, word)? {
+                None => by_id(store.work(), word).await?,
+                Some(named) => {
+                    let Some(work) = named.work().await? else {
+                        say(format_args!("{word} has no changes that are not in its directory"));
+                        return Ok(None);
+                    };
+                    work
+                }
+            },
+        };
+        if let Some(problem) = work.problem() {
+            return Err(Error::Other(problem.into()));
+        }
+        if work.state() == WorkState::Checkpoint {
+            let time = humantime::format_rfc3339_seconds(work.saved_at());
+            say(format_args!(
+                "this is the checkpoint of {time}; what the sandbox did after that is not in it"
+            ));
+        }
+        let owner = NamedSandbox::owning(store, &work)?;
+        let live = match &owner {
+            Some(named) if work.state() == WorkState::Running => Some(named.connect().await?),
+            _ => None,
+        };
+        Ok(Some(Self { word: word_for(store, &work)?, work, live }))
+    }
+
+    /// Works like [`named`](Self::named), where a sandbox with no work is an error.
+    pub(crate) async fn with_steps(store: &Store, word: Option<&str>) -> Result<Self> {
+        let none = || Error::invalid("request", "only a copy-on-write workspace has steps");
+        Self::named(store, word).await?.ok_or_else(none)
+    }
+
+    pub(super) async fn history(&self) -> Result<History> {
+        match &self.live {
+            Some(sandbox) => sandbox.history().await,
+            None => self.work.history().await,
+        }
+    }
+
+    pub(super) async fn changes_in(&self, step: u64) -> Result<Changes> {
+        match &self.live {
+            Some(sandbox) => sandbox.changes_in(step).await,
+            None => self.work.changes_in(step).await,
+        }
+    }
+
     pub(super) async fn changes(&self) -> Result<Changes> {
         match &self.live {
             Some(sandbox) => sandbox.changes().await,
@@ -48,16 +100,8 @@ impl Found {
     }
 }
 
-/// The named sandbox that this work belongs to.
-fn owner_of(store: &Store, work: &SavedWork) -> Result<Option<NamedSandbox>> {
-    let is_owner = |named: &NamedSandbox| {
-        named.record().is_ok_and(|record| record.work.iter().any(|id| id == work.id()))
-    };
-    Ok(NamedSandbox::all(store)?.into_iter().find(is_owner))
-}
-
 fn word_for(store: &Store, work: &SavedWork) -> Result<String> {
-    Ok(owner_of(store, work)?
+    Ok(NamedSandbox::owning(store, work)?
         .map_or_else(|| short_id(work.id()).into(), |named| named.name().into()))
 }
 
@@ -92,34 +136,7 @@ impl Selection {
 
     /// Returns `None`, and says so, for a named sandbox that has no work.
     pub(super) async fn find(&self, store: &Store) -> Result<Option<Found>> {
-        let work = match &self.work {
-            None => newest_here(store).await?,
-            Some(word) => match NamedSandbox::find(store, word)? {
-                None => by_id(store.work(), word).await?,
-                Some(named) => {
-                    let Some(work) = named.work().await? else {
-                        say(format_args!("{word} has no changes that are not in its directory"));
-                        return Ok(None);
-                    };
-                    work
-                }
-            },
-        };
-        if let Some(problem) = work.problem() {
-            return Err(Error::Other(problem.into()));
-        }
-        if work.state() == WorkState::Checkpoint {
-            let time = humantime::format_rfc3339_seconds(work.saved_at());
-            say(format_args!(
-                "this is the checkpoint of {time}; what the sandbox did after that is not in it"
-            ));
-        }
-        let owner = owner_of(store, &work)?;
-        let live = match &owner {
-            Some(named) if work.state() == WorkState::Running => Some(named.connect().await?),
-            _ => None,
-        };
-        Ok(Some(Found { word: word_for(store, &work)?, work, live }))
+        Found::named(store, self.work.as_deref()).await
     }
 
     /// Paths are given as for any command, from the current directory. From outside the work's
@@ -160,12 +177,14 @@ async fn newest_here(store: &Store) -> Result<SavedWork> {
     for directory in current.ancestors() {
         let mut own = all.iter().filter(|work| work.is_for(directory));
         let can_be_read = |work: &&SavedWork| match work.state() {
-            WorkState::Running => owner_of(store, work).is_ok_and(|owner| owner.is_some()),
+            WorkState::Running => {
+                NamedSandbox::owning(store, work).is_ok_and(|owner| owner.is_some())
+            }
             // A named sandbox has saved work even if it has done nothing.
             _ => {
                 work.has_displaced_files()
                     || work.file_count() + work.commit_count() + work.ignored_count() > 0
-                    || owner_of(store, work).is_ok_and(|owner| owner.is_none())
+                    || NamedSandbox::owning(store, work).is_ok_and(|owner| owner.is_none())
             }
         };
         if let Some(work) = own.clone().find(can_be_read).or_else(|| own.next()) {
@@ -182,7 +201,7 @@ async fn newest_here(store: &Store) -> Result<SavedWork> {
     Err(Error::invalid("work", reason))
 }
 
-fn in_workspace(work: &SavedWork, named: &Path) -> Result<PathBuf> {
+pub(super) fn in_workspace(work: &SavedWork, named: &Path) -> Result<PathBuf> {
     let around = directory_around_us(work);
     let root = around.as_deref().or(work.directory()).unwrap_or("/".as_ref());
     let start = if around.is_some() { current_directory()? } else { root.into() };

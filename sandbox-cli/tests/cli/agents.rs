@@ -53,16 +53,21 @@ pub(crate) fn messages_reply(request: &Request, tool: &str, input: Value) -> (St
         .unwrap_or_default();
     let wants_a_call = request.body.contains(&format!(r#""name":"{tool}""#))
         && !newest.contains(r#""tool_use_id""#);
+    message_events(request, wants_a_call.then_some((tool, input)))
+}
+
+/// The reply that calls this tool, or else says that all is done.
+pub(crate) fn message_events(request: &Request, call: Option<(&str, Value)>) -> (String, Vec<u8>) {
     let id = format!("toolu_{}", request.body.len());
     let mut block = json!({ "type": "text", "text": "" });
     let mut delta = json!({ "type": "text_delta", "text": "all done" });
-    if wants_a_call {
+    if let Some((tool, input)) = &call {
         block = json!({ "type": "tool_use", "id": id, "name": tool, "input": {} });
         delta = json!({ "type": "input_json_delta", "partial_json": input.to_string() });
     }
     let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
     let message = json!({ "id": format!("msg_{}", request.body.len()), "type": "message", "role": "assistant", "model": "mock", "content": [], "usage": usage });
-    let stop_reason = if wants_a_call { "tool_use" } else { "end_turn" };
+    let stop_reason = if call.is_some() { "tool_use" } else { "end_turn" };
     event_stream([
         json!({ "type": "message_start", "message": message }),
         json!({ "type": "content_block_start", "index": 0, "content_block": block }),

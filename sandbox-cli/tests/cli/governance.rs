@@ -10,7 +10,7 @@ const POLICY: &str = r#"printf '[commands]\nask = ["mkdir"]\ndeny = ["rmdir"]\n[
 const RUN: &str = "setsid --wait cofferdam run";
 
 /// The caller's own `PATH`, if it leads to this program.
-fn path_to(program: &str) -> Option<String> {
+pub(crate) fn path_to(program: &str) -> Option<String> {
     let path = std::env::var("PATH").unwrap();
     let is_there = std::env::split_paths(&path).any(|directory| directory.join(program).exists());
     assert!(is_there || std::env::var_os("CI").is_none(), "{program} is not on PATH");
@@ -119,6 +119,8 @@ fn a_suggested_policy_allows_the_same_run_and_no_more() {
     }
 }
 
+pub(crate) const BROWSER: &str = "chromium --headless --no-sandbox --disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom";
+
 #[test]
 fn hostile_text_stays_text_on_a_terminal_and_in_a_browser() {
     let place = Place::new(POLICY);
@@ -128,8 +130,7 @@ fn hostile_text_stays_text_on_a_terminal_and_in_a_browser() {
     assert!(timeline.contains(r"</script>\x1b[2J") && !timeline.contains('\x1b'));
 
     let Some(path) = path_to("chromium") else { return };
-    let browser = "chromium --headless --no-sandbox --disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom";
-    let page = place.sh(&format!("{path}; {browser} ../page.html")).expect(0).stdout;
+    let page = place.sh(&format!("{path}; {BROWSER} ../page.html")).expect(0).stdout;
     assert!(["<script", "<img", "<b>"].iter().all(|tag| !page.contains(tag)), "{page}");
     for part in [
         "<title>Audit report<",

@@ -37,6 +37,7 @@ mod state;
 mod stores;
 mod subscriptions;
 mod terminal;
+mod timeline;
 mod tmux;
 mod toolchains;
 mod twin;

@@ -34,6 +34,7 @@ pub(crate) struct Stdio {
     discarding: bool,
     pub(super) last_output: Option<Instant>,
     pub(super) input_inode: u64,
+    pub(crate) output_inode: u64,
 }
 
 struct Output {
@@ -79,6 +80,7 @@ pub(super) fn open(
         outputs: outputs.collect(),
         is_terminal: terminal.is_some(),
         input_inode: rustix::fs::fstat(&inside[0])?.st_ino,
+        output_inode: rustix::fs::fstat(&inside[1])?.st_ino,
         ..Stdio::default()
     };
     if !has_input {

@@ -74,6 +74,7 @@ pub(crate) fn run(known: Findings, sealer: Option<Sealer>, upper: Option<OwnedFd
         listener,
         oom_score,
         watch_execs: plan.watch_execs,
+        follow_shells: plan.follow_shells,
         sealer,
         socket_places: findings.confines_sockets.then(Writable::everywhere),
         has_sudo: plan.has_sudo,
@@ -155,6 +156,7 @@ fn confine(
     let options = seccomp::Options {
         refuse_set_id: plan.is_direct,
         watch_execs: plan.watch_execs,
+        follow_shells: plan.follow_shells,
         watch_connects: plan.watch_connects,
         keep_inspectable: true,
         ..Default::default()

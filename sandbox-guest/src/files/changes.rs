@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use cofferdam_wire::{Entry, EntryKind};
+use cofferdam_wire::{Entry, EntryKind, OsBytes};
 use rustix::fs::{FileType, fgetxattr};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -50,20 +50,19 @@ impl Tracker {
         Self::Times(Rc::new(mark))
     }
 
-    pub(crate) fn candidates(&self, workspace: &Path) -> Result<Candidates> {
+    pub(crate) fn candidates(&self, workspace: &Path, skipped: Vec<OsBytes>) -> Result<Candidates> {
         let (walker, mark) = match self {
             Self::Layer(upper) => (Walker::whole(upper)?, None),
             Self::Times(mark) => {
-                wait_for_a_tick_after(now(ClockId::Realtime));
                 (Walker::whole(&open_path(workspace).bare()?)?, Some(mark.clone()))
             }
         };
-        Ok(Candidates { walker, mark, moved: None })
+        Ok(Candidates { walker: walker.skipping(skipped), mark, moved: None })
     }
 }
 
 /// Files are stamped by a clock that lags by up to a tick. Once it has caught up, a write shows.
-fn wait_for_a_tick_after(time: Duration) {
+pub(super) fn wait_for_a_tick_after(time: Duration) {
     while now(ClockId::RealtimeCoarse) <= time && time <= now(ClockId::Realtime) {
         std::thread::sleep(Duration::from_micros(200));
     }
@@ -92,8 +91,6 @@ impl Candidates {
         if kind(&found.stat).is_dir() && self.walker.skip_if_too_deep(&found) {
             entry.kind = EntryKind::TooDeep;
         } else if entry.kind == EntryKind::File {
-            // The host fetches a file again only if its change time moves, so the next write must move it.
-            wait_for_a_tick_after(changed_at(&found.stat));
             let allocated = found.stat.st_blocks as u64 * 512;
             let changed = (found.stat.st_ctime, found.stat.st_ctime_nsec as u32);
             entry.kind = EntryKind::WrittenFile { inode: found.stat.st_ino, changed, allocated };

@@ -12,7 +12,8 @@ use cofferdam_wire::{Entry, EntryKind, Lane, OsBytes, Walk, Window, encode};
 use rustix::fs::{CWD, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::changes::Candidates;
+use super::changed_at;
+use super::changes::{Candidates, wait_for_a_tick_after};
 use super::directory::{open_parent, open_path, split};
 use super::layer::LayerReader;
 use super::open_regular;
@@ -178,7 +179,13 @@ fn next_named(
         }
         match found {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
-            other => return other.map(Some).cannot(format_args!("read {path:?}")),
+            other => {
+                let found = other.cannot(format_args!("read {path:?}"))?;
+                // The host fetches a file again only if its change time moves, so the next write must move it.
+                wait_for_a_tick_after(changed_at(&found.stat));
+                // A write within that tick may have changed its size.
+                return Ok(Some(find().unwrap_or(found)));
+            }
         }
     }
     Ok(None)

@@ -1,5 +1,6 @@
 //! Visits a tree one entry at a time, parents first, following no link.
 
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -68,6 +69,8 @@ pub(crate) struct Walker {
     device: Option<u64>,
     /// Whether to open up a directory that a command has closed.
     unlocks: bool,
+    /// The directories that are found, but not entered.
+    skipped: BTreeSet<Vec<u8>>,
 }
 
 impl Walker {
@@ -75,6 +78,7 @@ impl Walker {
         Self {
             device: None,
             unlocks: true,
+            skipped: BTreeSet::new(),
             root: Some(root),
             levels: Vec::new(),
             depth: depth.map_or(usize::MAX, usize::from),
@@ -90,6 +94,11 @@ impl Walker {
     /// Stays out of other devices, read-only mounts and other users' closed directories.
     pub(crate) fn within_its_mount(mut self) -> Self {
         self.device = self.root.as_ref().map(|root| root.stat.st_dev);
+        self
+    }
+
+    pub(crate) fn skipping(mut self, directories: Vec<OsBytes>) -> Self {
+        self.skipped.extend(directories.into_iter().map(|path| path.0));
         self
     }
 
@@ -117,7 +126,10 @@ impl Walker {
         else {
             return Ok(None);
         };
-        if super::kind(&found.stat).is_dir() && self.levels.len() < self.depth {
+        if super::kind(&found.stat).is_dir()
+            && self.levels.len() < self.depth
+            && !self.skipped.contains(&found.path)
+        {
             match self.descend(&found) {
                 Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
                 Err(Errno::ACCESS)

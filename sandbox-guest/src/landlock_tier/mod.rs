@@ -119,6 +119,7 @@ fn serve(plan: &LandlockPlan) -> Result<()> {
     let rules = rules::Rules::restrict_the_guest(plan)?;
     let options = seccomp::Options {
         watch_execs: plan.watch_execs,
+        follow_shells: plan.follow_shells,
         keep_inspectable: true,
         refuse_set_id: true,
         has_no_namespaces: true,
@@ -134,6 +135,7 @@ fn serve(plan: &LandlockPlan) -> Result<()> {
         listener: seccomp::install(options)?,
         oom_score,
         watch_execs: plan.watch_execs,
+        follow_shells: plan.follow_shells,
         sealer: plan.has_read_only_copies.then(|| Sealer::Landlock(rules.clone())),
         socket_places: Some(rules.writable.clone()),
         rules: Some(rules),

@@ -59,6 +59,7 @@ pub(super) fn run(
     let listener = seccomp::install(seccomp::Options {
         assist_renames: has_overlay || root.is_some(),
         watch_execs: plan.watch_execs,
+        follow_shells: plan.follow_shells,
         refuse_set_id: items.iter().any(writes_to_the_host),
 
         watch_connects: plan.watch_connects,
@@ -82,6 +83,7 @@ pub(super) fn run(
         listener,
         oom_score,
         watch_execs: plan.watch_execs,
+        follow_shells: plan.follow_shells,
 
         has_sudo,
         root,

@@ -1,6 +1,7 @@
-//! Holds each `execve` until the host has decided on it.
+//! Holds each `execve` until the host has decided on it, or else only that of a shell until the host is ready.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use rustix::fs::stat;
 use rustix::io::Errno;
 
 use super::caller::Caller;
+use super::shells::{Shells, is_shell};
 use crate::channel::Outbox;
 use crate::command::Commands;
 use crate::files::kind;
@@ -34,9 +36,28 @@ pub(crate) struct Execs {
     waiting: BTreeMap<u64, Waiting>,
     refused: VecDeque<(Instant, Exec)>,
     last_id: u64,
+    /// Whether the host decides on every program.
+    is_deciding: bool,
+    shells: Option<Shells>,
 }
 
 impl Execs {
+    pub(crate) fn new(is_deciding: bool, follows_shells: bool) -> Self {
+        Self { is_deciding, shells: follows_shells.then(Shells::default), ..Self::default() }
+    }
+
+    /// Each becomes readable when there is something to [report](Self::report_ended_shells).
+    pub(crate) fn waits_on(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.shells.iter().flat_map(Shells::waits_on)
+    }
+
+    /// A shell's end is reported before anything that its parent does next.
+    pub(crate) fn report_ended_shells(&mut self, outbox: &mut Outbox) {
+        if let Some(shells) = &mut self.shells {
+            shells.report_ended(outbox);
+        }
+    }
+
     pub(crate) fn hold(
         &mut self,
         call: Call,
@@ -44,6 +65,9 @@ impl Execs {
         commands: &Commands,
         outbox: &mut Outbox,
     ) {
+        if !self.is_deciding && !is_of_a_shell(&call) {
+            return listener.answer(call, Answer::Continue);
+        }
         self.last_id += 1;
         self.refused.retain(|(at, _)| at.elapsed() < SAME_SEARCH);
         let is_repeat = |exec: &Exec| {
@@ -58,7 +82,12 @@ impl Execs {
                     && name(old) == name(exec)
             })
         };
-        match inspect(self.last_id, &call, commands) {
+        let follows = |exec: &Exec| self.shells.as_ref().is_some_and(|it| it.would_follow(exec));
+        let inspected = inspect(self.last_id, &call, commands);
+        match inspected.map(|exec| Exec { is_shell: follows(&exec), ..exec }) {
+            Ok(Exec { is_shell: false, .. }) | Err(_) if !self.is_deciding => {
+                listener.answer(call, Answer::Continue)
+            }
             Ok(exec) if is_repeat(&exec) => listener.answer(call, Answer::Return(Err(Errno::PERM))),
             Ok(exec) => {
                 outbox.event(CONTROL, &Event::Exec(exec.clone()));
@@ -75,12 +104,20 @@ impl Execs {
         refusal: Option<String>,
         listener: &Listener,
         commands: &mut Commands,
+        outbox: &mut Outbox,
     ) {
         let Some(Waiting { call, exec, since }) = self.waiting.remove(&id) else { return };
         if let Some(command) = commands.running.get_mut(&exec.stream) {
             command.pause_timeout_from(since + PROMPT);
         }
-        let Some(line) = refusal else { return listener.answer(call, Answer::Continue) };
+        let Some(line) = refusal else {
+            if exec.is_shell
+                && let Some(shells) = &mut self.shells
+            {
+                shells.follow(&exec, commands, outbox);
+            }
+            return listener.answer(call, Answer::Continue);
+        };
         if listener.is_waiting(&call)
             && let Some(appending) = Caller::new(call.thread).tell(&line)
         {
@@ -115,13 +152,23 @@ impl Execs {
     }
 }
 
-fn inspect(id: u64, call: &Call, commands: &Commands) -> Result<Exec, Errno> {
+/// The directory that the program's path starts from, and the addresses of that path and of the arguments.
+fn operands(call: &Call) -> (i32, u64, u64) {
     let [first, second, third, ..] = call.arguments;
-    let (base, path, argv) = if call.number == libc::SYS_execve {
+    if call.number == libc::SYS_execve {
         (libc::AT_FDCWD, first, second)
     } else {
         (first as i32, second, third)
-    };
+    }
+}
+
+fn is_of_a_shell(call: &Call) -> bool {
+    let (_, path, _) = operands(call);
+    Caller::new(call.thread).path(path).is_ok_and(|path| is_shell(&OsBytes(path.into_bytes())))
+}
+
+fn inspect(id: u64, call: &Call, commands: &Commands) -> Result<Exec, Errno> {
+    let (base, path, argv) = operands(call);
     let mut caller = Caller::new(call.thread);
     let named = OsBytes(caller.path(path)?.into_bytes());
     let file = caller.as_seen_by_us(base, &named.0);
@@ -137,7 +184,16 @@ fn inspect(id: u64, call: &Call, commands: &Commands) -> Result<Exec, Errno> {
     let args = caller.arguments(argv)?.into_iter().skip(1).collect();
     let directory =
         OsBytes::new(std::fs::read_link(caller.link(libc::AT_FDCWD)).unwrap_or_default());
-    Ok(Exec { id, stream, origin: caller.origin(), is_first, names, args, directory })
+    Ok(Exec {
+        id,
+        stream,
+        origin: caller.origin(),
+        is_first,
+        is_shell: false,
+        names,
+        args,
+        directory,
+    })
 }
 
 /// What each link on the way to a file says. Any of them may be the name that a rule knows.

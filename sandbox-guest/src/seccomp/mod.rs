@@ -7,6 +7,7 @@ mod landlock_tier;
 pub(crate) mod monitor;
 pub(crate) mod rename;
 pub(crate) mod set_id;
+pub(crate) mod shells;
 pub(crate) mod single_id;
 mod sockets;
 pub(crate) mod stop;
@@ -122,6 +123,8 @@ pub(crate) struct Options {
     pub(crate) refuse_set_id: bool,
     /// Not even the guest is exempt here: the pass would show in the new program's `/proc`.
     pub(crate) watch_execs: bool,
+    /// The same calls are trapped, but a kernel that cannot do that is no reason to fail.
+    pub(crate) follow_shells: bool,
     /// Rules name addresses, which no interface here has.
     pub(crate) watch_connects: bool,
     /// With no capability, the guest could not look into a process that has made itself private.
@@ -203,6 +206,9 @@ pub(crate) fn install(options: Options) -> Result<Option<Listener>> {
         sockets::refer_to_the_guest(&mut filter, guest);
     }
     let without_listener = filter.clone();
+    if options.follow_shells && !options.watch_execs {
+        filter.rules(&exec::CALLS, &[], Notify);
+    }
     let frees_room = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) as u32;
     filter.rule(libc::SYS_fallocate, &[guest, (AnyBit(1, frees_room), Allow)], Notify);
     for (number, argument) in stop::CALLS {

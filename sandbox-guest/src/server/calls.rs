@@ -52,6 +52,9 @@ impl Server {
     }
 
     pub(super) fn answer_calls(&mut self) {
+        if let Some(execs) = &mut self.execs {
+            execs.report_ended_shells(&mut self.outbox);
+        }
         for call in std::mem::take(&mut self.calls) {
             self.answer_call(call);
         }

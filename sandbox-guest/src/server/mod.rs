@@ -46,6 +46,7 @@ pub(crate) struct ServerResources {
     pub(crate) listener: Option<Listener>,
     pub(crate) oom_score: Option<File>,
     pub(crate) watch_execs: bool,
+    pub(crate) follow_shells: bool,
     pub(crate) sealer: Option<Sealer>,
     /// The Landlock rules, if the sandbox has no namespaces.
     pub(crate) rules: Option<Rules>,
@@ -71,6 +72,7 @@ pub(crate) fn serve(
     let writable = resources.rules.as_ref().map(|rules| rules.writable.clone());
     let has_network = config.gateway.is_some() || resources.socket_places.is_some();
     let tracker = resources.tracker.unwrap_or_else(|| Tracker::since(Duration::ZERO));
+    let follows_shells = resources.follow_shells && resources.listener.is_some();
     let mut server = Server {
         outbox: Outbox::default(),
         buffer: vec![0; MAX_DATA],
@@ -87,7 +89,8 @@ pub(crate) fn serve(
         child_ended: signals::watch(&[libc::SIGCHLD]).bare()?,
         expires: config.lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime)),
         calls: Vec::new(),
-        execs: resources.watch_execs.then(Execs::default),
+        execs: (resources.watch_execs || follows_shells)
+            .then(|| Execs::new(resources.watch_execs, follows_shells)),
         was_busy: false,
         network: has_network
             .then(|| Network::new(config.gateway, resources.socket_places, writable.is_some()))
@@ -173,6 +176,7 @@ enum Source {
     Room,
     Children,
     Seccomp,
+    Shell,
     Command(u32),
     Network,
     Sudo,
@@ -234,7 +238,7 @@ impl Server {
                 fill(decoder)?;
                 self.last_heard = Instant::now();
             }
-            Source::Room => {}
+            Source::Room | Source::Shell => {}
             Source::Children => {
                 // This only clears the wake-up, and there may be none.
                 read(&self.child_ended, &mut [0; 128]).ok();
@@ -275,6 +279,10 @@ impl Server {
         if let Some(listener) = &self.listener {
             sources.push(Source::Seccomp);
             descriptors.push(PollFd::new(listener, PollFlags::IN));
+        }
+        for descriptor in self.execs.iter().flat_map(Execs::waits_on) {
+            sources.push(Source::Shell);
+            descriptors.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
         }
         for (&stream, command) in &self.commands.running {
             for (descriptor, flags) in command.stdio.waits_on(&self.outbox) {

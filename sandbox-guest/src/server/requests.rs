@@ -85,9 +85,12 @@ impl Server {
             Request::Fetch { root, paths } => {
                 self.start_sending(stream, Sender::fetch(root.as_path(), paths)?)
             }
-            Request::Changes(root) => {
+            Request::Changes { root, skipped } => {
                 let tracker = self.trackers.get(root.as_path()).ok_or(Errno::NOENT).bare()?;
-                self.start_sending(stream, Sender::changes(tracker.candidates(root.as_path())?))
+                self.start_sending(
+                    stream,
+                    Sender::changes(tracker.candidates(root.as_path(), skipped)?),
+                )
             }
             Request::Credit(credit) => {
                 if let Some(sender) = self.senders.get_mut(&stream) {
@@ -195,7 +198,7 @@ impl Server {
         if self.sealer.is_some() {
             return Err(Errno::PERM).cannot("run before the seal");
         }
-        self.was_busy = self.execs.is_some();
+        self.was_busy = true;
         if self.execs.is_some() {
             self.commands.watch(stream, &mut self.outbox);
         }
@@ -230,7 +233,7 @@ impl Server {
         if !for_sudo.is_some_and(|(sudo, line)| sudo.refuse(id, line))
             && let Some((execs, listener)) = self.execs.as_mut().zip(self.listener.as_ref())
         {
-            execs.release(id, refusal, listener, &mut self.commands);
+            execs.release(id, refusal, listener, &mut self.commands, &mut self.outbox);
         }
     }
 

@@ -126,11 +126,6 @@ pub(crate) fn reap(pid: i32) -> Result<(i32, Status, Usage)> {
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
     // SAFETY: both pointers are valid for writing.
     let pid = check(unsafe { libc::wait4(pid, &mut status, libc::__WALL, &mut usage) })?;
-    let status = if libc::WIFEXITED(status) {
-        Status::Code(libc::WEXITSTATUS(status) as u8)
-    } else {
-        Status::Signal(libc::WTERMSIG(status) as u8)
-    };
     let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     let usage = Usage {
         elapsed: Duration::ZERO,
@@ -138,7 +133,27 @@ pub(crate) fn reap(pid: i32) -> Result<(i32, Status, Usage)> {
         peak_memory: usage.ru_maxrss as u64 * 1024,
         written: usage.ru_oublock as u64 * 512,
     };
-    Ok((pid as i32, status, usage))
+    Ok((pid as i32, status_of(status), usage))
+}
+
+/// Decodes what `wait` reports.
+pub(crate) fn status_of(raw: i32) -> Status {
+    if libc::WIFEXITED(raw) {
+        Status::Code(libc::WEXITSTATUS(raw) as u8)
+    } else {
+        Status::Signal(libc::WTERMSIG(raw) as u8)
+    }
+}
+
+/// How another's child has ended, if its parent has collected it. Linux knows that since 6.15.
+pub(crate) fn status_once_reaped(pidfd: BorrowedFd<'_>) -> Option<Status> {
+    let wanted = u64::from(libc::PIDFD_INFO_EXIT);
+    // SAFETY: `pidfd_info` is plain data.
+    let mut info: libc::pidfd_info = unsafe { std::mem::zeroed() };
+    info.mask = wanted;
+    // SAFETY: the request's number has the size of `info`, and the kernel writes no more than that.
+    check(unsafe { libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) }).ok()?;
+    (info.mask & wanted != 0).then(|| status_of(info.exit_code))
 }
 
 /// Unlike `/proc/PID/mem`, this also works on a process that is not dumpable.

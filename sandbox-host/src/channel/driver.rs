@@ -152,10 +152,12 @@ impl Driver {
             Event::Exec(exec) => self.channel.state().execs.decide(&self.channel, exec)?,
             Event::Sudo(sudo) => self.channel.state().execs.decide_on_sudo(&self.channel, sudo)?,
             Event::Withdrawn(id) => self.channel.state().execs.withdraw(id),
+            Event::ShellEnded(id, status) => self.channel.state().execs.end_shell(id, status),
             Event::Idle => {
-                let lineages = &mut self.channel.state().execs.lineages;
+                let mut state = self.channel.state();
+                state.is_busy = false;
                 for stream in self.seen.drain() {
-                    drop(lineages.remove(&stream));
+                    drop(state.execs.lineages.remove(&stream));
                 }
             }
             Event::Query { .. } | Event::Connection { .. } if self.channel.gateway.is_some() => {
@@ -210,6 +212,7 @@ fn route(state: &mut ChannelState, stream: u32, item: Item) -> Result<(), Closed
         Item::Event(Event::Started) if !slot.started => {
             slot.started = true;
             state.totals.commands += 1;
+            state.is_busy = true;
         }
         Item::Event(Event::EndOfOutput) if !slot.started => slot.started = true,
         // No window bounds these, so a guest must not be able to pile them up.

@@ -23,6 +23,7 @@ pub(crate) use stream::{Incoming, Outgoing, Stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OnceCell, watch};
 
+use crate::steps::Steps;
 use crate::{Isolation, Launch};
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
@@ -32,6 +33,8 @@ pub(crate) struct Channel {
     state: Mutex<ChannelState>,
     phase: watch::Receiver<Phase>,
     pub(crate) gateway: Option<Gateway>,
+    /// Whether each program goes to the gate. Otherwise the guest asks only about shells.
+    decides_on_programs: bool,
     /// How shutting the gateway down went, once that has been done.
     gateway_end: OnceCell<Result<(), String>>,
 }
@@ -44,6 +47,7 @@ impl Channel {
         launch: &mut Launch,
         gateway: Option<Gateway>,
         lifetime: Option<Duration>,
+        decides_on_programs: bool,
     ) -> Arc<Self> {
         let (announce, phase) = watch::channel(Phase::Starting);
         let mut state = ChannelState::new(writer, lifetime);
@@ -52,6 +56,7 @@ impl Channel {
             state: Mutex::new(state),
             phase,
             gateway,
+            decides_on_programs,
             gateway_end: OnceCell::new(),
         });
         let driver = driver::Driver::new(channel.clone(), reader, announce);
@@ -149,6 +154,20 @@ impl Channel {
     /// Call this before the first command.
     pub(crate) fn answer_sudo_with(&self, settings: sudo::Settings) {
         self.state().execs.sudo = Arc::new(settings);
+    }
+
+    /// Call this before the caller's first command.
+    pub(crate) fn report_to(&self, steps: &Arc<Steps>) {
+        self.state().execs.steps = Arc::downgrade(steps);
+    }
+
+    pub(crate) fn steps(&self) -> Option<Arc<Steps>> {
+        self.state().execs.steps.upgrade()
+    }
+
+    /// Whether no process of any command is left.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.state().is_busy
     }
 
     pub(crate) fn findings(&self) -> Option<wire::contained::Findings> {

@@ -112,6 +112,8 @@ pub(super) struct ChannelState {
     pub(super) end: EndSignal,
     pub(super) execs: Execs,
     pub(super) is_ending: bool,
+    /// Whether any process of a command may be left.
+    pub(super) is_busy: bool,
     pub(super) totals: Totals,
     pub(super) findings: Option<wire::contained::Findings>,
     /// The end of the lifetime, if that has one.
@@ -134,6 +136,7 @@ impl ChannelState {
             end: EndSignal::default(),
             execs: Execs::default(),
             is_ending: false,
+            is_busy: false,
             totals: Totals::default(),
             findings: None,
             expires: lifetime.map(|lifetime| Instant::now() + lifetime),

@@ -142,7 +142,7 @@ impl Drop for Stream {
 #[derive(Clone)]
 pub(crate) struct Outgoing {
     pub(super) channel: Arc<Channel>,
-    pub(super) id: u32,
+    pub(crate) id: u32,
     pub(super) writable: Arc<Notify>,
 }
 

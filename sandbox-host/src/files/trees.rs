@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use cofferdam_runtime::{Error, Result};
 use cofferdam_wire::{self as wire, OsBytes, PARTIAL_PREFIX, Request};
 use cofferdam_workspace::blocking::Job;
-use cofferdam_workspace::{Entry, EntryKind, EntrySink, Outgoing, SandboxFiles, Timestamp};
+use cofferdam_workspace::{
+    Entry, EntryKind, EntrySink, Listing, Outgoing, SandboxFiles, Timestamp,
+};
 use tokio::runtime::Handle;
 
 use super::upload::Upload;
@@ -25,18 +27,39 @@ pub(crate) fn block_on<T>(job: &Job, work: impl Future<Output = Result<T>>) -> R
     })
 }
 
-impl SandboxFiles for GuestFiles {
-    fn list(&self, root: &Path, job: &Job) -> Result<Vec<Entry>> {
+impl GuestFiles {
+    async fn list_changes(&self, root: &Path, skipped: &[PathBuf]) -> Result<Vec<Entry>> {
         let root = &self.gate.real_path(root);
-        let purpose = Purpose("list the changes in", root.into());
-        let stream = self.channel.open(&Request::Changes(OsBytes::new(root)), purpose)?;
+        let request = Request::Changes {
+            root: OsBytes::new(root),
+            skipped: skipped.iter().map(OsBytes::new).collect(),
+        };
+        let stream = self.channel.open(&request, Purpose("list the changes in", root.into()))?;
         let is_partial = |entry: &Entry| {
             let name = entry.path.file_name().unwrap_or_default().as_encoded_bytes();
             matches!(entry.kind, EntryKind::WrittenFile { .. })
                 && name.starts_with(PARTIAL_PREFIX.as_bytes())
         };
-        let entries = block_on(job, listing(stream))?.into_iter().map(from_wire);
+        let entries = listing(stream).await?.into_iter().map(from_wire);
         Ok(entries.filter(|entry| !is_partial(entry)).collect())
+    }
+
+    /// Fills in the entries of each place that the sandbox can write.
+    pub(crate) async fn list_all(&self, places: Vec<Listing>) -> Result<Vec<Listing>> {
+        let mut listings = Vec::new();
+        for place in places {
+            match self.list_changes(&place.root, &place.skipped).await {
+                Err(error) if place.part.is_shown_read_only(&error) => {}
+                entries => listings.push(Listing { entries: entries?, ..place }),
+            }
+        }
+        Ok(listings)
+    }
+}
+
+impl SandboxFiles for GuestFiles {
+    fn list(&self, root: &Path, skipped: &[PathBuf], job: &Job) -> Result<Vec<Entry>> {
+        block_on(job, self.list_changes(root, skipped))
     }
 
     fn fetch(

@@ -144,6 +144,7 @@ fn prepare(
         cpus,
         threads: spec.limits().threads(),
         watch_execs: spec.gate().is_watching(),
+        follow_shells: spec.has_steps(),
     };
     let mut launch = Launch { enforcement, layers, ..survey.into_launch(spec, placement) };
     launch.notes.extend(directories.notes);

@@ -14,11 +14,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cofferdam_runtime::backend::{FileAnswer, FileOperation, Info, Plumbing};
+use cofferdam_runtime::backend::{CopyOptions, FileAnswer, FileOperation, Info, Plumbing};
 use cofferdam_runtime::remote::{Description, Forker};
 use cofferdam_runtime::{
-    Change, Changes, Child, Command, CurrentUsage, Error, ForwardedPort, Report, Result, Sandbox,
-    SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
+    Change, Changes, Child, Command, CurrentUsage, Error, ForwardedPort, History, Report, Result,
+    Rewound, Sandbox, SavedLayer, Snapshot, SyncOptions, Synced, async_trait,
 };
 use link::Link;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -68,6 +68,12 @@ impl RemoteSandbox {
         self.link.call(Request::Amend(amendment)).await
     }
 
+    /// Has the server save a fork as new work in its own store, and returns the id of that. It has the files of
+    /// this step, or else the present ones.
+    pub async fn save_fork(&self, step: Option<u64>) -> Result<String> {
+        self.link.call(Request::Work(WorkRequest::SaveFork(step))).await
+    }
+
     /// The background processes that are running, and the last 32 that have ended, from the oldest.
     pub async fn background_processes(&self) -> Result<Vec<BackgroundProcess>> {
         self.link.call(Request::Process(ProcessRequest::List)).await
@@ -100,12 +106,8 @@ cofferdam_runtime::debug_shows!(RemoteSandbox, identity());
 
 #[async_trait]
 impl Forker for Link {
-    async fn fork(
-        &self,
-        _parent: &dyn Sandbox,
-        includes_environment: bool,
-    ) -> Result<Box<dyn Sandbox>> {
-        let (handle, call) = self.open(Request::Fork { includes_environment }).await?;
+    async fn fork(&self, _parent: &dyn Sandbox, options: CopyOptions) -> Result<Box<dyn Sandbox>> {
+        let (handle, call) = self.open(Request::Fork(options)).await?;
         Ok(Box::new(RemoteSandbox::describe(self.to_fork(handle, call)).await?))
     }
 }
@@ -120,8 +122,8 @@ impl Plumbing for RemoteSandbox {
         files::perform(&self.link, path, operation).await
     }
 
-    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
-        work::snapshot(&self.link, includes_environment).await
+    async fn take_snapshot(&self, options: CopyOptions) -> Result<Snapshot> {
+        work::snapshot(&self.link, options).await
     }
 
     /// The server never lets its secrets out.
@@ -138,7 +140,7 @@ impl Sandbox for RemoteSandbox {
     }
 
     async fn changes(&self) -> Result<Changes> {
-        work::changes(&self.link).await
+        work::changes(&self.link, WorkRequest::Changes).await
     }
 
     async fn changed_files(&self) -> Result<Vec<Change>> {
@@ -151,6 +153,22 @@ impl Sandbox for RemoteSandbox {
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
         work::restore(&self.link, snapshot).await
+    }
+
+    async fn history(&self) -> Result<History> {
+        work::in_json(&self.link, WorkRequest::History).await
+    }
+
+    async fn changes_in(&self, step: u64) -> Result<Changes> {
+        work::changes(&self.link, WorkRequest::ChangesIn(step)).await
+    }
+
+    async fn rewind(&self, step: u64) -> Result<Rewound> {
+        work::in_json(&self.link, WorkRequest::Rewind(step)).await
+    }
+
+    async fn revert(&self, step: u64) -> Result<Rewound> {
+        work::in_json(&self.link, WorkRequest::Revert(step)).await
     }
 
     async fn sync(&self, options: &SyncOptions) -> Result<Synced> {

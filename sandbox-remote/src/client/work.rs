@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cofferdam_leftovers::{Readers, write_whole};
-use cofferdam_runtime::backend::{ChangeStore, SnapshotStore};
+use cofferdam_runtime::backend::{ChangeStore, CopyOptions, SnapshotStore};
 use cofferdam_runtime::encoding::{Encode, Encoded};
 use cofferdam_runtime::{
     Applied, ApplyOptions, Changes, Error, LineCounts, Result, Snapshot, Workspace, async_trait,
@@ -19,13 +19,21 @@ use super::files::absolute;
 use super::link::{Link, OnServer};
 use crate::protocol::{LineCountsByPath, Request, WorkRequest};
 
-pub(super) async fn changes(link: &Link) -> Result<Changes> {
-    let (store, (changes, refs, notes)) = link.hold(Request::Work(WorkRequest::Changes)).await?;
+pub(super) async fn changes(link: &Link, request: WorkRequest) -> Result<Changes> {
+    let (store, (changes, refs, notes)) = link.hold(Request::Work(request)).await?;
     Ok(Changes::new(changes, Arc::new(store)).with_refs(refs).with_notes(notes))
 }
 
-pub(super) async fn snapshot(link: &Link, includes_environment: bool) -> Result<Snapshot> {
-    let request = Request::Work(WorkRequest::Snapshot { includes_environment });
+pub(super) async fn in_json<T: serde::de::DeserializeOwned>(
+    link: &Link,
+    request: WorkRequest,
+) -> Result<T> {
+    let json: String = link.call(Request::Work(request)).await?;
+    serde_json::from_str(&json).map_err(Error::other)
+}
+
+pub(super) async fn snapshot(link: &Link, options: CopyOptions) -> Result<Snapshot> {
+    let request = Request::Work(WorkRequest::Snapshot(options));
     let (store, left_out) = link.hold(request).await?;
     let snapshot = Snapshot::new(Workspace::empty(), Arc::new(store));
     Ok(snapshot.with_left_out(Vec::<PathBuf>::decode(left_out)))

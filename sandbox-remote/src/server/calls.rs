@@ -1,6 +1,6 @@
 //! What each request does. All of it goes through the sandbox's gate.
 
-use cofferdam_runtime::remote::{Description, begin_use};
+use cofferdam_runtime::remote::{Description, begin_use, fork};
 use cofferdam_runtime::{Action, Error, Result, Signal};
 
 use super::connection::{Exchange, Held};
@@ -42,9 +42,8 @@ pub(super) async fn answer(exchange: &mut Exchange, request: Request) -> Result<
             // The port stays open until the client drops the call.
             std::future::pending().await
         }
-        Request::Fork { includes_environment } => {
-            let fork =
-                Served::new(sandbox.fork().include_environment(includes_environment).await?.into());
+        Request::Fork(options) => {
+            let fork = Served::new(fork(&*sandbox, options).await?.into());
             let handle = exchange.hold(Held::Fork(fork));
             exchange.reply(handle).await
         }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
 use cofferdam_runtime::encoding::Encode;
 use cofferdam_runtime::{Changes, Error, Result, Snapshot};
+use cofferdam_workspace::WorkStore;
 use tokio::io::AsyncReadExt;
 
 use super::connection::{Exchange, Held};
@@ -15,10 +16,21 @@ const FILE: &str = "content";
 pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Result<()> {
     let sandbox = exchange.served.sandbox.clone();
     match request {
-        WorkRequest::Changes => {
-            let changes = sandbox.changes().await?;
-            let handle = exchange.hold(Held::Changes(changes.clone()));
-            exchange.reply((handle, (changes.all(), changes.refs(), changes.notes()))).await
+        WorkRequest::Changes => lend(exchange, sandbox.changes().await?).await,
+        WorkRequest::ChangesIn(step) => lend(exchange, sandbox.changes_in(step).await?).await,
+        WorkRequest::History => exchange.reply(json(sandbox.history().await?)?).await,
+        WorkRequest::Rewind(step) => {
+            exchange.finish(async move { json(sandbox.rewind(step).await?) }).await
+        }
+        WorkRequest::Revert(step) => {
+            exchange.finish(async move { json(sandbox.revert(step).await?) }).await
+        }
+        WorkRequest::SaveFork(step) => {
+            exchange.check_host_grant()?;
+            let unsaved = || Error::invalid("request", "the sandbox saves its work in no store");
+            let store =
+                WorkStore::open(sandbox.info().spec().work().store.as_ref().ok_or_else(unsaved)?)?;
+            exchange.reply(store.save_fork(&*sandbox, step).await?).await
         }
         WorkRequest::ChangedFiles => exchange.reply(sandbox.changed_files().await?).await,
         WorkRequest::Patch(handle, options) => {
@@ -56,8 +68,8 @@ pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Res
 
             exchange.finish(async move { changes.apply(directory, &options).await }).await
         }
-        WorkRequest::Snapshot { includes_environment } => {
-            let snapshot = sandbox.take_snapshot(includes_environment).await?;
+        WorkRequest::Snapshot(options) => {
+            let snapshot = sandbox.take_snapshot(options).await?;
             let left_out: Vec<_> = snapshot.left_out().iter().map(Encode::encode).collect();
             let handle = exchange.hold(Held::Snapshot(snapshot));
             exchange.reply((handle, left_out)).await
@@ -90,6 +102,15 @@ pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Res
             exchange.reply(()).await
         }
     }
+}
+
+fn json(value: impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(&value).map_err(Error::other)
+}
+
+async fn lend(exchange: &mut Exchange, changes: Changes) -> Result<()> {
+    let handle = exchange.hold(Held::Changes(changes.clone()));
+    exchange.reply((handle, (changes.all(), changes.refs(), changes.notes()))).await
 }
 
 fn changes(exchange: &Exchange, handle: Handle) -> Result<Changes> {

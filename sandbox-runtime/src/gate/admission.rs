@@ -63,6 +63,7 @@ impl Gate {
         let journal = &self.0.journal;
         tracing::debug!(verdict = %decision.verdict(), rule = decision.rule());
         let answer = self.answer(&decision, action, admission.approved_by).await?;
+        self.witness(action, &decision, &answer);
 
         let mut record = None;
         if journal.is_kept() {

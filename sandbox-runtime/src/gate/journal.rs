@@ -1,5 +1,6 @@
 //! Numbers one sandbox's records, and hands them to the sink in order.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde_json::{Value, json};
@@ -19,7 +20,9 @@ pub(super) struct Journal {
     assigned: OnceLock<Identity>,
     sink: Option<Arc<dyn AuditSink>>,
     best_effort: bool,
-    last_step: Mutex<u64>,
+    /// Is held while a record is written, so that the sink gets them in order.
+    writing: Mutex<()>,
+    last_step: AtomicU64,
     pub(super) redaction: Redaction,
     pub(super) subscribers: Subscribers,
 }
@@ -35,7 +38,8 @@ impl Journal {
             sink,
             best_effort,
             assigned: OnceLock::new(),
-            last_step: Mutex::new(0),
+            writing: Mutex::default(),
+            last_step: AtomicU64::new(0),
             redaction: Redaction::default(),
             subscribers: Subscribers::default(),
         }
@@ -70,6 +74,10 @@ impl Journal {
         AuditRecord::of_action(self.identity(), action, outcome)
     }
 
+    pub(super) fn last_written(&self) -> u64 {
+        self.last_step.load(Relaxed)
+    }
+
     /// Returns the record's number.
     pub(super) async fn write(&self, mut record: AuditRecord) -> Result<u64> {
         if !self.is_kept() {
@@ -78,10 +86,9 @@ impl Journal {
         self.redaction.apply(&mut record);
         record.user.clone_from(&USER);
         record.machine.clone_from(&MACHINE);
-        let mut last_step = self.last_step.lock().await;
-        *last_step += 1;
-        record.seq = *last_step;
-        record.step = *last_step;
+        let _turn = self.writing.lock().await;
+        record.step = self.last_step.fetch_add(1, Relaxed) + 1;
+        record.seq = record.step;
         if let Some(sink) = &self.sink {
             self.judge(sink.record(&record).await)?;
         }

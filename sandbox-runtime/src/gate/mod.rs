@@ -22,6 +22,7 @@ mod system;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod witness;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -39,6 +40,7 @@ pub use permit::Permit;
 pub(crate) use sandbox::Governed;
 use serde_json::{Value, json};
 pub use traffic::{Adapter, Approved, Traffic};
+pub use witness::Witnessed;
 
 use crate::network::Network;
 use crate::remote::RemoteGate;
@@ -80,6 +82,7 @@ struct GateInner {
     approvals: Approvals,
     journal: Arc<Journal>,
     running: lineage::RunningCommands,
+    witnessed: parking_lot::Mutex<Witnessed>,
     activity: Activity,
     /// The secrets that the sandbox has had on loan.
     leased: redaction::Redaction,
@@ -140,6 +143,7 @@ impl Gate {
             replacements: Default::default(),
             replacing: Default::default(),
             running: lineage::RunningCommands::default(),
+            witnessed: Default::default(),
             activity: Activity::default(),
             original,
             ceiling,

@@ -14,11 +14,11 @@ use tracing::Instrument;
 
 use super::life::{self, Life};
 use super::{InUse, Permit, command, files};
-use crate::backend::{FileAnswer, FileOperation, Info, Plumbing};
+use crate::backend::{CopyOptions, FileAnswer, FileOperation, Info, Plumbing};
 use crate::text::printable;
 use crate::{
-    Change, Changes, Child, Command, CurrentUsage, Error, ForwardedPort, Limits, Outcome, Report,
-    Result, Sandbox, SavedLayer, Snapshot, SyncOptions, Synced, check_duration,
+    Change, Changes, Child, Command, CurrentUsage, Error, ForwardedPort, History, Limits, Outcome,
+    Report, Result, Rewound, Sandbox, SavedLayer, Snapshot, SyncOptions, Synced, check_duration,
 };
 
 pub(crate) struct Governed {
@@ -112,10 +112,10 @@ impl Plumbing for Governed {
         files::perform(self.inner(), path, operation).instrument(span).await
     }
 
-    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
-        let details = json!({ "environment": includes_environment.then_some(true) });
-        self.announced(("snapshot", details), self.inner().take_snapshot(includes_environment))
-            .await
+    async fn take_snapshot(&self, options: CopyOptions) -> Result<Snapshot> {
+        let environment = options.includes_environment.then_some(true);
+        let details = json!({ "environment": environment, "at": options.step });
+        self.announced(("snapshot", details), self.inner().take_snapshot(options)).await
     }
 
     async fn write_system_layer(&self, file: &Path, keeps_secrets: bool) -> Result<SavedLayer> {
@@ -163,6 +163,24 @@ impl Sandbox for Governed {
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
         self.announced(("restore", Value::Null), self.inner().restore(snapshot)).await
+    }
+
+    async fn history(&self) -> Result<History> {
+        let _in_use = self.in_use_for_reading();
+        self.inner().history().await
+    }
+
+    async fn changes_in(&self, step: u64) -> Result<Changes> {
+        let _in_use = self.in_use_for_reading();
+        self.inner().changes_in(step).await
+    }
+
+    async fn rewind(&self, step: u64) -> Result<Rewound> {
+        self.announced(("rewind", json!({ "at": step })), self.inner().rewind(step)).await
+    }
+
+    async fn revert(&self, step: u64) -> Result<Rewound> {
+        self.announced(("revert", json!({ "at": step })), self.inner().revert(step)).await
     }
 
     async fn sync(&self, options: &SyncOptions) -> Result<Synced> {

@@ -26,6 +26,8 @@ pub struct Info {
     /// Whether its work is saved where that was asked for, and `changes` reads it from there once the
     /// sandbox is destroyed. Creation fails if a store was named in vain.
     pub saves_work: bool,
+    /// Whether it makes steps.
+    pub has_steps: bool,
     /// Whether it can run a command as [another user](crate::Command::user).
     pub has_root: bool,
     /// The id of its saved work.
@@ -51,6 +53,7 @@ impl Info {
             has_gateway: false,
             has_volumes: false,
             saves_work: false,
+            has_steps: false,
             has_root: false,
             forker: None,
             work_id: None,

@@ -10,14 +10,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
-pub use copying::{Copying, Forker};
+pub(crate) use copying::begin_fork;
+pub use copying::{CopyOptions, Copying, Forker};
 pub use info::Info;
 pub use operation::{FileAnswer, FileOperation};
 
 use crate::{
     Change, Changes, Child, Command, CurrentUsage, Ending, Enforcement, EventStream, ForwardedPort,
-    Gate, Identity, ImageId, Limits, Output, Report, Result, SandboxId, SavedLayer, Snapshot,
-    SyncOptions, Synced,
+    Gate, History, Identity, ImageId, Limits, Output, Report, Result, Rewound, SandboxId,
+    SavedLayer, Snapshot, SyncOptions, Synced,
 };
 
 /// The part of a [`Sandbox`] that only its backend and the gate deal with.
@@ -30,7 +31,7 @@ pub trait Plumbing: Send + Sync {
     async fn file(&self, path: &Path, operation: FileOperation) -> Result<FileAnswer>;
 
     /// Records the workspace, and perhaps the home and the system layer. It is behind `snapshot`.
-    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot>;
+    async fn take_snapshot(&self, options: CopyOptions) -> Result<Snapshot>;
 
     /// Is behind `save_system_layer`. A file that keeps the secrets is only for a later start of the same
     /// sandbox.
@@ -72,6 +73,21 @@ pub trait Sandbox: Plumbing {
     /// from the same directory. Processes, and files outside the workspace, stay as they are. If the
     /// future is dropped, the workspace may be between the two states; restoring again mends that.
     async fn restore(&self, snapshot: &Snapshot) -> Result<()>;
+
+    /// Lists the steps of the work. A step is made by itself when a command has changed files, or a shell that a
+    /// command has started has. It holds `.git`, and no file that git ignores.
+    async fn history(&self) -> Result<History>;
+
+    /// What one step has changed, to show. These changes cannot be applied.
+    async fn changes_in(&self, step: u64) -> Result<Changes>;
+
+    /// Puts the files back as they were at a step, where 0 is the base. That is a step itself, so the later
+    /// ones stay. Processes run on, and ignored files stay as they are.
+    async fn rewind(&self, step: u64) -> Result<Rewound>;
+
+    /// Takes what one step has changed out of the work tree, and keeps the later changes. A
+    /// [conflict](crate::Error::RevertConflict) changes nothing.
+    async fn revert(&self, step: u64) -> Result<Rewound>;
 
     /// Brings in the files and commits that the user's directory has got since the start or the last
     /// sync, and merges them with the sandbox's own. Commands may run meanwhile, and their file watchers

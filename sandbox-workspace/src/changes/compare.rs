@@ -76,7 +76,7 @@ impl Comparison<'_> {
             changeset.notes.extend(note_on_staged_files(&changeset));
         }
         if !changeset.differences.is_empty() {
-            self.describe_repository(&mut changeset);
+            changeset.describe_repository(&self.state.origin);
         }
         Ok(changeset)
     }
@@ -227,20 +227,6 @@ impl Comparison<'_> {
             {
                 replaced = (!is_directory(&difference.new)).then(|| difference.path.clone());
             }
-        }
-    }
-
-    /// `git apply` reads a patch's paths from the top of the repository, and its ids in that one's hash.
-    fn describe_repository(&self, changeset: &mut Changeset) {
-        let origin = &self.state.origin;
-        if let Some(own) = origin.repositories.iter().find(|found| found.work_tree == Path::new(""))
-        {
-            changeset.is_sha256 = own.is_sha256;
-        } else if let Some(directory) = &origin.directory
-            && let Some(enclosing) = EnclosingRepository::find(&directory.path())
-        {
-            changeset.is_sha256 = enclosing.is_sha256();
-            changeset.patch_prefix = enclosing.prefix;
         }
     }
 }

@@ -77,6 +77,7 @@ impl ChangesHandle {
         job: &Job,
     ) -> Result<Applied> {
         self.check_isolated()?;
+        self.changeset.check_is_work()?;
         let target = directory
             .canonicalize()
             .map_err(|error| Error::io("apply changes to", directory, error))?;

@@ -16,14 +16,14 @@ use crate::git::enclosing::EnclosingRepository;
 use crate::git::index;
 use crate::state::{Origin, Part, Trees};
 
-pub(crate) struct IgnoreRules<'a> {
-    origin: &'a Origin,
-    trees: &'a Trees,
+pub(crate) struct IgnoreRules {
+    origin: Origin,
+    trees: Trees,
     /// For each directory, its rules with the strongest first.
     by_directory: HashMap<PathBuf, Vec<Gitignore>>,
     ignored_directories: HashMap<PathBuf, bool>,
-    /// For each work tree, the paths in its index.
-    tracked: HashMap<&'a Path, HashSet<PathBuf>>,
+    /// For each work tree, the paths in its index and the directories above those.
+    tracked: HashMap<PathBuf, HashSet<PathBuf>>,
     enclosing: Option<Enclosing>,
     global: OnceCell<Gitignore>,
 }
@@ -36,13 +36,13 @@ struct Enclosing {
     tracked: OnceCell<HashSet<PathBuf>>,
 }
 
-impl<'a> IgnoreRules<'a> {
-    pub(crate) fn new(origin: &'a Origin, trees: &'a Trees) -> Self {
+impl IgnoreRules {
+    pub(crate) fn new(origin: &Origin, trees: &Trees) -> Self {
         let enclosing =
             origin.directory.as_ref().and_then(|it| EnclosingRepository::find(&it.path()));
         Self {
-            origin,
-            trees,
+            origin: origin.clone(),
+            trees: trees.clone(),
             by_directory: HashMap::new(),
             ignored_directories: HashMap::new(),
             tracked: HashMap::new(),
@@ -64,11 +64,11 @@ impl<'a> IgnoreRules<'a> {
         let Some(repository) = self.origin.repository_of(path) else {
             return self.enclosing.as_ref().is_some_and(|above| above.tracks(path));
         };
-        let tracked = self.tracked.entry(&repository.work_tree).or_insert_with(|| {
+        let tracked = self.tracked.entry(repository.work_tree.clone()).or_insert_with(|| {
             let mut tracked = HashSet::new();
-            let index = read(self.trees, repository.part, &repository.index_path());
+            let index = read(&self.trees, repository.part, &repository.index_path());
             index::entries(&index.unwrap_or_default(), |entry| {
-                tracked.insert(entry.path.into());
+                add_with_parents(&mut tracked, entry.path)
             });
             tracked
         });
@@ -102,7 +102,7 @@ impl<'a> IgnoreRules<'a> {
         for directory in path.ancestors().skip(1).take_while(|above| above.starts_with(top)) {
             if !self.by_directory.contains_key(directory) {
                 self.by_directory
-                    .insert(directory.into(), rules_in(self.origin, self.trees, directory));
+                    .insert(directory.into(), rules_in(&self.origin, &self.trees, directory));
             }
             let relative = path.strip_prefix(directory).unwrap_or(path);
             let mut rules = self.by_directory.get(directory).into_iter().flatten();
@@ -118,6 +118,14 @@ impl<'a> IgnoreRules<'a> {
         };
         above.find_map(|(prefix, rules)| ruling(rules, &prefix.join(path))).or_else(global)
             == Some(true)
+    }
+}
+
+fn add_with_parents(paths: &mut HashSet<PathBuf>, path: &Path) {
+    for above in path.ancestors() {
+        if !paths.insert(above.into()) {
+            return;
+        }
     }
 }
 
@@ -170,8 +178,9 @@ impl Enclosing {
             let mut tracked = HashSet::new();
             let index = fs::read(self.repository.git_directory.join("index")).unwrap_or_default();
             index::entries(&index, |entry| {
-                tracked
-                    .extend(entry.path.strip_prefix(&self.repository.prefix).map(Path::to_owned));
+                if let Ok(path) = entry.path.strip_prefix(&self.repository.prefix) {
+                    add_with_parents(&mut tracked, path);
+                }
             });
             tracked
         });

@@ -3,6 +3,7 @@
 mod compare;
 mod handle;
 pub(crate) mod ignored;
+pub(crate) mod merge;
 mod repositories;
 
 use std::collections::{BTreeMap, HashSet};
@@ -17,8 +18,9 @@ pub(crate) use handle::ChangesHandle;
 use sha2::{Digest as _, Sha256};
 
 use crate::blocking::Job;
+use crate::git::enclosing::EnclosingRepository;
 use crate::git::export::Commits;
-use crate::state::{State, Trees};
+use crate::state::{Origin, State, Trees};
 
 pub(crate) const BUFFER_SIZE: usize = 32 << 10;
 
@@ -54,6 +56,8 @@ pub(crate) struct Changeset {
     pub(crate) is_sha256: bool,
     /// What they were worked out from, unless they were stored as a list.
     pub(crate) basis: Option<Basis>,
+    /// Whether they are those of one step. Nothing is withheld from those, so they can only be shown.
+    pub(crate) is_of_a_step: bool,
 }
 
 pub(crate) struct Basis {
@@ -101,8 +105,30 @@ pub(crate) fn digest_of(content: impl Read, job: &Job) -> io::Result<Digest> {
 }
 
 impl Changeset {
+    pub(crate) fn check_is_work(&self) -> cofferdam_runtime::Result<()> {
+        if !self.is_of_a_step {
+            return Ok(());
+        }
+        let reason =
+            "the changes of one step can only be shown; fork at that step, and take the fork's";
+        Err(cofferdam_runtime::Error::invalid("request", reason))
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.differences.is_empty() && self.repositories.is_empty()
+    }
+
+    /// `git apply` reads a patch's paths from the top of the repository, and its ids in that one's hash.
+    pub(crate) fn describe_repository(&mut self, origin: &Origin) {
+        if let Some(own) = origin.repositories.iter().find(|found| found.work_tree == Path::new(""))
+        {
+            self.is_sha256 = own.is_sha256;
+        } else if let Some(directory) = &origin.directory
+            && let Some(enclosing) = EnclosingRepository::find(&directory.path())
+        {
+            self.is_sha256 = enclosing.is_sha256();
+            self.patch_prefix = enclosing.prefix;
+        }
     }
 
     /// Each difference, and whether others lie beneath it.

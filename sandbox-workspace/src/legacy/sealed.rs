@@ -91,6 +91,7 @@ pub(crate) fn read_changes(work: &WorkDirectory) -> io::Result<Changeset> {
         patch_prefix: sealed.patch_prefix.0,
         is_sha256: sealed.is_sha256,
         basis: None,
+        is_of_a_step: false,
     })
 }
 

@@ -1,11 +1,10 @@
 //! Turns a sandbox's listing into a tree, and copies out each version of each file only once.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::iter::Peekable;
 use std::path::{Path, PathBuf};
 use std::vec::IntoIter;
 
-use cofferdam_layers::format::StoredPath;
 use cofferdam_layers::{Content, Directory, Draft, NewFile, Node, RegularFile, Stamp, Timestamp};
 use cofferdam_runtime::{Error, Result};
 
@@ -13,19 +12,22 @@ use crate::blocking::Job;
 use crate::changes::HOLE_DISCOUNT;
 use crate::{Entry, EntryKind, EntrySink, SandboxFiles};
 
-pub(super) struct Capture<'a> {
-    pub(super) files: &'a dyn SandboxFiles,
+pub(crate) struct Capture<'a> {
+    pub(crate) files: &'a dyn SandboxFiles,
     /// Where the tree is inside.
-    pub(super) root: &'a Path,
-    /// The directories that are the host's own, and no part of the work.
-    pub(super) shown_live: &'a [StoredPath],
+    pub(crate) root: &'a Path,
+    pub(crate) budget: u64,
+    pub(crate) job: &'a Job,
+}
+
+/// What to make of a listing.
+pub(crate) struct Reading<'a> {
+    /// The directories that are taken to be as they were at the start.
+    pub(crate) skipped: &'a BTreeSet<PathBuf>,
     /// Whether the content of this written file is needed.
-    pub(super) wants: &'a dyn Fn(&Path, &RegularFile) -> bool,
-    /// Whether a version that was seen before needs no content, because the host's directory has that.
-    pub(super) is_mirror: bool,
-    pub(super) budget: u64,
-    pub(super) draft: &'a Draft,
-    pub(super) job: &'a Job,
+    pub(crate) wants: &'a mut dyn FnMut(&Path, &RegularFile) -> bool,
+    /// Whether a version that was seen before needs no content, because the host has that elsewhere.
+    pub(crate) remembers: bool,
 }
 
 /// A file to fetch, and what that costs.
@@ -35,27 +37,42 @@ struct Wanted {
     cost: u64,
 }
 
+/// A tree whose new content has yet to be fetched.
+pub(crate) struct Listed {
+    pub(crate) tree: Directory,
+    wanted: Vec<Wanted>,
+    budget: u64,
+}
+
 impl Capture<'_> {
     /// `mounted` is what the sandbox started with, and `last` what it had at the last capture.
-    pub(super) fn run(&self, mounted: &Directory, last: &Directory) -> Result<Directory> {
-        let mut entries = self.files.list(self.root, self.job)?.into_iter().peekable();
-        let Some(root) = entries.next() else { return Ok(mounted.clone()) };
-        let mut reader = Reader { capture: self, entries, wanted: Vec::new(), budget: self.budget };
+    pub(crate) fn read(
+        &self,
+        entries: Vec<Entry>,
+        reading: Reading<'_>,
+        mounted: &Directory,
+        last: &Directory,
+    ) -> Result<Listed> {
+        let mut entries = entries.into_iter().peekable();
+        let Some(root) = entries.next() else {
+            return Ok(Listed { tree: mounted.clone(), wanted: Vec::new(), budget: self.budget });
+        };
+        let mut reader = Reader { reading, entries, wanted: Vec::new(), budget: self.budget };
         let is_root = root.path.as_os_str().is_empty();
         let tree = reader.read(&root, Some(&Node::Directory(mounted.clone())), Some(last), false);
-        let (Some(Node::Directory(mut tree)), None, true) = (tree, reader.entries.peek(), is_root)
+        let (Some(Node::Directory(tree)), None, true) = (tree, reader.entries.peek(), is_root)
         else {
             let stray = reader.entries.next().unwrap_or(root);
             return Err(self
                 .files
                 .breach(format!("it listed {:?} outside any directory", stray.path)));
         };
-        self.fetch(reader.wanted, reader.budget, &mut tree)?;
-        Ok(tree)
+        Ok(Listed { tree, wanted: reader.wanted, budget: reader.budget })
     }
 
     /// If not all fit the budget, the smallest do, and those that are mostly holes come last.
-    fn fetch(&self, mut wanted: Vec<Wanted>, mut budget: u64, tree: &mut Directory) -> Result<()> {
+    pub(crate) fn fetch(&self, listed: Listed, draft: &Draft) -> Result<Directory> {
+        let Listed { mut tree, mut wanted, mut budget } = listed;
         wanted.sort_by_key(|wanted| (wanted.cost < wanted.file.size / 2, wanted.cost));
         let mut awaited = HashMap::new();
         let mut first_names: HashMap<Stamp, PathBuf> = HashMap::new();
@@ -76,7 +93,7 @@ impl Capture<'_> {
         }
         let mut paths: Vec<PathBuf> = awaited.keys().cloned().collect();
         paths.sort_unstable();
-        let mut sink = Sink { capture: self, awaited, current: None, tree };
+        let mut sink = Sink { job: self.job, draft, awaited, current: None, tree: &mut tree };
         self.files.fetch(self.root, &paths, &mut sink, self.job)?;
         sink.finish_file()?;
         // A command has removed these since they were listed.
@@ -84,16 +101,15 @@ impl Capture<'_> {
             tree.graft(&path, None);
         }
         for (path, first) in hard_links {
-            let shared =
-                tree.file(&first).map(|file| self.draft.share(&path, file, &first)).transpose();
+            let shared = tree.file(&first).map(|file| draft.share(&path, file, &first)).transpose();
             tree.put(&path, shared.map_err(|error| cannot_keep(&path, error))?.map(Node::File));
         }
-        Ok(())
+        Ok(tree)
     }
 }
 
 struct Reader<'a> {
-    capture: &'a Capture<'a>,
+    reading: Reading<'a>,
     /// Each directory is followed by all that is beneath it.
     entries: Peekable<IntoIter<Entry>>,
     wanted: Vec<Wanted>,
@@ -154,8 +170,7 @@ impl Reader<'_> {
         let own_path = entry.path.as_os_str().as_encoded_bytes();
         let mut own = Directory::new(entry.mode, entry.time);
         own.is_cut_off = entry.kind == EntryKind::TooDeep;
-        let is_live = self.capture.shown_live.iter().any(|live| live.0 == entry.path);
-        if is_live {
+        if self.reading.skipped.contains(&entry.path) {
             while self.entries.next_if(|next| next.path.starts_with(&entry.path)).is_some() {}
             return mounted.cloned().unwrap_or(own);
         }
@@ -193,13 +208,13 @@ impl Reader<'_> {
         last: Option<&RegularFile>,
     ) -> Node {
         let is_usable = |last: &&RegularFile| {
-            last.is_same_version(&file) && (last.is_kept() || self.capture.is_mirror)
+            last.is_same_version(&file) && (last.is_kept() || self.reading.remembers)
         };
         if let Some(last) = last.filter(is_usable) {
             self.budget = self.budget.saturating_sub(if last.is_kept() { cost } else { 0 });
             return Node::File(last.clone());
         }
-        if (self.capture.wants)(&entry.path, &file) {
+        if (self.reading.wants)(&entry.path, &file) {
             self.wanted.push(Wanted { path: entry.path.clone(), file: file.clone(), cost });
         }
         Node::File(file)
@@ -207,7 +222,8 @@ impl Reader<'_> {
 }
 
 struct Sink<'a> {
-    capture: &'a Capture<'a>,
+    job: &'a Job,
+    draft: &'a Draft,
     awaited: HashMap<PathBuf, Option<Stamp>>,
     current: Option<(Entry, Option<Stamp>, NewFile)>,
     tree: &'a mut Directory,
@@ -231,14 +247,14 @@ impl EntrySink for Sink<'_> {
     fn entry(&mut self, entry: Entry) -> Result<()> {
         self.finish_file()?;
         let failed = |error| cannot_keep(&entry.path, error);
-        self.capture.job.count_file().map_err(failed)?;
+        self.job.count_file().map_err(failed)?;
         let Some(stamp) = self.awaited.remove(&entry.path) else {
             return Err(Error::Protocol("an entry that was not asked for".into()));
         };
         // A command may have put something else in the file's place since it was listed.
         let node = match &entry.kind {
             EntryKind::File => {
-                let file = self.capture.draft.create(&entry.path).map_err(failed)?;
+                let file = self.draft.create(&entry.path).map_err(failed)?;
                 self.current = Some((entry, stamp, file));
                 return Ok(());
             }
@@ -255,7 +271,7 @@ impl EntrySink for Sink<'_> {
         let Some((entry, _, file)) = &mut self.current else {
             return Err(Error::Protocol("content with no file".into()));
         };
-        let written = self.capture.job.check().and_then(|()| file.write(data));
+        let written = self.job.check().and_then(|()| file.write(data));
         written.map_err(|error| cannot_keep(&entry.path, error))
     }
 }

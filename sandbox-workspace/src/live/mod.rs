@@ -1,15 +1,14 @@
 //! The workspace of a sandbox that is running: reading its state, and writing one into it.
 
-mod capture;
+pub(crate) mod capture;
 mod mirror;
 pub(crate) mod resume;
 pub(crate) mod send;
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use capture::Capture;
+use capture::{Capture, Reading};
 use cofferdam_layers::{LayerStore, RegularFile, Snapshot};
 use cofferdam_runtime::{Change, Changes, Error, Result, WorkProgress, WorkStage};
 use parking_lot::{Mutex, MutexGuard};
@@ -22,7 +21,7 @@ use crate::ledger::Ledger;
 use crate::private::temporary_layers;
 use crate::saved::WorkDirectory;
 use crate::state::{Part, Stacks, State, Trees};
-use crate::{LINKED_GIT, SandboxFiles, WorkspaceFiles};
+use crate::{LINKED_GIT, SandboxFiles, StepKeeper, WorkspaceFiles};
 
 /// How much to find out.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -89,6 +88,17 @@ pub(crate) struct Session {
     pub(crate) synced: Option<Trees>,
 }
 
+impl Session {
+    /// Call this before the files go back. If the merge base had a file of the user's that the sandbox had lost
+    /// already, a crash would leave that looking like something that the sandbox has taken back.
+    pub(crate) fn move_bases(&mut self, wanted: &State) -> Result<()> {
+        let moved = self.ledger.update(|state, layers| state.take_bases_of(wanted, layers));
+        moved.map_err(|error| Error::io("note", "the merge base", error))?;
+        self.synced = None;
+        Ok(())
+    }
+}
+
 /// The session, for one caller at a time.
 pub(crate) struct Turn<'a>(MutexGuard<'a, Option<Session>>);
 
@@ -119,6 +129,13 @@ impl Collector {
         let last = start.state.current.clone();
         let session = Session { start, ledger, last, saves_captures, synced: None };
         Self { options: Arc::new(options), session: Arc::new(Mutex::new(Some(session))) }
+    }
+
+    /// What makes the steps of this tree, with so many bytes for old versions.
+    pub fn step_keeper(&self, budget: u64) -> Result<StepKeeper> {
+        let mut turn = self.turn();
+        let session = turn.session()?;
+        Ok(StepKeeper::new(self.clone(), session.start.clone(), session.ledger.clone(), budget))
     }
 
     pub(crate) fn turn(&self) -> Turn<'_> {
@@ -267,7 +284,7 @@ impl Collector {
         state.current = session.last.clone();
         for part in self.writable_parts(state) {
             let merge_base = state.merge_base[part].tree();
-            let wants = |path: &Path, file: &RegularFile| match (detail, write_mode, part) {
+            let mut wants = |path: &Path, file: &RegularFile| match (detail, write_mode, part) {
                 (Detail::Content, ..) | (.., Part::LinkedGit) => true,
                 (_, WriteMode::Direct, _) => {
                     state.origin.repositories.iter().any(|it| it.is_state_file(path))
@@ -278,30 +295,25 @@ impl Collector {
                 }
             };
             let draft = layers.draft();
-            let capture = Capture {
-                files: &*self.options.files,
-                root: self.root_of(part),
-                shown_live: if part == Part::Workspace {
-                    &state.origin.rules.shown_live
-                } else {
-                    &[]
-                },
-                wants: &wants,
-                is_mirror: write_mode == WriteMode::Mirrored,
-                budget: budget(self.options.disk_limit),
-                draft: &draft,
-                job,
+            let root = self.root_of(part);
+            let entries = match self.options.files.list(root, &[], job) {
+                Err(error) if part.is_shown_read_only(&error) => continue,
+                entries => entries?,
             };
-            let mut seen = match capture.run(start.mounted[part].tree(), session.last[part].tree())
-            {
-                // The backend shows it read-only.
-                Err(error)
-                    if part == Part::LinkedGit && error.io_kind() == Some(ErrorKind::NotFound) =>
-                {
-                    continue;
-                }
-                seen => seen?,
+            let files = &*self.options.files;
+            let capture = Capture { files, root, budget: budget(self.options.disk_limit), job };
+            let reading = Reading {
+                skipped: &state.origin.shown_live_in(part),
+                wants: &mut wants,
+                remembers: write_mode == WriteMode::Mirrored,
             };
+            let listed = capture.read(
+                entries,
+                reading,
+                start.mounted[part].tree(),
+                session.last[part].tree(),
+            )?;
+            let mut seen = capture.fetch(listed, &draft)?;
             let gone = start
                 .private
                 .paths()
@@ -319,7 +331,7 @@ impl Collector {
         Ok(removed)
     }
 
-    fn writable_parts(&self, state: &State) -> Vec<Part> {
+    pub(crate) fn writable_parts(&self, state: &State) -> Vec<Part> {
         let can_write = |part: &Part| match (self.options.write_mode, part) {
             (WriteMode::ReadOnly, _) | (WriteMode::CommitsOnly, Part::Workspace) => false,
             (_, Part::Workspace) => true,
@@ -328,7 +340,7 @@ impl Collector {
         Part::ALL.into_iter().filter(can_write).collect()
     }
 
-    fn root_of(&self, part: Part) -> &Path {
+    pub(crate) fn root_of(&self, part: Part) -> &Path {
         match part {
             Part::Workspace => &self.options.path,
             Part::LinkedGit => LINKED_GIT.as_ref(),
@@ -359,18 +371,7 @@ impl Collector {
         (now, wanted): (&State, &State),
         job: &Job,
     ) -> Result<()> {
-        // The merge base moves first. If it had a file of the user's that the sandbox had lost already,
-        // a crash would leave that looking like something that the sandbox has taken back.
-        let move_bases = |state: &mut State, layers: &LayerStore| {
-            state.base = state.base.showing(&wanted.base.trees(), layers)?;
-            state.merge_base = state.merge_base.showing(&wanted.merge_base.trees(), layers)?;
-            Ok(())
-        };
-        session
-            .ledger
-            .update(move_bases)
-            .map_err(|error| Error::io("note", "the merge base", error))?;
-        session.synced = None;
+        session.move_bases(wanted)?;
         let seen = |state: &State| {
             session.start.private.untouched_in(state).laid_over(state.current.trees())
         };

@@ -30,6 +30,7 @@ impl Collector {
                 "it is not from a store or a sandbox of this process",
             ));
         };
+        changeset.check_is_work()?;
         if self.options.write_mode != WriteMode::Isolated {
             return Err(Error::invalid(
                 "request",

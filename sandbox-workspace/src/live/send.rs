@@ -18,6 +18,8 @@ pub(crate) enum Manner {
     /// Commands may be at work. Nothing is replaced that they have written since the capture, and each
     /// file gets the present time, so that their builds notice it.
     Careful,
+    /// Each file gets the present time too, but whatever is in its place is replaced.
+    Forced,
 }
 
 pub(crate) fn entries<'a>(
@@ -75,7 +77,7 @@ impl Plan<'_> {
                 self.push(path, EntryKind::Symlink(OsBytes::new(target)))
             }
             Some(Node::File(file)) => {
-                let is_renewed = self.manner == Manner::Careful && within_git(path).is_none();
+                let is_renewed = self.manner != Manner::Exact && within_git(path).is_none();
                 let time = if is_renewed { Timestamp::now() } else { file.modified };
                 self.steps.push((describe(path, EntryKind::File, file, time), Some(file.clone())));
             }
@@ -108,7 +110,7 @@ impl Plan<'_> {
     /// Guards the next entry, if there is one.
     fn expect(&mut self, path: &Path, old: Option<&Node>, has_next: bool) {
         match old {
-            _ if self.manner == Manner::Exact || !has_next => {}
+            _ if self.manner != Manner::Careful || !has_next => {}
             Some(Node::File(file)) => {
                 self.steps.push((describe(path, EntryKind::ExpectFile, file, file.modified), None));
             }
@@ -122,8 +124,7 @@ impl Plan<'_> {
     }
 
     fn push_directory(&mut self, path: &Path, directory: &Directory) {
-        let time =
-            if self.manner == Manner::Careful { Timestamp::now() } else { directory.modified };
+        let time = if self.manner == Manner::Exact { directory.modified } else { Timestamp::now() };
         let kind = EntryKind::WholeDirectory;
         self.steps
             .push((Entry { path: path.into(), kind, mode: directory.mode, size: 0, time }, None));

@@ -16,8 +16,8 @@ use crate::blocking::{Job, Lock, wait_for_lock};
 use crate::changes::{Changeset, edit};
 use crate::freeze::bases;
 use crate::git::change::RepositoryChange;
-use crate::legacy;
 use crate::state::{Part, StackNames, Stacks, State};
+use crate::{legacy, timeline};
 
 /// The sandbox's application holds a lock on this file for as long as the sandbox lives.
 pub(super) const LIVE_FILE: &str = "live";
@@ -82,7 +82,7 @@ impl WorkDirectory {
     }
 
     /// Makes it, with a copy of all of this state, and durably.
-    pub(super) fn create_with(&self, record: &Record, state: &State) -> io::Result<()> {
+    pub(crate) fn create_with(&self, record: &Record, state: &State) -> io::Result<()> {
         self.create()?;
         self.write_state(&state.taken_into(&layers_in(self.store())?)?, Durability::Synced)?;
         RECORD.write(self.path(), record, Durability::Synced)
@@ -174,6 +174,7 @@ impl WorkDirectory {
         if let Some(stored) = STATE.read::<StoredState>(&self.path)? {
             stacks.extend([stored.base, stored.merge_base, stored.current]);
         }
+        stacks.extend(timeline::layers_of(self)?);
         for record in self.apply_directories() {
             stacks.extend(MERGE_BASE.read::<StackNames>(&record)?);
         }
@@ -245,6 +246,11 @@ impl WorkDirectory {
     /// The directories with the files that an apply or an undo has displaced.
     pub(crate) fn displaced(&self) -> Vec<PathBuf> {
         [self.apply_directories(), self.numbered(UNDO_PREFIX)].concat()
+    }
+
+    /// Whether nothing else would be lost with it, if it has no change.
+    pub(super) fn can_go_unchanged(&self, record: &Record) -> bool {
+        !record.is_kept_unchanged && self.displaced().is_empty() && !timeline::was_rewound(self)
     }
 
     pub(crate) fn keep_merge_base_for_undo(record: &Path, merge_base: &Stacks) -> io::Result<()> {

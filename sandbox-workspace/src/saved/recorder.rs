@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cofferdam_layers::format::{Durability, StoredPath};
 use cofferdam_layers::{Snapshot, Timestamp, sys};
@@ -22,7 +22,7 @@ use crate::ledger::Ledger;
 use crate::live::Detail;
 use crate::private::{Private, temporary_layers};
 use crate::state::{Origin, Part, State};
-use crate::{Collector, CollectorOptions, WorkspaceFiles, WriteMode};
+use crate::{Collector, CollectorOptions, StepKeeper, WorkspaceFiles, WriteMode};
 
 /// Saves one sandbox's work. Dropping it leaves the work for the next reader of the store to settle.
 #[derive(Debug)]
@@ -34,6 +34,7 @@ pub struct Recorder {
     is_continued: bool,
     needs_checkpoints: bool,
     collector: Collector,
+    steps: OnceLock<StepKeeper>,
     progress: WorkProgress,
     /// This is `None` once the work has been secured.
     live: Mutex<Option<Live>>,
@@ -108,6 +109,7 @@ impl Recorder {
             is_continued,
             needs_checkpoints,
             collector,
+            steps: OnceLock::new(),
             progress,
             live,
         }))
@@ -116,6 +118,11 @@ impl Recorder {
     /// The sandbox's collector, whose applies are saved so that they can be undone.
     pub fn collector(&self) -> &Collector {
         &self.collector
+    }
+
+    /// Names the sandbox's steps, which are then saved with its work.
+    pub fn keep_steps(&self, steps: &StepKeeper) {
+        self.steps.get_or_init(|| steps.clone());
     }
 
     /// Whether the work reaches the store only through [`checkpoint`](Self::checkpoint).
@@ -218,6 +225,9 @@ impl Recorder {
         // A sync that is under way finishes first, since it would write to work that has been settled.
         let mut turn = self.collector.turn();
         let ended = how(live).and_then(|()| live.run.remove_scratch());
+        if let Some(steps) = self.steps.get() {
+            steps.leave(None);
+        }
         live.lock = None;
         turn.close();
         drop(turn);
@@ -237,7 +247,7 @@ impl Recorder {
         }
         let lock = work.lock()?;
         let stored = work.stored_state()?;
-        let is_unwanted = !self.record.is_kept_unchanged && work.displaced().is_empty();
+        let is_unwanted = work.can_go_unchanged(&self.record);
         // A short command that has written nothing must not wait for the disk.
         if is_unwanted && stored.current == stored.merge_base && run.unsettled().is_none() {
             run.remove()?;
@@ -254,6 +264,9 @@ impl Recorder {
             )?;
         }
         drop(lock);
+        if let Some(steps) = self.steps.get() {
+            steps.leave(Some(work));
+        }
         // The work is safe by now, and whoever reads it meets this error.
         work::summarize(work, &self.record, &Job::uncancellable(&self.progress)).ok();
         Ok(())

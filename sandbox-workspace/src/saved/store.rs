@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cofferdam_leftovers::{is_own, make_private, temporary_directory};
+use cofferdam_runtime::backend::CopyOptions;
 use cofferdam_runtime::{ByteSize, Error, Result, Sandbox, WorkProgress};
 
 use super::directory::all_work_in;
@@ -113,6 +114,16 @@ impl WorkStore {
                 .map_err(|error| Error::io("save the work in", work.store(), error))
         })
         .await
+    }
+
+    /// Saves a fork of a running sandbox as new work, and returns the id of that. It has the files of this step,
+    /// or else the present ones.
+    pub async fn save_fork(&self, sandbox: &dyn Sandbox, step: Option<u64>) -> Result<String> {
+        let options = CopyOptions { step, ..CopyOptions::default() };
+        let state = snapshot::state_of(&sandbox.take_snapshot(options).await?)?;
+        let record = Record::of(sandbox.info().spec(), &state);
+        let store = self.root.clone();
+        run_blocking(move || crate::timeline::save_fork(&store, &record, &state)).await
     }
 
     /// About how many bytes its work and its frozen directories take.

@@ -45,13 +45,13 @@ cofferdam_runtime::display_as_stored!(WorkState);
 /// The work of one sandbox in a [`WorkStore`](crate::WorkStore), as it was when it was looked up.
 #[derive(Debug, Clone)]
 pub struct SavedWork {
-    pub(super) work: WorkDirectory,
-    pub(super) record: Option<Record>,
+    pub(crate) work: WorkDirectory,
+    pub(crate) record: Option<Record>,
     pub(super) summary: Summary,
     directory: Option<PathBuf>,
     state: WorkState,
     problem: Option<String>,
-    progress: WorkProgress,
+    pub(crate) progress: WorkProgress,
     terms: Terms,
 }
 
@@ -148,6 +148,12 @@ impl SavedWork {
     /// What was given to `SandboxBuilder::work_label` under this name.
     pub fn label(&self, name: &str) -> Option<&str> {
         self.record.as_ref()?.labels.get(name).map(String::as_str)
+    }
+
+    /// The patterns by which its sandbox hid and revealed files. This call blocks.
+    pub fn hidden_patterns(&self) -> Result<Vec<String>> {
+        let stored = self.work.stored_state().map_err(|error| cannot_read(&self.work, error))?;
+        Ok(stored.origin.rules.patterns)
     }
 
     /// When its sandbox started.
@@ -357,7 +363,7 @@ pub(super) fn summarize(
 ) -> Result<Option<Summary>> {
     let failed = |error| cannot_read(work, error);
     let changeset = changeset_of(work, record, job)?;
-    if changeset.is_empty() && !record.is_kept_unchanged && work.displaced().is_empty() {
+    if changeset.is_empty() && work.can_go_unchanged(record) {
         let has_layers = changeset.basis.is_some();
         drop(changeset);
         work.remove().map_err(failed)?;

@@ -25,7 +25,7 @@ use crate::live::{Detail, Session};
 use crate::private::{Private, temporary_layers};
 use crate::saved::WorkDirectory;
 use crate::state::{Part, Stacks, State};
-use crate::{Collector, WriteMode};
+use crate::{Collector, StepKeeper, WriteMode};
 
 #[expect(clippy::large_enum_variant, reason = "it is only ever held behind a pointer")]
 pub(crate) enum Source {
@@ -97,20 +97,25 @@ impl Collector {
         Err(Error::invalid("request", reason))
     }
 
-    /// Records the workspace as it is now. `workspace` is what the sandbox was made with.
+    /// Records the workspace as it is now. `workspace` is what the sandbox was made with. With a step, it has
+    /// the files of that step beside the newest ignored ones.
     pub async fn snapshot(
         &self,
         workspace: &Workspace,
         environment: Option<Environment>,
+        step: Option<(&StepKeeper, u64)>,
     ) -> Result<Snapshot> {
         self.check_has_snapshots()?;
-        let (state, revealed) = self
+        let (mut state, revealed) = self
             .in_turn(move |collector, session, job| {
                 let state = collector.capture(session, Detail::Content, job)?;
                 check_whole(&state)?;
                 Ok((state, session.start.revealed.clone()))
             })
             .await?;
+        if let Some((keeper, step)) = step {
+            state = keeper.state_at(step, state).await?;
+        }
         let mut start =
             match (workspace.source(), state.origin.directory.as_ref().map(|it| it.path())) {
                 (_, None) => Workspace::empty(),
@@ -164,7 +169,7 @@ impl Collector {
 
 /// What was synced since the snapshot is no longer common to both sides, or it would look deleted. What
 /// was applied since stays common, so that taking it out of the directory is a change like any other.
-fn merge_base_after_restore(now: &State, then: &State) -> io::Result<Stacks> {
+pub(crate) fn merge_base_after_restore(now: &State, then: &State) -> io::Result<Stacks> {
     let mut trees = now.merge_base.trees();
     for part in Part::ALL {
         let base_now = now.base[part].tree();

@@ -54,7 +54,7 @@ impl StandIn {
 }
 
 impl SandboxFiles for StandIn {
-    fn list(&self, _: &Path, _: &Job) -> Result<Vec<Entry>> {
+    fn list(&self, _: &Path, _: &[PathBuf], _: &Job) -> Result<Vec<Entry>> {
         wait_for_a_tick();
         let mut entries = Vec::new();
         self.add("".as_ref(), &mut entries);

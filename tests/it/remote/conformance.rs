@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use cofferdam::backend::{FileAnswer, FileOperation, Info, Plumbing, Spec};
+use cofferdam::backend::{CopyOptions, FileAnswer, FileOperation, Info, Plumbing, Spec};
 use cofferdam::remote::Server;
 use cofferdam::{
     Backend, Change, Changes, Child, Command, CurrentUsage, ForwardedPort, ProcessBackend, Report,
@@ -60,9 +60,9 @@ struct ClientsForks(Weak<dyn Sandbox>, NewSandboxes);
 
 #[async_trait]
 impl Forker for ClientsForks {
-    async fn fork(&self, _: &dyn Sandbox, includes_environment: bool) -> Result<Box<dyn Sandbox>> {
+    async fn fork(&self, _: &dyn Sandbox, options: CopyOptions) -> Result<Box<dyn Sandbox>> {
         let client = self.0.upgrade().unwrap();
-        let fork = client.fork().include_environment(includes_environment).await?;
+        let fork = cofferdam_runtime::remote::fork(&*client, options).await?;
         Ok(Box::new(BothSides::of(fork, &self.1)))
     }
 }
@@ -91,8 +91,8 @@ impl Plumbing for BothSides {
         self.client.file(path, operation).await
     }
 
-    async fn take_snapshot(&self, includes_environment: bool) -> Result<Snapshot> {
-        self.client.take_snapshot(includes_environment).await
+    async fn take_snapshot(&self, options: CopyOptions) -> Result<Snapshot> {
+        self.client.take_snapshot(options).await
     }
 
     async fn write_system_layer(&self, file: &Path, keeps_secrets: bool) -> Result<SavedLayer> {
@@ -120,6 +120,22 @@ impl Sandbox for BothSides {
 
     async fn changed_files(&self) -> Result<Vec<Change>> {
         self.client.changed_files().await
+    }
+
+    async fn history(&self) -> Result<cofferdam::History> {
+        self.client.history().await
+    }
+
+    async fn changes_in(&self, step: u64) -> Result<Changes> {
+        self.client.changes_in(step).await
+    }
+
+    async fn rewind(&self, step: u64) -> Result<cofferdam::Rewound> {
+        self.client.rewind(step).await
+    }
+
+    async fn revert(&self, step: u64) -> Result<cofferdam::Rewound> {
+        self.client.revert(step).await
     }
 
     async fn restore(&self, snapshot: &Snapshot) -> Result<()> {

@@ -12,6 +12,7 @@ from ._errors import (
     SyncConflictError,
     UnavailableError,
 )
+from ._history import Cause, History, Rewound, Step
 from ._images import AsyncImageStore, Image, ImageStore
 from ._native import Policy, Port
 from ._options import Options
@@ -28,12 +29,11 @@ from ._tools import (
     Table,
     Toolbox,
 )
-from ._values import FileInfo, Transfer, Usage
+from ._values import Change, FileInfo, Transfer, Usage
 from ._work import (
     Applied,
     AsyncChanges,
     AsyncWorkStore,
-    Change,
     Changes,
     SavedWork,
     Snapshot,
@@ -53,6 +53,7 @@ __all__ = [
     "AsyncToolbox",
     "AsyncWorkStore",
     "AuditError",
+    "Cause",
     "Cell",
     "CellError",
     "Change",
@@ -62,6 +63,7 @@ __all__ = [
     "DeniedError",
     "EndedError",
     "FileInfo",
+    "History",
     "Image",
     "ImageStore",
     "Interpreter",
@@ -73,10 +75,12 @@ __all__ = [
     "Port",
     "Process",
     "Reply",
+    "Rewound",
     "Sandbox",
     "SandboxError",
     "SavedWork",
     "Snapshot",
+    "Step",
     "SyncConflictError",
     "Synced",
     "Table",

@@ -37,7 +37,7 @@ class DeniedError(SandboxError, PermissionError):
 
 
 class ConflictError(SandboxError):
-    """The host has changed `paths` too, so nothing was applied. The changes still hold all of the work."""
+    """The host or a later step has changed `paths` too, so nothing was applied or reverted, and no work is lost."""
 
     def __init__(self, message: str, paths: list[Path]) -> None:
         super().__init__(message, paths)

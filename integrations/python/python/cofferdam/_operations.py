@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _native
 from ._calls import Operation, nothing
+from ._history import History, Rewound, rewound_of
 from ._native import Call, Port
 from ._options import PolicySource, load_policy
 from ._process import Command, Output, argv_of, checked, output_of
@@ -168,9 +169,21 @@ class BaseSandbox:
     def _copy_out(self, path: StrPath, host_path: StrPath) -> Operation[Transfer]:
         return Operation(self._native.copy_out(path, host_path), transfer)
 
-    def _snapshot(self, *, environment: bool = False) -> Operation[Snapshot]:
-        """Records the workspace and, with `environment`, the home and what root has installed."""
-        return Operation(self._native.snapshot(environment), Snapshot)
+    def _snapshot(self, *, environment: bool = False, step: int | None = None) -> Operation[Snapshot]:
+        """Records the workspace, as it is or was at a `step`. `environment` adds the home and what root has installed."""
+        return Operation(self._native.snapshot(environment, step), Snapshot)
+
+    def _history(self) -> Operation[History]:
+        """Lists the steps so far. One is made whenever a command has changed files."""
+        return Operation(self._native.history(), History)
+
+    def _rewind(self, step: int) -> Operation[Rewound]:
+        """Puts the files back as they were at a step, where 0 is the start. That is a step itself."""
+        return Operation(self._native.rewind(step), rewound_of)
+
+    def _revert(self, step: int) -> Operation[Rewound]:
+        """Takes one step out and keeps the later changes, or raises `ConflictError` and changes nothing."""
+        return Operation(self._native.revert(step), rewound_of)
 
     def _restore(self, snapshot: Snapshot) -> Operation[None]:
         if not isinstance(snapshot, Snapshot):

@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     at: StrPath | None
     hide: Sequence[str]
     copy_limit: int | str | None
+    step_budget: int | str | None
     readable: Sequence[StrPath]
     env: Mapping[str, str]
     git_settings: bool
@@ -96,7 +97,7 @@ def begin_creation(options: Options, loop: asyncio.AbstractEventLoop | None) -> 
         given["image"] = os.fspath(given["image"])
     if "lifetime" in options and options["lifetime"] is None:
         given["lifetime"] = math.inf
-    for name in ("memory", "disk", "copy_limit"):
+    for name in ("memory", "disk", "copy_limit", "step_budget"):
         if isinstance(given[name], int):
             given[name] = f"{given[name]}B"
     for name in ("policy", "ceiling"):

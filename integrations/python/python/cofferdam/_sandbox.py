@@ -59,8 +59,8 @@ def connection(form: type[Form], name: str) -> Operation[Form]:
     return Operation(call, lambda native: wrap(form, native, name))
 
 
-def fork_of(form: type[Form], parent: BaseSandbox, environment: bool) -> Operation[Form]:
-    return Operation(parent._native.fork(environment), lambda native: wrap(form, own(native)))
+def fork_of(form: type[Form], parent: BaseSandbox, environment: bool, step: int | None) -> Operation[Form]:
+    return Operation(parent._native.fork(environment, step), lambda native: wrap(form, own(native)))
 
 
 def closing(sandbox: BaseSandbox) -> Operation[None] | None:
@@ -127,6 +127,9 @@ class Sandbox(BaseSandbox):
     copy_out = blocking(BaseSandbox._copy_out)
     snapshot = blocking(BaseSandbox._snapshot)
     restore = blocking(BaseSandbox._restore)
+    history = blocking(BaseSandbox._history)
+    rewind = blocking(BaseSandbox._rewind)
+    revert = blocking(BaseSandbox._revert)
     sync = blocking(BaseSandbox._sync)
     needs_sync = blocking(BaseSandbox._needs_sync)
     resume_work = blocking(BaseSandbox._resume_work)
@@ -154,9 +157,13 @@ class Sandbox(BaseSandbox):
         """Copies out what has changed in the workspace, to show or to apply."""
         return Operation(self._native.changes(), Changes).wait()
 
-    def fork(self, *, environment: bool = False) -> Sandbox:
-        """Creates another sandbox with the workspace as it is now. The two share no later write."""
-        return fork_of(Sandbox, self, environment).wait()
+    def changes_in(self, step: int) -> Changes:
+        """What one step has changed, to show."""
+        return Operation(self._native.changes_in(step), Changes).wait()
+
+    def fork(self, *, environment: bool = False, step: int | None = None) -> Sandbox:
+        """Creates another sandbox with the workspace as it is now, or was at a `step`. The two share no later write."""
+        return fork_of(Sandbox, self, environment, step).wait()
 
     def events(self) -> Iterator[dict[str, Any]]:
         """Yields each action from now on as an audit record, until the sandbox ends."""
@@ -230,6 +237,9 @@ class AsyncSandbox(BaseSandbox):
     copy_out = awaitable(BaseSandbox._copy_out)
     snapshot = awaitable(BaseSandbox._snapshot)
     restore = awaitable(BaseSandbox._restore)
+    history = awaitable(BaseSandbox._history)
+    rewind = awaitable(BaseSandbox._rewind)
+    revert = awaitable(BaseSandbox._revert)
     sync = awaitable(BaseSandbox._sync)
     needs_sync = awaitable(BaseSandbox._needs_sync)
     resume_work = awaitable(BaseSandbox._resume_work)
@@ -256,8 +266,11 @@ class AsyncSandbox(BaseSandbox):
     async def changes(self) -> AsyncChanges:
         return await Operation(self._native.changes(), AsyncChanges).wait_async()
 
-    async def fork(self, *, environment: bool = False) -> AsyncSandbox:
-        return await fork_of(AsyncSandbox, self, environment).wait_async()
+    async def changes_in(self, step: int) -> AsyncChanges:
+        return await Operation(self._native.changes_in(step), AsyncChanges).wait_async()
+
+    async def fork(self, *, environment: bool = False, step: int | None = None) -> AsyncSandbox:
+        return await fork_of(AsyncSandbox, self, environment, step).wait_async()
 
     async def events(self) -> AsyncIterator[dict[str, Any]]:
         """Returns an iterator over each action from now on, until the sandbox ends."""

@@ -71,3 +71,24 @@ class Usage:
     memory: int
     disk: int
     processes: int
+
+
+@dataclass(frozen=True)
+class Change:
+    """One changed path, relative to the workspace. `withheld` says why an apply leaves it out, if it does.
+
+    `link_target` is what a new or changed link leads to.
+    """
+
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+    type: Literal["file", "directory", "symlink", "special"]
+    ignored: bool
+    withheld: str | None
+    link_target: str | None = None
+
+
+def change_of(fields: dict[str, Any]) -> Change:
+    path = decode_path(fields["path"])
+    target = None if fields["link_target"] is None else decode_path(fields["link_target"])
+    return Change(path, fields["kind"], fields["file_type"], fields["is_ignored"], fields["withheld"], target)

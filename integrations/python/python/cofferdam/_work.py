@@ -6,32 +6,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
 
 from . import _native
 from ._calls import Operation, awaitable, blocking, nothing, wait_for
-from ._values import StrPath, decode_path
-
-
-@dataclass(frozen=True)
-class Change:
-    """One changed path, relative to the workspace. `withheld` says why an apply leaves it out, if it does.
-
-    `link_target` is what a new or changed link leads to.
-    """
-
-    path: str
-    kind: Literal["added", "modified", "deleted"]
-    type: Literal["file", "directory", "symlink", "special"]
-    ignored: bool
-    withheld: str | None
-    link_target: str | None = None
-
-
-def change_of(fields: dict[str, Any]) -> Change:
-    path = decode_path(fields["path"])
-    target = None if fields["link_target"] is None else decode_path(fields["link_target"])
-    return Change(path, fields["kind"], fields["file_type"], fields["is_ignored"], fields["withheld"], target)
+from ._history import History, Rewound, rewound_of
+from ._values import Change, StrPath, change_of, decode_path
 
 
 @dataclass(frozen=True)
@@ -175,6 +154,23 @@ class BaseWorkStore:
         """Returns the `workspace` for a sandbox that goes on with the work, just as its last sandbox left it."""
         return Operation(self._native.workspace(id), Snapshot)
 
+    def _history(self, id: str) -> Operation[History]:
+        return Operation(self._native.history(id), History)
+
+    def _report(self, id: str) -> Operation[str]:
+        """Returns a self-contained HTML page with the work's steps."""
+        return Operation(self._native.report(id), str)
+
+    def _rewind(self, id: str, step: int) -> Operation[Rewound]:
+        return Operation(self._native.rewind(id, step), rewound_of)
+
+    def _revert(self, id: str, step: int) -> Operation[Rewound]:
+        return Operation(self._native.revert(id, step), rewound_of)
+
+    def _fork(self, id: str, step: int | None = None) -> Operation[str]:
+        """Makes new work from a step, by default the newest, and returns its id."""
+        return Operation(self._native.fork(id, step), str)
+
     def _undo(self, id: str, directory: StrPath | None = None) -> Operation[Applied]:
         """Takes back the work's last apply, unless one of its files has been changed since."""
         return Operation(self._native.undo(id, directory), applied_of)
@@ -188,11 +184,19 @@ class WorkStore(BaseWorkStore):
 
     list = blocking(BaseWorkStore._list)
     workspace = blocking(BaseWorkStore._workspace)
+    history = blocking(BaseWorkStore._history)
+    report = blocking(BaseWorkStore._report)
+    rewind = blocking(BaseWorkStore._rewind)
+    revert = blocking(BaseWorkStore._revert)
+    fork = blocking(BaseWorkStore._fork)
     undo = blocking(BaseWorkStore._undo)
     remove = blocking(BaseWorkStore._remove)
 
     def changes(self, id: str) -> Changes:
         return Operation(self._native.changes(id), Changes).wait()
+
+    def changes_in(self, id: str, step: int) -> Changes:
+        return Operation(self._native.changes_in(id, step), Changes).wait()
 
 
 class AsyncWorkStore(BaseWorkStore):
@@ -200,8 +204,16 @@ class AsyncWorkStore(BaseWorkStore):
 
     list = awaitable(BaseWorkStore._list)
     workspace = awaitable(BaseWorkStore._workspace)
+    history = awaitable(BaseWorkStore._history)
+    report = awaitable(BaseWorkStore._report)
+    rewind = awaitable(BaseWorkStore._rewind)
+    revert = awaitable(BaseWorkStore._revert)
+    fork = awaitable(BaseWorkStore._fork)
     undo = awaitable(BaseWorkStore._undo)
     remove = awaitable(BaseWorkStore._remove)
 
     async def changes(self, id: str) -> AsyncChanges:
         return await Operation(self._native.changes(id), AsyncChanges).wait_async()
+
+    async def changes_in(self, id: str, step: int) -> AsyncChanges:
+        return await Operation(self._native.changes_in(id, step), AsyncChanges).wait_async()

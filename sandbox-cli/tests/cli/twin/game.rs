@@ -23,6 +23,9 @@ pub(super) struct Game {
     /// A release without `sync` has no `--branch` either, and speaks another protocol.
     has_sync: bool,
     events: Vec<&'static str>,
+    /// Each step since the last sync or apply that a round has left, with what the twin showed then. A copy of
+    /// that twin is named after it.
+    steps: Vec<(u64, Sight)>,
     history: Vec<String>,
 }
 
@@ -38,6 +41,7 @@ impl Game {
             twin: Side::default(),
             common: None,
             events: Vec::new(),
+            steps: Vec::new(),
             history: Vec::new(),
         };
         game.user.see(game.look_at_user());
@@ -114,7 +118,8 @@ impl Game {
         self.check_same("the sandbox", &self.in_sandbox(&script(&of_sandbox)).stdout, &in_twin);
         self.twin.see(sight(&in_twin));
 
-        match self.dice.below(20) {
+        let event = self.dice.below(24);
+        match event {
             0..5 if self.has_sync => self.sync(),
             5..9 => self.apply(),
             9 => self.while_stopped(Self::apply),
@@ -124,8 +129,50 @@ impl Game {
             13 => self.kill_during("stop dev"),
             14 => self.kill_during("apply dev"),
             15 if self.has_sync => self.kill_during("sync dev"),
+            16..19 if self.has_sync => self.rewind(),
+            19 if self.has_sync => self.while_stopped(Self::rewind),
+            20 | 21 if self.has_sync => self.fork_from_a_step(),
             _ => {}
         }
+        // The model does not follow what the two sides have in common back through these.
+        if event < 10 || [11, 14, 15].contains(&event) {
+            self.steps.clear();
+        }
+        if self.has_sync && self.steps.is_empty() {
+            self.remember_step();
+        }
+    }
+
+    fn remember_step(&mut self) {
+        let history = self.place.sh("cofferdam history dev --json").expect(0).stdout;
+        let step = serde_json::from_str::<Vec<serde_json::Value>>(&history).unwrap().len() as u64;
+        self.place.sh(&format!("rm -rf ../twin-{step}; cp -a ../twin ../twin-{step}")).expect(0);
+        self.steps.push((step, self.twin.now.clone()));
+    }
+
+    fn draw_step(&mut self) -> Option<(u64, Sight)> {
+        self.steps.get(self.dice.below(self.steps.len().max(1) as u64) as usize).cloned()
+    }
+
+    fn rewind(&mut self) {
+        let Some((step, sight)) = self.draw_step() else { return };
+        self.remember_step();
+        let ran = self.cofferdam(&format!("rewind dev {step}"));
+        self.check(ran.code == 0, "it cannot be rewound");
+        self.place.sh(&format!("rm -rf ../twin; cp -a ../twin-{step} ../twin")).expect(0);
+        self.twin.see(sight);
+        self.events.push("rewind");
+    }
+
+    fn fork_from_a_step(&mut self) {
+        let Some((step, sight)) = self.draw_step() else { return };
+        self.cofferdam(&format!("fork dev fork --step {step} -q")).expect(0);
+        let mut look = self.place.shell(r#"cofferdam exec fork -- sh -c "$SCRIPT""#);
+        let seen =
+            Ran::from(look.env("SCRIPT", format!("{LOOK}; rm -r .git/objects")).output().unwrap());
+        self.cofferdam("rm fork").expect(0);
+        self.check_same("the fork", &seen.stdout, &sight.0);
+        self.events.push("fork from a step");
     }
 
     fn while_stopped(&mut self, act: impl FnOnce(&mut Self)) {

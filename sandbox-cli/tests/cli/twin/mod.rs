@@ -1,6 +1,6 @@
 //! A user and a named sandbox both edit, check out, stash, merge, rebase, commit and collect garbage. The
 //! sandbox's steps also run in a twin, which is a plain copy of the directory, and the two must always show
-//! the same. In between come syncs, applies, undos, forks, stops and kills.
+//! the same. In between come syncs, applies, undos, rewinds, forks, stops and kills.
 //!
 //! A round is a step by each side and one such event, and a game is ten rounds on one repository.
 //! `COFFERDAM_ROUNDS` sets how many rounds there are, and `COFFERDAM_FIRST_ROUND` where they start.
@@ -23,14 +23,16 @@ const ROUNDS_IN_A_GAME: u64 = 10;
 const PLAYERS: usize = 4;
 
 /// What must have happened, for the usual rounds to prove anything.
-const EVENTS: [&str; 10] = [
+const EVENTS: [&str; 12] = [
     "apply",
     "apply refused",
     "apply checked exactly",
     "branch",
     "fork",
+    "fork from a step",
     "kill",
     "restart",
+    "rewind",
     "sync",
     "sync refused",
     "undo",

@@ -1,10 +1,12 @@
 //! One self-contained page. It has no script, and its own policy forbids any.
 
+mod steps;
+
 use std::collections::HashMap;
 use std::fmt::{self, Formatter};
 
 use cofferdam_core::text::printable;
-use cofferdam_core::{AuditRecord, Outcome};
+use cofferdam_core::{AuditRecord, Outcome, Step};
 
 use crate::timeline::{detail, remarks, subject, usage};
 use crate::{Verification, digest};
@@ -14,10 +16,12 @@ const MOST_RECORDS: usize = 200_000;
 const MOST_ROWS: usize = 5000;
 const DEEPEST_INDENT: usize = 24;
 
-/// Gathers audit records, and displays as an HTML page.
-#[derive(Debug)]
+/// Gathers audit records, and perhaps the steps of some work. It displays as an HTML page.
+#[derive(Debug, Default)]
 pub struct HtmlReport {
-    verification: Verification,
+    /// This is `None` if there is no log.
+    verification: Option<Verification>,
+    steps: Option<steps::Steps>,
     /// The records of each sandbox, in the order in which the sandboxes began.
     sandboxes: Vec<Vec<AuditRecord>>,
     positions: HashMap<String, usize>,
@@ -30,7 +34,28 @@ type Row = (Option<Outcome>, Vec<String>);
 impl HtmlReport {
     /// A report on a log that was verified with this result.
     pub fn new(verification: Verification) -> Self {
-        Self { verification, sandboxes: Vec::new(), positions: HashMap::new(), records: 0 }
+        Self { verification: Some(verification), ..Self::default() }
+    }
+
+    /// A page that begins with the steps of some work, beneath a title and what the reader should know.
+    pub fn of_steps(title: String, notes: Vec<String>) -> Self {
+        Self { steps: Some(steps::Steps { title, notes, all: Vec::new() }), ..Self::default() }
+    }
+
+    /// Adds the next step, with its patch or the start of that.
+    pub fn add_step(&mut self, step: Step, patch: &[u8], is_whole: bool) {
+        let patch = String::from_utf8_lossy(patch).into();
+        self.steps.get_or_insert_default().all.push(steps::Shown { step, patch, is_whole });
+    }
+
+    /// Adds what the reader of the steps should know.
+    pub fn add_note(&mut self, note: String) {
+        self.steps.get_or_insert_default().notes.push(note);
+    }
+
+    /// Has the steps followed by the report on a log that was verified with this result.
+    pub fn set_verification(&mut self, verification: Verification) {
+        self.verification = Some(verification);
     }
 
     /// Adds a record. The page shows the first 200,000, and says if there were more.
@@ -137,6 +162,16 @@ fn process_tree(records: &[AuditRecord]) -> Vec<Row> {
     rows
 }
 
+fn denials(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
+    let row = |(record, times): (&AuditRecord, usize)| {
+        let rule = record.rule.clone().unwrap_or_default();
+        let reason = detail(record, "reason").unwrap_or_default();
+        (trouble(record), vec![time(record), subject(record), times.to_string(), rule, reason])
+    };
+    let rows = digest::denials(records).into_iter().map(row);
+    table(out, "Denials", &["first", "action", "times", "rule", "reason"], rows)
+}
+
 fn sandbox(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
     let Some((first, last)) = records.first().zip(records.last()) else { return Ok(()) };
     writeln!(
@@ -150,20 +185,8 @@ fn sandbox(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
         escape(&format!("Sandbox {}, from {}. Times are in UTC.", first.sandbox, first.timestamp))
     )?;
     let of = |event: &'static str| records.iter().filter(move |record| record.event == event);
-    let text = |record, key| detail(record, key).unwrap_or_default();
+    denials(out, records)?;
 
-    let denial = |(record, times): (_, usize)| {
-        let cells = vec![
-            time(record),
-            subject(record),
-            times.to_string(),
-            record.rule.clone().unwrap_or_default(),
-            text(record, "reason"),
-        ];
-        (trouble(record), cells)
-    };
-    let denials = digest::denials(records).into_iter().map(denial);
-    table(out, "Denials", &["first", "action", "times", "rule", "reason"], denials)?;
     let answers = of("approval").filter(|record| record.result != Outcome::Started);
     let answer = |record: &AuditRecord| {
         (
@@ -172,8 +195,12 @@ fn sandbox(out: &mut Formatter<'_>, records: &[AuditRecord]) -> fmt::Result {
         )
     };
     table(out, "Approvals", &["time", "action", "result", "details"], answers.map(answer))?;
-    let change =
-        |record| (trouble(record), vec![subject(record), remarks(record), text(record, "sha256")]);
+    let change = |record| {
+        (
+            trouble(record),
+            vec![subject(record), remarks(record), detail(record, "sha256").unwrap_or_default()],
+        )
+    };
     let is_listed = |record: &&AuditRecord| !digest::is_ignored_change(record);
     let ignored = digest::ignored_files(records)
         .into_iter()
@@ -232,12 +259,15 @@ impl fmt::Display for HtmlReport {
             out,
             "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         )?;
-        writeln!(
-            out,
-            "<title>Audit report</title><style>{}</style><h1>Audit report</h1>",
-            include_str!("report.css")
-        )?;
-        let Verification { records, head, findings } = &self.verification;
+        let title = if self.steps.is_some() { "History" } else { "Audit report" };
+        writeln!(out, "<title>{title}</title><style>{}</style>", include_str!("report.css"))?;
+        if let Some(steps) = &self.steps {
+            steps.fmt(out)?;
+        }
+        let Some(Verification { records, head, findings }) = &self.verification else {
+            return Ok(());
+        };
+        writeln!(out, "<h1>Audit report</h1>")?;
         if findings.is_empty() {
             writeln!(
                 out,
