@@ -120,6 +120,7 @@ pub mod storage {
 #[doc = include_str!("../docs/docker.md")]
 #[doc = include_str!("../docs/backends.md")]
 #[doc = include_str!("../docs/images.md")]
+#[doc = include_str!("../docs/history.md")]
 #[doc = include_str!("../docs/kit.md")]
 #[doc = include_str!("../docs/tools.md")]
 #[doc = include_str!("../docs/state.md")]
