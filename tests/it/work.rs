@@ -171,7 +171,9 @@ async fn the_landlock_tier_saves_only_what_changed_and_not_what_the_user_removed
 #[tokio::test]
 async fn the_trail_of_a_destroy_copies_nothing_a_second_time() {
     let log = Arc::new(MemorySink::new());
-    let sandbox = builder().audit(log.clone()).create().await.unwrap();
+    // A step would make a copy of its own, which is not the trail's.
+    let builder = builder().step_budget(ByteSize::bytes(0));
+    let sandbox = builder.audit(log.clone()).create().await.unwrap();
     run(&*sandbox, "head -c 4M /dev/urandom > a").await;
     sandbox.changes().await.unwrap();
     run(&*sandbox, "echo b > b").await;

@@ -87,9 +87,15 @@ impl Steps {
     pub(crate) async fn settle_for_a_shell(&self) {
         let asked = self.looks.load(Relaxed);
         let mut last = self.turn.lock().await;
+        if last.number <= asked {
+            self.look_for_a_shell(&mut last).await;
+        }
+    }
+
+    async fn look_for_a_shell(&self, last: &mut LastLook) {
         let began = Instant::now();
-        if last.number <= asked && last.spent_until <= began + TIME_FOR_SHELLS * SHARE_FOR_SHELLS {
-            self.look_if_due(&mut last).await.ok();
+        if last.spent_until <= began + TIME_FOR_SHELLS * SHARE_FOR_SHELLS {
+            self.look_if_due(last).await.ok();
             last.spent_until = last.spent_until.max(began) + began.elapsed() * SHARE_FOR_SHELLS;
         }
     }
@@ -217,10 +223,15 @@ impl Steps {
             else {
                 return;
             };
+            let mut last = steps.turn.lock().await;
+            // Whatever has begun since has looked first, and another look would cut its step in two.
+            if steps.causes.lock().version != version {
+                return;
+            }
             if is_a_shell {
-                steps.settle_for_a_shell().await;
-            } else if steps.causes.lock().version == version {
-                steps.settle().await;
+                steps.look_for_a_shell(&mut last).await;
+            } else {
+                steps.look_if_due(&mut last).await.ok();
             }
         });
     }
