@@ -62,10 +62,11 @@ pub(super) async fn each_shell_of_a_long_command_is_a_step(harness: &Harness) {
     let logged =
         plain.clone().audit(MemorySink::new()).waive(Restriction::Programs).create().await.unwrap();
     let sees_shells = logged.enforcement().level(Restriction::Programs) != Level::Absent;
-    // As an agent does, it takes the output of its calls, and writes a file itself in between.
+    // As an agent does, it takes the output of its calls, and writes a file itself in between. Its last shell
+    // waits for the step before it, which would otherwise name the agent too if that had ended by then.
     let nested = "sh -c 'touch b'; sh -c 'touch c'";
     let agent = format!(
-        "out=$(sh -c 'touch a'); sh -c 'cat a'; sleep 1; : > own; out=$(sh -c \"{nested}\"); sh -c 'rm a'; true"
+        "out=$(sh -c 'touch a'); sh -c 'cat a'; sleep 1; : > own; out=$(sh -c \"{nested}\"); sh -c 'rm a'; sh -c :"
     );
     for sandbox in [logged, plain.create().await.unwrap()] {
         attempt(&*sandbox, &agent).await;
