@@ -84,6 +84,8 @@ pub mod credentials {
 /// OCI images with no engine, for the process and VM backends.
 #[cfg(all(feature = "images", any(target_os = "linux", target_os = "macos")))]
 pub mod images {
+    #[cfg(all(feature = "build", target_os = "linux"))]
+    pub use cofferdam_build::{Built, ImageBuild};
     pub use cofferdam_image::store::{Image, ImageStore, Origin};
     pub use cofferdam_image::{Progress, Pull};
 }

@@ -128,6 +128,9 @@ pub(crate) enum Subcommand {
     /// Serve a sandbox as MCP tools on standard input and output, and save the work
     #[cfg(feature = "mcp")]
     Mcp(Box<crate::mcp::McpOptions>),
+    /// Serve sandboxes over HTTP, to programs that use E2B's SDKs
+    #[cfg(feature = "serve")]
+    Serve(Box<crate::serve::ServeCommand>),
     /// List the named sandboxes, saved work, homes and volumes
     Ls {
         /// Print JSON

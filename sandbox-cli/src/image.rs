@@ -27,6 +27,9 @@ pub(crate) enum ImageCommand {
         file: PathBuf,
         name: String,
     },
+    /// Build a Dockerfile, with no engine
+    #[cfg(all(feature = "build", target_os = "linux"))]
+    Build(Box<crate::build::BuildCommand>),
     /// List the images
     Ls {
         /// Print JSON
@@ -54,6 +57,8 @@ pub(crate) async fn run(command: &ImageCommand) -> Result<u8> {
     match command {
         ImageCommand::Pull { name } => announce(&store.pull(name).await?)?,
         ImageCommand::Import { file, name } => announce(&store.import(file, name).await?)?,
+        #[cfg(all(feature = "build", target_os = "linux"))]
+        ImageCommand::Build(command) => announce(&crate::build::run(command).await?)?,
         ImageCommand::Ls { json } => list(&store.list().await?, *json)?,
         ImageCommand::Rm { names } => {
             let mut failures = Failures::default();

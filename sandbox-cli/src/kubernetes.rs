@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use cofferdam::Result;
-use cofferdam::kubernetes::{manifests, write_guest_image};
+use cofferdam::kubernetes::{manifests, server_manifests, write_guest_image};
 
 #[derive(Subcommand)]
 pub(crate) enum KubernetesCommand {
@@ -13,6 +13,12 @@ pub(crate) enum KubernetesCommand {
         /// Its name
         #[arg(long, value_name = "NAME", default_value = "cofferdam")]
         namespace: String,
+        /// Add "cofferdam serve" in the cluster, from this image that has the command
+        #[arg(long, value_name = "IMAGE", requires = "options")]
+        server: Option<String>,
+        /// The server's options, such as --image, --guest-image and --warm
+        #[arg(last = true, requires = "server")]
+        options: Vec<String>,
     },
     /// Write the image that brings the guest into a pod, as an OCI archive, and print its name
     Image {
@@ -27,7 +33,14 @@ pub(crate) enum KubernetesCommand {
 impl KubernetesCommand {
     pub(crate) fn run(&self) -> Result<u8> {
         let text = match self {
-            Self::Manifests { namespace } => manifests(namespace)?,
+            Self::Manifests { namespace, server: None, .. } => manifests(namespace)?,
+            Self::Manifests { namespace, server: Some(image), options } => {
+                format!(
+                    "{}---\n{}",
+                    manifests(namespace)?,
+                    server_manifests(namespace, image, options)?
+                )
+            }
             Self::Image { file, architecture } => write_guest_image(architecture, file)? + "\n",
         };
         crate::output::print(text).map(|()| 0)

@@ -1,7 +1,9 @@
-//! The `cofferdam` command. It may use only the `cofferdam` crate.
+//! The `cofferdam` command. It may use only the `cofferdam` crate, and the server.
 #![forbid(unsafe_code)]
 
 mod audit;
+#[cfg(all(feature = "build", target_os = "linux"))]
+mod build;
 mod cli;
 mod doctor;
 mod foreground;
@@ -16,6 +18,8 @@ mod output;
 mod policy;
 mod progress;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod signals;
 mod status;
 mod terminal;
@@ -50,8 +54,12 @@ fn main() -> ExitCode {
 }
 
 fn run_in_runtime(subcommand: Subcommand) -> Result<u8> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(Error::other)?;
+    let mut builder = match subcommand {
+        #[cfg(feature = "serve")]
+        Subcommand::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = builder.enable_all().build().map_err(Error::other)?;
     let result = runtime.block_on(dispatch(subcommand));
     // A thread may be waiting for input that will never come.
     runtime.shutdown_background();
@@ -83,6 +91,8 @@ async fn dispatch(subcommand: Subcommand) -> Result<u8> {
         Subcommand::Supervise { name, store } => named::supervise(&name, &store).await,
         #[cfg(feature = "mcp")]
         Subcommand::Mcp(options) => mcp::serve(*options).await,
+        #[cfg(feature = "serve")]
+        Subcommand::Serve(command) => serve::run(*command).await,
         Subcommand::Ls { json } => work::list(json).await,
         Subcommand::Diff(options) => work::diff(&options).await,
         Subcommand::Apply(options) => work::apply(&options).await,

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_wire::namespaces::SANDBOX_ID;
-use cofferdam_wire::root::{Handover, IdRange, Ownership, RANGE_LENGTH};
-use cofferdam_wire::{Fault, Status, decode};
+use cofferdam_wire::root::{Handover, IdRange, Ownership, RANGE_LENGTH, Shared};
+use cofferdam_wire::{Fault, OsBytes, Status, decode};
 use rustix::fs::{self, AtFlags, CWD, Gid, Mode, Uid};
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -62,6 +62,12 @@ fn change_owners(plan: &Handover, root: (u32, u32)) -> Result<()> {
         return give_tree(&tree, (root.0 + SANDBOX_ID, root.1 + SANDBOX_ID)).cannot(action);
     };
     give_tree(&tree, root).cannot(action)?;
+    if let Some(Shared { tree: other, paths }) = &plan.shared {
+        let other = open_child(CWD, other.as_path()).cannot(action)?;
+        for path in paths.iter().map(OsBytes::as_path) {
+            fs::linkat(&other, path, &tree, path, AtFlags::empty()).cannot(action)?;
+        }
+    }
     for Ownership { path, owner: (uid, gid), mode } in owners {
         // A range has no room for a higher id, so such a file is root's.
         let shift = |first: u32, id: u32| first + if id < RANGE_LENGTH { id } else { 0 };

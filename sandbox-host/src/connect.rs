@@ -17,6 +17,7 @@ use crate::channel::egress::{self, Setup};
 use crate::channel::{Channel, Closed, Phase, Purpose, sudo};
 use crate::ending::Lifecycle;
 use crate::files::GuestFiles;
+use crate::forward::GuestDialer;
 use crate::launch::Role;
 use crate::layers::Layers;
 use crate::sandbox::GuestSandbox;
@@ -96,6 +97,7 @@ pub async fn connect(
     info.has_gateway = gateway.is_some();
     info.image = launch.image.take();
     info.end = channel.end_signal();
+    info.dialer = Some(Arc::new(GuestDialer(spec.clone(), Arc::downgrade(&channel))));
     info.notes.append(&mut launch.notes);
     // From here on, dropping the sandbox ends it.
     scopeguard::ScopeGuard::into_inner(unfinished);

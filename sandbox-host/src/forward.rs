@@ -1,12 +1,14 @@
 //! Carries connections from the host's loopback to a port in the sandbox.
 
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cofferdam_runtime::backend::Spec;
+use cofferdam_runtime::leaves::Dialer;
 use cofferdam_runtime::{Error, ForwardedPort, Result};
-use cofferdam_wire::Request;
+use cofferdam_wire::{MAX_DATA, Request};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -41,17 +43,41 @@ pub(crate) async fn forward(
     Ok(ForwardedPort::new(address, JoinSet::from_iter([serve])))
 }
 
-async fn relay(spec: Spec, channel: Arc<Channel>, mut client: TcpStream, port: u16) -> Result<()> {
-    let _in_use = spec.in_use()?;
-    let stream =
-        channel.open(&Request::Dial(port), Purpose("connect to", port.to_string().into()))?;
-    let (mut server, peer) = socket::split(stream);
+async fn relay(spec: Spec, channel: Arc<Channel>, mut client: TcpStream, port: u16) {
     // Without this option, the connection is only slower.
     client.set_nodelay(true).ok();
-    match tokio::io::copy_bidirectional(&mut client, &mut server).await {
-        Ok(_) => peer.close().await,
+    if carry(&spec, &channel, &mut client, port).await.is_err() {
         // The client must not take a stream that was cut off for a whole one.
-        Err(_) => _ = client.set_zero_linger(),
+        client.set_zero_linger().ok();
     }
+}
+
+async fn carry(
+    spec: &Spec,
+    channel: &Arc<Channel>,
+    client: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    port: u16,
+) -> Result<()> {
+    let _in_use = spec.in_use()?;
+    let purpose = Purpose("connect to", port.to_string().into());
+    let (mut server, peer) = socket::split(channel.open(&Request::Dial(port), purpose)?);
+    tokio::io::copy_bidirectional(client, &mut server).await.map_err(Error::other)?;
+    peer.close().await;
     Ok(())
+}
+
+/// The facts about a sandbox may outlive it, so they do not hold its channel.
+pub(crate) struct GuestDialer(pub(crate) Spec, pub(crate) Weak<Channel>);
+
+impl Dialer for GuestDialer {
+    fn dial(&self, port: u16) -> Result<DuplexStream> {
+        let gone = || Error::Ended("it has been destroyed".into());
+        let channel = self.1.upgrade().ok_or_else(gone)?;
+        channel.check_running()?;
+        let spec = self.0.clone();
+        let (near, mut far) = tokio::io::duplex(MAX_DATA);
+        // The caller learns of a failure by the end of its stream.
+        tokio::spawn(async move { carry(&spec, &channel, &mut far, port).await.ok() });
+        Ok(near)
+    }
 }

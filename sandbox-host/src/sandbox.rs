@@ -64,6 +64,9 @@ impl GuestSandbox {
             }
             self.layers.load(Part::System, &file).await?;
         }
+        if environment.tmp().exists() {
+            self.layers.load(Part::Tmp, &environment.tmp()).await?;
+        }
         // A home that is a volume has content of its own, which is the user's.
         if self.spec().volumes().iter().any(|volume| volume.path == Path::new(HOME)) {
             return Ok(());
@@ -156,6 +159,11 @@ impl Plumbing for GuestSandbox {
             left_out.extend(
                 self.layers.save(Part::System, &file, SecretFiles::LeftOut).await?.left_out,
             );
+        }
+        if options.includes_tmp {
+            let saved =
+                self.layers.save(Part::Tmp, &environment.tmp(), SecretFiles::LeftOut).await?;
+            left_out.extend(saved.left_out);
         }
         let snapshot =
             self.life.work.collector.snapshot(self.spec().workspace(), Some(environment), step);

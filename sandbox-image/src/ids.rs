@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::LazyLock;
 
-use cofferdam_wire::root::{Handover, IdRange, OWNERS_ARGUMENT, Ownership, RANGE_LENGTH};
+use cofferdam_wire::root::{Handover, IdRange, OWNERS_ARGUMENT, RANGE_LENGTH};
 use cofferdam_wire::{OsBytes, encode_plan};
 use rustix::process::geteuid;
 
@@ -57,7 +57,7 @@ fn subordinate() -> Option<IdRange> {
         mappers: Some([find_program("newuidmap")?, find_program("newgidmap")?].map(OsBytes::new)),
     };
     // The two programs are set-id ones, which do not work in every container and service.
-    let works = hand_over(&range, "".as_ref(), None).is_ok();
+    let works = take_back(&range, "".as_ref()).is_ok();
     works.then_some(range)
 }
 
@@ -87,21 +87,21 @@ fn read(path: &str) -> String {
 /// removed. Root needs nothing of the kind.
 pub fn reclaim(tree: &Path) -> io::Result<()> {
     match available().filter(|range| range.mappers.is_some() && tree.exists()) {
-        Some(range) => hand_over(range, tree, None),
+        Some(range) => take_back(range, tree),
         None => Ok(()),
     }
 }
 
-pub(crate) fn hand_over(
-    range: &IdRange,
-    tree: &Path,
-    owners: Option<Vec<Ownership>>,
-) -> io::Result<()> {
-    let plan = Handover { range: range.clone(), tree: OsBytes::new(tree), owners };
+fn take_back(range: &IdRange, tree: &Path) -> io::Result<()> {
+    let tree = OsBytes::new(tree);
+    hand_over(&Handover { range: range.clone(), tree, owners: None, shared: None })
+}
+
+pub(crate) fn hand_over(plan: &Handover) -> io::Result<()> {
     let mut command = guest_command()?;
     command.arg(OWNERS_ARGUMENT).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     let mut helper = command.spawn()?;
-    let sent = helper.stdin.take().map(|mut input| input.write_all(&encode_plan(&plan)));
+    let sent = helper.stdin.take().map(|mut input| input.write_all(&encode_plan(plan)));
     let output = helper.wait_with_output()?;
     if !output.status.success() {
         return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim()));

@@ -23,6 +23,15 @@ pub fn parse(name: &str) -> Result<Reference> {
     })
 }
 
+/// Whether a backend takes this for the path of an image. A project may well have a directory that is called
+/// `node` or `python`, so a bare word is a name.
+pub fn is_path(named: &std::path::Path) -> bool {
+    let text = named.to_string_lossy();
+    let endings = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
+    let is_archive = endings.iter().any(|ending| text.ends_with(ending));
+    text.starts_with(['/', '.']) || is_archive || (text.contains('/') && named.exists())
+}
+
 /// The repository as people write it, without the default registry and namespace.
 pub(crate) fn short_repository(reference: &Reference) -> String {
     let whole = format!("{}/{}", reference.registry(), reference.repository());

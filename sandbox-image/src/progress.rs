@@ -33,7 +33,17 @@ pub enum Progress {
     },
     /// The image is being unpacked or given the guest, which happens once.
     Preparing,
-    /// The set-up script has printed this.
+    /// A build has come to this instruction of its Dockerfile.
+    #[non_exhaustive]
+    Building {
+        /// The number of its line.
+        line: usize,
+        /// Its first line.
+        text: String,
+        /// Whether its result is taken from an earlier build.
+        is_cached: bool,
+    },
+    /// The set-up script, or a step of a build, has printed this.
     SettingUp(Bytes),
     /// The workspace is being copied in.
     #[non_exhaustive]
@@ -56,6 +66,10 @@ impl fmt::Display for Progress {
                 megabytes(total)
             ),
             Self::Preparing => formatter.write_str("preparing the image, this once"),
+            Self::Building { line, text, is_cached } => {
+                let remark = if *is_cached { " (cached)" } else { "" };
+                write!(formatter, "line {line}{remark}: {}", printable(text))
+            }
             Self::SettingUp(output) => {
                 let output = String::from_utf8_lossy(output);
                 write!(
@@ -96,6 +110,11 @@ impl Observer {
             done: ByteSize::bytes(done),
             total: ByteSize::bytes(total),
         });
+    }
+
+    /// Tells of an instruction of a Dockerfile.
+    pub fn building(&self, line: usize, text: &str, is_cached: bool) {
+        self.report(Progress::Building { line, text: text.into(), is_cached });
     }
 
     /// Tells how much of the workspace has been copied in.

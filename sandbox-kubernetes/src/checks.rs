@@ -16,6 +16,20 @@ pub fn manifests(namespace: &str) -> Result<String> {
     Ok(include_str!("namespace.yaml").replace("$NAMESPACE", namespace))
 }
 
+/// The YAML of `cofferdam serve` in the cluster, for sandboxes in this namespace. `image` has the command, and
+/// `options` are further ones of the server.
+pub fn server_manifests(namespace: &str, image: &str, options: &[String]) -> Result<String> {
+    check_name("namespace", &format!("{namespace}-server"))?;
+    let text = include_str!("server.yaml").replace("$NAMESPACE", namespace);
+    // JSON is YAML too, and keeps any text a value. Kubernetes itself would expand a `$(NAME)`.
+    let options: Vec<_> = options.iter().map(|option| option.replace('$', "$$")).collect();
+    let parts: Vec<_> = text
+        .split("$IMAGE")
+        .map(|part| part.replace("$OPTIONS", &json!(options).to_string()))
+        .collect();
+    Ok(parts.join(&json!(image).to_string()))
+}
+
 /// One thing that a namespace should have.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]

@@ -26,5 +26,5 @@ mod pod;
 mod status;
 
 pub use backend::KubernetesBackend;
-pub use checks::{Check, manifests};
+pub use checks::{Check, manifests, server_manifests};
 pub use guest_image::{guest_image_name, write_guest_image};

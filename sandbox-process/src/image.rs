@@ -63,6 +63,19 @@ impl ProcessBackend {
         self.image.observer = Observer::new(observer);
         self
     }
+
+    /// Creates a sandbox on an image that the policy has admitted already. It stands behind no gate.
+    #[doc(hidden)]
+    pub async fn create_on_image(
+        &self,
+        spec: &Spec,
+        image: UnpackedImage,
+    ) -> Result<Box<dyn Sandbox>> {
+        let cache = self.image.cache.clone();
+        let for_root = spec.clone();
+        let root = run_blocking(move || ImageRoot::prepare(image, &for_root, cache.as_deref()));
+        self.create_on(spec, Some(root.await?)).await
+    }
 }
 
 /// Creates a sandbox on the backend's image, if it has one.
@@ -80,13 +93,7 @@ pub(crate) async fn create(backend: &ProcessBackend, spec: &Spec) -> Result<Box<
         }
         (true, _) => {}
     }
-    let create = |spec: Spec, image| async move {
-        let cache = backend.image.cache.clone();
-        let for_root = spec.clone();
-        let root =
-            run_blocking(move || ImageRoot::prepare(image, &for_root, cache.as_deref())).await?;
-        backend.create_on(&spec, Some(root)).await
-    };
+    let create = |spec: Spec, image| async move { backend.create_on_image(&spec, image).await };
     create(spec.clone(), backend.image.prepare(spec, create).await?).await
 }
 
@@ -142,9 +149,8 @@ impl ImageRoot {
         };
         layout.add("/", Node::Tree(image));
         // Many images have tools in root's home, which with real owners nobody else could enter.
-        if has_own_owners
-            && self.files.join("root").symlink_metadata().is_ok_and(|found| found.is_dir())
-        {
+        let has_roots_home = self.files.join("root").symlink_metadata().is_ok_and(|it| it.is_dir());
+        if has_own_owners && has_roots_home && !spec.is_build() {
             layout.add("/root", Node::Directory);
         }
         layout.add(GUEST_PATH, Node::Tree(Tree::read_only(&self.guest)));
@@ -152,7 +158,12 @@ impl ImageRoot {
 
         let has_gateway = spec.traffic().is_some();
         let [users, groups, git] = ACCOUNT_FILES.map(|path| self.image.read_text(path));
-        let mut files = Vec::from(ETC.account_files([&users, &groups, &git]));
+        let mut files = Vec::new();
+        if spec.is_build() {
+            layout.leave_tmp_to_the_image();
+        } else {
+            files.extend(ETC.account_files([&users, &groups, &git]));
+        }
         files.extend([
             etc::hostname(),
             etc::hosts(),

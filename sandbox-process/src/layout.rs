@@ -35,6 +35,7 @@ pub(crate) struct Layout {
     pub(crate) later_files: Vec<(PathBuf, Vec<u8>)>,
     /// The host directory of the image that shows beneath all else, if there is one.
     image: Option<PathBuf>,
+    has_images_tmp: bool,
 }
 
 impl Layout {
@@ -56,6 +57,13 @@ impl Layout {
             layout.add("/run", Node::Directory);
         }
         layout
+    }
+
+    /// Makes `/tmp` and `/var/tmp` directories like any other, whose files are in the system layer.
+    #[cfg(feature = "images")]
+    pub(crate) fn leave_tmp_to_the_image(&mut self) {
+        self.nodes.remove(Path::new("/tmp"));
+        self.has_images_tmp = true;
     }
 
     /// Whether a sandbox on the host's system directories can have its workspace at this path.
@@ -272,6 +280,9 @@ impl Layout {
         for (name, target, instead) in
             [("/var/tmp", "/tmp", Node::Scratch), ("/var/run", "/run", Node::Directory)]
         {
+            if self.has_images_tmp && instead == Node::Scratch {
+                continue;
+            }
             self.alias(name.as_ref(), target.as_ref());
             // An image's own `/var/run` will do, but its `/var/tmp` could not be written.
             let is_in_image =

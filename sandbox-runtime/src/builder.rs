@@ -289,7 +289,7 @@ impl SandboxBuilder {
         Ok(gate::Governed::new(created, Arc::new(self.clone()), held))
     }
 
-    fn spec(&self) -> Result<Spec> {
+    pub(crate) fn spec(&self) -> Result<Spec> {
         self.asked.limits.validate()?;
         check_duration("approval time-out", self.governance.approval_timeout)?;
         for (name, value) in self.asked.env.iter() {

@@ -29,6 +29,7 @@ mod events;
 mod file_streams;
 mod forward;
 mod gate;
+pub mod leaves;
 mod output;
 mod pool;
 mod progress;

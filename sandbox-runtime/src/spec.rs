@@ -43,6 +43,7 @@ pub struct Spec {
     pub(crate) choice: Option<String>,
     pub(crate) volumes: Vec<Mount>,
     pub(crate) is_set_up: bool,
+    pub(crate) is_build: bool,
     pub(crate) asked: Asked,
 }
 
@@ -79,7 +80,8 @@ pub struct WorkOptions {
 
 impl Spec {
     pub(crate) fn new(gate: Gate, backend: String, asked: Asked) -> Self {
-        Self { gate, backend, choice: None, volumes: Vec::new(), is_set_up: false, asked }
+        let volumes = Vec::new();
+        Self { gate, backend, choice: None, volumes, is_set_up: false, is_build: false, asked }
     }
 
     /// The sandbox, agent and task.
@@ -259,6 +261,21 @@ impl Spec {
         let Asked { limits, demands, brokers, resolver, cache, .. } = self.asked.clone();
         let asked = Asked { limits, demands, brokers, resolver, cache, ..Asked::default() };
         Self { asked, volumes: Vec::new(), is_set_up: true, ..self.clone() }
+    }
+
+    /// Works like [`for_set_up`](Self::for_set_up), for a step of a Dockerfile. That may write to `/tmp` and
+    /// `/workspace` as to any other directory, and give any id to a user.
+    #[must_use]
+    pub fn for_build(&self) -> Self {
+        let mut spec = self.for_set_up();
+        spec.asked.workspace = Workspace::empty().at("/.cofferdam-build");
+        spec.is_build = true;
+        spec
+    }
+
+    /// Whether this came from [`for_build`](Self::for_build).
+    pub fn is_build(&self) -> bool {
+        self.is_build
     }
 
     /// Whether this came from [`for_set_up`](Self::for_set_up).

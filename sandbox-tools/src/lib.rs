@@ -31,7 +31,7 @@ mod session;
 mod tool;
 mod toolbox;
 
-pub use interpreter::{Cell, Exception, Image, Interpreter, Table};
+pub use interpreter::{Cell, Exception, Image, Interpreter, Printed, Table};
 pub use reply::Reply;
 pub use schema::SchemaDialect;
 pub use tool::Definition;

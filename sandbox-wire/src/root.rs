@@ -59,6 +59,17 @@ pub struct Handover {
     /// With a list, all goes to root inside but what the list names. Without one, all goes back to
     /// the caller.
     pub owners: Option<Vec<Ownership>>,
+    /// The files that the directory lacks, and gets from one that was handed over before.
+    pub shared: Option<Shared>,
+}
+
+/// Files that two trees have in common.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shared {
+    /// The directory that has them.
+    pub tree: OsBytes,
+    /// Their paths, in both trees.
+    pub paths: Vec<OsBytes>,
 }
 
 /// The owner and the mode that an image gives a path.

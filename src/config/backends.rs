@@ -54,7 +54,13 @@ impl Config {
         let problems = [
             (self.image.as_deref() == Some(""), "--image is empty"),
             (
-                self.image.is_none() && (prepares_image || for_docker || self.root),
+                self.image.is_some() && self.devcontainer,
+                "--devcontainer takes the place of --image",
+            ),
+            (
+                self.image.is_none()
+                    && !self.devcontainer
+                    && (prepares_image || for_docker || self.root),
                 "--pull, --set-up, --root and the options for Docker need --image",
             ),
             (
@@ -84,6 +90,9 @@ impl Config {
         observer: &Observer,
         defers_removal: bool,
     ) -> Result<Arc<dyn Backend>> {
+        if self.devcontainer {
+            return super::devcontainer::backend(self, observer, defers_removal);
+        }
         let image = |name| {
             self.image.as_deref().ok_or_else(|| usage(format!("--backend {name} needs --image")))
         };
@@ -108,6 +117,19 @@ impl Config {
         })
     }
 
+    /// Only the settings that the build of an image heeds: its rules, its limits, what it hides and where it is
+    /// recorded. The user's file may have others, which are meant for sandboxes.
+    #[must_use]
+    pub fn for_a_build(self) -> Self {
+        macro_rules! keep {
+            ($($field:ident)*) => { Self { $($field: self.$field,)* ..Self::default() } };
+        }
+        keep!(
+            policy allow ask credential quiet hide reveal cpus memory disk processes lifetime waive require_kernel
+            ceiling audit audit_key collector otlp slack_channel slack_approver webhook approval_timeout
+        )
+    }
+
     /// Removes what dead processes have left here, or in the cluster that the settings name. Describes each.
     pub async fn collect_garbage(&self) -> Result<Vec<String>> {
         if self.backend_kind()? == BackendKind::Kubernetes {
@@ -124,7 +146,8 @@ impl Config {
         local.collect_garbage().await
     }
 
-    fn pull(&self) -> Pull {
+    /// When to pull an image.
+    pub fn pull(&self) -> Pull {
         match self.pull {
             None | Some(PullWhen::Missing) => Pull::Missing,
             Some(PullWhen::Always) => Pull::Always,

@@ -27,6 +27,10 @@ impl MachineCeiling {
         Self { first, newer: Arc::default() }
     }
 
+    pub(super) fn first_fingerprint(&self) -> Option<String> {
+        self.first.fingerprint()
+    }
+
     fn ask<T>(&self, question: impl FnOnce(&dyn Policy) -> T) -> T {
         match self.newer.read().clone() {
             Some(newer) => question(&Narrowed::new(newer, self.first.clone())),
@@ -75,7 +79,7 @@ impl Machine {
     pub fn follow(&self, sandbox: &Arc<dyn Sandbox>, note: impl FnOnce(String) + Send + 'static) {
         let Some(file) = self.file.clone() else { return };
         let mut follower = Follower {
-            seen: self.rules.as_ref().and_then(|ceiling| ceiling.first.fingerprint()),
+            seen: self.rules.as_ref().and_then(MachineCeiling::first_fingerprint),
             ceiling: self.rules.clone(),
             sandbox: Arc::downgrade(sandbox),
         };

@@ -55,6 +55,16 @@ impl Machine {
         Ok(machine)
     }
 
+    /// The file as it is now, if its ceiling is no longer this value's. A program that goes on making sandboxes
+    /// asks before each.
+    pub fn renewed(&self) -> Result<Option<Self>> {
+        let Some(file) = &self.file else { return Ok(None) };
+        let now = Self::from_file(file)?;
+        let fingerprint =
+            |machine: &Self| machine.rules.as_ref().map(MachineCeiling::first_fingerprint);
+        Ok((fingerprint(&now) != fingerprint(self)).then_some(now))
+    }
+
     /// Puts an apply of saved work beneath the ceiling as it is now, and into the machine's logs. The
     /// collectors that the work's sandbox had get it too.
     pub fn govern(&self, mut work: SavedWork) -> Result<SavedWork> {

@@ -23,6 +23,8 @@ mod backends;
 mod carried;
 mod ceiling;
 mod collectors;
+#[cfg_attr(not(all(feature = "build", target_os = "linux")), path = "no_devcontainer.rs")]
+mod devcontainer;
 mod files;
 mod host;
 mod limits;

@@ -128,6 +128,7 @@ impl Plan {
         sandbox: &dyn Sandbox,
         mut notes: impl FnMut(String) + Send,
     ) -> Result<Vec<ForwardedPort>> {
+        super::devcontainer::note(&self.config).into_iter().for_each(&mut notes);
         if let Some(agent) = &self.agent
             && let Err(error) = agent.write_first_settings(sandbox).await
         {

@@ -166,6 +166,10 @@ pub struct Config {
     /// When to pull the image [default: missing]
     #[arg(long, value_name = "WHEN", ignore_case = true, help_heading = "Backend")]
     pub pull: Option<PullWhen>,
+    /// Take the image, or build it, as the workspace's devcontainer.json says
+    #[arg(long, help_heading = "Backend")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub devcontainer: bool,
     /// Add to the image with this script, run once, as root, with the policy's network
     #[arg(long, value_name = "SCRIPT", help_heading = "Backend")]
     pub set_up: Option<String>,
@@ -239,7 +243,7 @@ impl Config {
             workspace policy allow ask remote credential env read publish image timeout quiet mode at workdir hide
             reveal copy_limit step_budget home volume cpus memory disk processes lifetime idle_timeout waive
             require_kernel ceiling root user audit audit_key collector otlp agent task slack_channel slack_approver
-            webhook approval_timeout backend pull set_up tier runtime seccomp_profile
+            webhook approval_timeout backend pull devcontainer set_up tier runtime seccomp_profile
             apparmor_profile namespace context guest_image runtime_class node_selector tolerate
             pull_secret resource claim kernel modules qemu emulate
         )

@@ -1,17 +1,31 @@
 //! The cache of images.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use cofferdam::images::{Image, ImageStore};
+use cofferdam::config::Machine;
+use cofferdam::images::{Image, ImageBuild, ImageStore};
 use pyo3::prelude::*;
 
 use crate::call::Call;
 use crate::errors::raise;
-use crate::runtime::Owned;
+use crate::options::Options;
+use crate::runtime::{Owned, runtime};
 use crate::sandbox::Sandbox;
 
 #[pyclass(frozen)]
 pub(crate) struct Images(Owned<ImageStore>);
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Build {
+    directory: PathBuf,
+    name: String,
+    file: Option<PathBuf>,
+    target: Option<String>,
+    args: BTreeMap<String, String>,
+    cache: bool,
+}
 
 #[pymethods]
 impl Images {
@@ -40,6 +54,29 @@ impl Images {
             let (image, layer) = store.commit(&*sandbox, &name).await?;
             Ok((describe(&image), layer.left_out))
         })
+    }
+
+    fn build(&self, asked: Build, options: &Bound<'_, PyAny>) -> PyResult<Call> {
+        let _context = runtime()?.enter();
+        let rules = options.extract::<Options<'_>>()?.builder(Machine::read().map_err(raise)?)?;
+        let mut build = ImageBuild::new(asked.directory).cache(asked.cache);
+        if let Some(file) = asked.file {
+            build = build.file(file);
+        }
+        if let Some(stage) = asked.target {
+            build = build.target(stage);
+        }
+        for (name, value) in asked.args {
+            build = build.arg(name, value);
+        }
+        self.0.call(|store| async move {
+            let built = build.run(&store, &rules, &asked.name).await?;
+            Ok((describe(&built.image), built.notes))
+        })
+    }
+
+    fn configuration(&self, name: String) -> PyResult<Call> {
+        self.0.call(|store| async move { store.configuration(&name).await })
     }
 
     fn remove(&self, name: String) -> PyResult<Call> {

@@ -67,6 +67,8 @@ pub(crate) struct Options<'py> {
     step_budget: Option<String>,
     policy: Option<Bound<'py, Policy>>,
     ceiling: Option<Bound<'py, Policy>>,
+    allow: Vec<String>,
+    root: bool,
     backend: Option<String>,
     image: Option<String>,
     set_up: Option<String>,
@@ -170,6 +172,8 @@ impl Options<'_> {
             }
             None => {}
         }
+        config.allow = self.allow.clone();
+        config.root = self.root;
         config.image = self.image.clone();
         config.set_up = self.set_up.clone();
         config.namespace = self.namespace.clone();

@@ -4,6 +4,7 @@
 mod agents;
 mod amendments;
 mod backends;
+mod build;
 mod ceiling;
 mod collectors;
 mod configuration;

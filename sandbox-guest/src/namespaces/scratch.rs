@@ -95,6 +95,7 @@ impl Scratch {
                 range,
                 tree: OsBytes::new(&self.root),
                 owners: None,
+                shared: None,
             })
             .ok();
         }

@@ -30,6 +30,11 @@ impl Account {
 
     /// Root and plain ids need no entry, since a small image has no account files.
     pub(crate) fn parse(user: &str, users: &str, groups: &str) -> Option<Self> {
+        // As with an engine, `USER:GID` names the only group.
+        if let Some((user, gid)) = user.split_once(':') {
+            let gid = gid.parse().ok().filter(|gid| *gid != u32::MAX)?;
+            return Some(Self { gid, ..Self::parse(user, users, "")? });
+        }
         let id = if user == "root" { Some(0) } else { user.trim_start_matches('#').parse().ok() };
         // To the kernel, the highest id means "leave it as it is".
         let id = id.filter(|id| *id != u32::MAX);

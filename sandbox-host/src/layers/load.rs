@@ -15,18 +15,18 @@ use crate::channel::{Channel, Purpose};
 
 const LARGEST_ACCOUNT_FILE: u64 = 4 << 20;
 
-/// With no system layer, the layer is for `home`. `name` is the file's, for errors.
+/// With no system layer, the layer is for `directory`. `name` is the file's, for errors.
 pub(super) async fn load(
     channel: &Arc<Channel>,
     system: Option<&SystemLayer>,
-    home: &Path,
+    directory: &Path,
     source: impl Read,
     name: &Path,
 ) -> Result<()> {
     let damaged = |error: io::Error| {
         Error::invalid("layer", format!("{}: {:.200}", name.display(), error.to_string()))
     };
-    let request = Request::UnpackLayer(system.is_none().then(|| OsBytes::new(home)));
+    let request = Request::UnpackLayer(system.is_none().then(|| OsBytes::new(directory)));
     let mut stream = channel.open(&request, Purpose("load", name.into()))?;
     let mut buffer = vec![0; MAX_DATA];
     let mut archive = tar::Archive::new(source);

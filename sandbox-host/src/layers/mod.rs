@@ -24,7 +24,7 @@ use crate::channel::Channel;
 use crate::files::trees::block_on;
 
 /// What every backend mounts or generates. None of it belongs in an image.
-const RESERVED: [&str; 14] = [
+const RESERVED: [&str; 13] = [
     "/.dockerenv",
     "/dev",
     "/etc/hostname",
@@ -33,7 +33,6 @@ const RESERVED: [&str; 14] = [
     "/etc/resolv.conf",
     "/proc",
     "/sys",
-    "/tmp",
     GUEST_PATH,
     HOME,
     LINKED_GIT,
@@ -80,6 +79,17 @@ pub struct SystemChange {
 pub(crate) enum Part {
     System,
     Home,
+    Tmp,
+}
+
+impl Part {
+    fn path(self) -> &'static str {
+        match self {
+            Self::System => "/",
+            Self::Home => HOME,
+            Self::Tmp => "/tmp",
+        }
+    }
 }
 
 /// What becomes of the files that hold a secret, a placeholder or the gateway's certificate.
@@ -106,6 +116,9 @@ impl Layers {
     ) -> Self {
         if let Some(SystemLayer { reserved, .. }) = &mut system {
             reserved.extend(RESERVED.map(PathBuf::from));
+            if !spec.is_build() {
+                reserved.push("/tmp".into());
+            }
             reserved.push(spec.workspace().path().into());
             reserved
                 .extend(spec.needs_workspace_link().then(|| cofferdam_runtime::WORKSPACE.into()));
@@ -145,8 +158,10 @@ impl Layers {
             let mut saved = SavedLayer::default();
             let fill = |file: &File| {
                 let mut out = BufWriter::with_capacity(256 << 10, file);
-                saved =
-                    block_on(job, save::save(&layers, system.as_ref(), &mut out, &path, &secrets))?;
+                saved = block_on(
+                    job,
+                    save::save(&layers, (part, system.as_ref()), &mut out, &path, &secrets),
+                )?;
                 out.flush()
             };
             let written = write_whole(&path, Readers::Owner, fill);
@@ -162,10 +177,13 @@ impl Layers {
         let system = self.system_for(part)?;
         let channel = self.channel.clone();
         let path = file.to_owned();
-        let home = self.spec.gate().real_path(HOME);
+        let directory = self.spec.gate().real_path(part.path());
         run_cancellable(&WorkProgress::new(), move |job| {
             let file = File::open(&path).map_err(|error| Error::io("read", &path, error))?;
-            block_on(job, load::load(&channel, system.as_ref(), &home, BufReader::new(file), &path))
+            block_on(
+                job,
+                load::load(&channel, system.as_ref(), &directory, BufReader::new(file), &path),
+            )
         })
         .await
     }

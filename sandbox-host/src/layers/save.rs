@@ -6,14 +6,14 @@ use std::ffi::OsString;
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use cofferdam_image::etc::{ACCOUNT_FILES, HOME};
+use cofferdam_image::etc::ACCOUNT_FILES;
 use cofferdam_runtime::{Error, Limit, Result, SavedLayer};
 use cofferdam_wire::{Entry, EntryKind, Event, OsBytes, Request};
 use tar::EntryType;
 use tempfile::SpooledTempFile;
 
 use super::secrets::Secrets;
-use super::{Layers, Owners, SystemChanges, SystemLayer, account_file};
+use super::{Layers, Owners, Part, SystemChanges, SystemLayer, account_file};
 use crate::channel::{Incoming, Purpose};
 
 const LARGEST_IN_MEMORY: usize = 8 << 20;
@@ -21,10 +21,10 @@ const LARGEST_IN_MEMORY: usize = 8 << 20;
 const PATHS_PER_REQUEST: usize = 500;
 const SMALLEST_ENTRY: u64 = 512;
 
-/// With no system layer, the home is meant. `path` is the file's name, for errors.
+/// The system layer is given if that is the part. `path` is the file's name, for errors.
 pub(super) async fn save(
     layers: &Layers,
-    system: Option<&SystemLayer>,
+    (part, system): (Part, Option<&SystemLayer>),
     out: &mut dyn Write,
     path: &Path,
     secrets: &Secrets,
@@ -36,6 +36,7 @@ pub(super) async fn save(
         layers,
         archive: tar::Builder::new(out),
         path,
+        part,
         system,
         owners,
         secrets,
@@ -49,8 +50,10 @@ pub(super) async fn save(
     match system.and_then(|system| system.changes.as_deref()) {
         Some(changes) => writer.add_listed(changes).await?,
         None => {
-            let home = system.is_none().then(|| OsBytes::new(layers.spec.gate().real_path(HOME)));
-            writer.add_all(&Request::PackLayer(home)).await?
+            let directory = layers.spec.gate().real_path(part.path());
+            writer
+                .add_all(&Request::PackLayer(system.is_none().then(|| OsBytes::new(directory))))
+                .await?
         }
     }
     writer.archive.finish().map_err(|error| Error::io("write", path, error))?;
@@ -61,6 +64,7 @@ struct LayerWriter<'a> {
     layers: &'a Layers,
     archive: tar::Builder<&'a mut dyn Write>,
     path: &'a Path,
+    part: Part,
     system: Option<&'a SystemLayer>,
     /// These replace the owners that the guest reports.
     owners: Option<Owners>,
@@ -110,8 +114,10 @@ impl LayerWriter<'_> {
     }
 
     async fn add_all(&mut self, request: &Request) -> Result<()> {
-        let purpose =
-            Purpose("save", if self.system.is_some() { "the system layer" } else { HOME }.into());
+        let purpose = Purpose(
+            "save",
+            if self.system.is_some() { "the system layer" } else { self.part.path() }.into(),
+        );
         let mut stream = self.layers.channel.open(request, purpose)?;
         let mut pending: Option<Pending> = None;
         loop {
@@ -176,9 +182,7 @@ impl LayerWriter<'_> {
             let shown = plain.map_or(path.into(), |plain| {
                 if plain == path { path.into() } else { plain.join("[redacted]") }
             });
-            self.saved.left_out.push(
-                Path::new(if self.system.is_some() { "/" } else { HOME }).join::<PathBuf>(shown),
-            );
+            self.saved.left_out.push(Path::new(self.part.path()).join::<PathBuf>(shown));
             return Ok(());
         }
         self.saved.entries += 1;
@@ -197,7 +201,9 @@ impl LayerWriter<'_> {
             EntryKind::File => {
                 header.set_size(content.stream_position()?);
                 content.rewind()?;
-                let Some((system, position)) = self.system.zip(account_file(path)) else {
+                // Nothing is added to the account files of a build.
+                let extended = if self.layers.spec.is_build() { None } else { account_file(path) };
+                let Some((system, position)) = self.system.zip(extended) else {
                     return self.archive.append_data(&mut header, path, content);
                 };
                 let mut bytes = Vec::new();

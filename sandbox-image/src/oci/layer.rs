@@ -25,7 +25,7 @@ const SMALLEST_ENTRY: u64 = 4096;
 const MOST_LINKS: usize = 40;
 
 /// The most that this layer may unpack to.
-pub(crate) fn most_unpacked(layer: &File) -> io::Result<u64> {
+pub fn most_unpacked(layer: &File) -> io::Result<u64> {
     Ok(layer.metadata()?.len().saturating_mul(LARGEST_EXPANSION).saturating_add(FREE_EXPANSION))
 }
 

@@ -22,7 +22,8 @@ pub(crate) fn media_type(start: &[u8]) -> MediaType {
     }
 }
 
-pub(crate) fn decompress(file: File) -> io::Result<Box<dyn Read + Send>> {
+/// The plain bytes of a file that may be compressed with gzip or zstd.
+pub fn decompress(file: File) -> io::Result<Box<dyn Read + Send>> {
     let mut source = BufReader::with_capacity(PIECE, file);
     Ok(match media_type(source.fill_buf()?) {
         MediaType::ImageLayerGzip => Box::new(MultiGzDecoder::new(source)),

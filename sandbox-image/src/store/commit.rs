@@ -19,7 +19,7 @@ use crate::GUEST_PATH;
 use crate::oci::archive;
 use crate::oci::stream::{copy_hashed, media_type};
 
-const LAYER: &str = "layer.tar";
+pub(super) const LAYER: &str = "layer.tar";
 
 impl ImageStore {
     /// Makes an image of the sandbox's own and all that root has changed in it. It stays until it is
@@ -57,19 +57,27 @@ impl ImageStore {
         &self,
         base: UnpackedImage,
         sandbox: &dyn Sandbox,
-        (key, name): (String, String),
+        names: (String, String),
         origin: Origin,
     ) -> Result<(Image, SavedLayer)> {
         let draft = OwnedDirectory::new(&self.path, "commit")?;
         let saved = sandbox.save_system_layer(&draft.path().join(LAYER)).await?;
-        let added = self.blocking(move |store| {
-            let _held = store.hold()?;
-            let record = store
-                .extend(&base, draft.path())
-                .map_err(|error| Error::io("commit", &name, error))?;
-            store.add(&key, Record { name, origin, ..record }, draft.path(), Some(&base))
-        });
-        Ok((added.await?, saved))
+        let add = move |store: &Self| store.add_drafted_layer(&base, &draft, names, origin);
+        Ok((self.blocking(add).await?, saved))
+    }
+
+    /// `draft` has the plain layer. `names` are the key and the name of the new image.
+    pub(super) fn add_drafted_layer(
+        &self,
+        base: &UnpackedImage,
+        draft: &OwnedDirectory,
+        (key, name): (String, String),
+        origin: Origin,
+    ) -> Result<Image> {
+        let _held = self.hold()?;
+        let record = self.extend(base, draft.path());
+        let record = record.map_err(|error| Error::io("commit", &name, error))?;
+        self.add(&key, Record { name, origin, ..record }, draft.path(), Some(base))
     }
 
     /// Puts the blobs of the new image into `draft`, which has its plain layer.

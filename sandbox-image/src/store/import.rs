@@ -130,7 +130,7 @@ fn gather_layout(layout: &Path, draft: &Path) -> io::Result<Record> {
 }
 
 /// Makes an image of one layer.
-fn with_configuration(layer: String, draft: &Path) -> io::Result<Record> {
+pub(super) fn with_configuration(layer: String, draft: &Path) -> io::Result<Record> {
     let file = File::open(draft.join(digits(&layer)))?;
     let most = most_unpacked(&file)?;
     let diff_id = copy_hashed(io::Read::take(decompress(file)?, most), io::sink())?;

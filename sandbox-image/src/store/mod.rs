@@ -12,12 +12,14 @@
 mod commit;
 mod engine_settings;
 mod import;
+mod owned;
 mod prune;
 mod pull;
 mod record;
 mod registry;
 mod root;
 mod source;
+mod steps;
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -28,8 +30,11 @@ use cofferdam_runtime::{Error, Result};
 pub use record::{Image, Origin};
 pub use root::{UnpackedImage, resolve_in};
 pub use source::ImageSource;
+pub use steps::Steps;
 
 use crate::cache::Cache;
+pub use crate::oci::layer::most_unpacked;
+pub use crate::oci::stream::decompress;
 use crate::{Observer, Progress, name};
 
 /// The images on this machine, for the process and VM backends.
@@ -82,10 +87,18 @@ impl ImageStore {
         self.blocking(move |store| store.read_record(&key)).await
     }
 
+    /// An image's configuration as the OCI specification has it, in JSON. That has its `User`, `WorkingDir` and
+    /// `Entrypoint`, which a sandbox does not heed by itself.
+    pub async fn configuration(&self, name: &str) -> Result<String> {
+        let image = self.find(name).await?.ok_or_else(|| no_such_image(name))?;
+        self.blocking(move |store| Ok(store.read_configuration(&image.record)?.to_string())).await
+    }
+
     /// All the images, by name.
     pub async fn list(&self) -> Result<Vec<Image>> {
         let records = self.blocking(Self::all_records).await?;
         let mut images = records.into_iter().map(|(_, image)| image).collect::<Result<Vec<_>>>()?;
+        self.join_steps(&mut images);
         images.sort_by(|first, second| first.name().cmp(second.name()));
         Ok(images)
     }

@@ -34,6 +34,8 @@ pub enum Origin {
     Committed,
     /// A backend made it from a path or with a set-up script, and would make it again.
     Derived,
+    /// It was built from a Dockerfile.
+    Built,
 }
 
 cofferdam_runtime::display_as_stored!(Origin);

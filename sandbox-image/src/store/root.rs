@@ -10,19 +10,19 @@ use std::sync::Arc;
 
 use cofferdam_leftovers::OwnedDirectory;
 use cofferdam_runtime::{Error, ImageId, Result};
-use cofferdam_wire::root::{IdRange, Ownership};
+use cofferdam_wire::root::Ownership;
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
 use super::{Image, ImageStore, Lock, digits, refusal};
+use crate::Progress;
 use crate::oci::archive::digest_of;
 use crate::oci::layer::{Unpacker, make_directory, resolve};
 use crate::oci::manifest::{Configuration, LARGEST_DOCUMENT, check_layer_count};
-use crate::{Progress, ids};
 
 /// Raise it when the way of unpacking, or [`Findings`], changes.
 const UNPACKING_VERSION: u32 = 1;
-const ROOT: &str = "root";
+pub(super) const ROOT: &str = "root";
 const FINDINGS: &str = "findings";
 const LARGEST_SMALL_FILE: u64 = 4 << 20;
 
@@ -48,7 +48,7 @@ pub struct UnpackedImage {
     /// The name or the path that it was asked for by.
     pub(super) asked_as: String,
     env: BTreeMap<OsString, OsString>,
-    store: ImageStore,
+    pub(super) store: ImageStore,
     _in_use: Arc<Lock>,
 }
 
@@ -89,29 +89,6 @@ impl UnpackedImage {
         findings
             .map(|findings| findings.owners)
             .map_err(|error| Error::io("read", &self.entry, error))
-    }
-
-    /// A second copy of its files, which have their real owners among these ids. It is made once.
-    pub fn root_with_owners(&self, range: &IdRange) -> Result<PathBuf> {
-        let root = self.entry.join(format!("owned-{}-{}", range.first_uid, range.first_gid));
-        if root.exists() {
-            return Ok(root.join(ROOT));
-        }
-        let failed = |error| Error::io("give owners to the files in", &root, error);
-        let _turn = Lock::exclusive(&self.root()).map_err(failed)?;
-        if !root.exists() {
-            self.store.observer.report(Progress::Preparing);
-            let draft = OwnedDirectory::new(&self.store.path, "owned")?;
-            let make = || {
-                let layers = self.record.layers.iter().map(|digest| self.store.blob_path(digest));
-                let findings = unpack(&draft.path().join(ROOT), Findings::default(), layers)?;
-                ids::hand_over(range, &draft.path().join(ROOT), Some(findings.owners))?;
-                publish(draft.path(), &root)
-            };
-            // Whatever was handed over must come back, or the draft could not be removed.
-            make().inspect_err(|_| drop(ids::reclaim(draft.path()))).map_err(failed)?;
-        }
-        Ok(root.join(ROOT))
     }
 }
 
@@ -254,7 +231,7 @@ fn unpack(
 
 /// A crash must not leave damaged files under a good name. If another process has been quicker, its
 /// copy stands.
-fn publish(draft: &Path, entry: &Path) -> io::Result<()> {
+pub(super) fn publish(draft: &Path, entry: &Path) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::fs::syncfs(File::open(draft)?)?;
     #[cfg(not(target_os = "linux"))]

@@ -41,14 +41,6 @@ impl ImageSource {
         !self.named.as_os_str().is_empty()
     }
 
-    /// A project may well have a directory that is called `node` or `python`, so a bare word is a name.
-    fn is_path(&self) -> bool {
-        let text = self.named.to_string_lossy();
-        let is_archive =
-            [".tar", ".tgz", ".tar.gz", ".tar.zst"].iter().any(|ending| text.ends_with(ending));
-        text.starts_with(['/', '.']) || is_archive || (text.contains('/') && self.named.exists())
-    }
-
     /// Puts the image to the policy, and gets it. `create` makes the sandbox for a set-up script.
     pub async fn prepare<F>(
         &self,
@@ -63,7 +55,7 @@ impl ImageSource {
             ..ImageStore::in_cache(self.cache.as_deref())?
         };
         let asked_as = self.named.to_string_lossy().into_owned();
-        let mut base = match self.is_path() {
+        let mut base = match name::is_path(&self.named) {
             true => self.find_at_path(&store, spec).await?,
             false => self.find_by_name(&store, spec, &asked_as).await?,
         };
@@ -90,7 +82,7 @@ impl ImageSource {
         Ok(made)
     }
 
-    async fn find_by_name(
+    pub(super) async fn find_by_name(
         &self,
         store: &ImageStore,
         spec: &Spec,

@@ -201,6 +201,10 @@ impl Gate {
         Permit::open(journal, record).await
     }
 
+    pub(crate) async fn flush_records(&self) -> Result<()> {
+        self.0.journal.flush().await
+    }
+
     pub(crate) fn has_network(&self) -> bool {
         self.in_force().network.is_some()
     }

@@ -17,6 +17,9 @@ type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 pub struct CopyOptions {
     /// Whether it has the home and the system layer too.
     pub includes_environment: bool,
+    /// Whether that environment has `/tmp` too.
+    #[serde(default)]
+    pub includes_tmp: bool,
     /// The step whose files it has, in place of the present ones.
     pub step: Option<u64>,
 }

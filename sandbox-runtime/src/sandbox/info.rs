@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Forker;
 use crate::ending::EndSignal;
+use crate::leaves::Dialer;
 use crate::spec::Spec;
 use crate::{Enforcement, ImageId};
 
@@ -36,6 +37,9 @@ pub struct Info {
     pub image: Option<ImageId>,
     /// The signal on which the backend announces an end that nobody asked for.
     pub end: EndSignal,
+    /// What connects to its ports, for a server that stands before it.
+    #[doc(hidden)]
+    pub dialer: Option<Arc<dyn Dialer>>,
     pub(crate) forker: Option<Arc<dyn Forker>>,
 }
 
@@ -55,6 +59,7 @@ impl Info {
             saves_work: false,
             has_steps: false,
             has_root: false,
+            dialer: None,
             forker: None,
             work_id: None,
             image: None,

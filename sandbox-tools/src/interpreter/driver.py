@@ -2,7 +2,8 @@
 
 A request is one line of JSON on the original standard input. For each, this writes one line of JSON to
 the original standard error, and a marker to standard output. The marker tells the host that it has all
-of the cell's output. Cells get both of their outputs on standard output, and an empty input.
+of the cell's output. Cells get both of their outputs on standard output, and an empty input. Where a request
+keeps `sys.stderr` apart, each write to that is a line of JSON before the result.
 """
 
 from __future__ import annotations
@@ -16,17 +17,22 @@ sys.path[:] = [entry for entry in sys.path if entry]
 import ast
 import base64
 import builtins
+import contextlib
+import importlib
 import inspect
 import io
 import json
 import linecache
 import math
 import os
+import re
 import signal
+import site
+import threading
 import traceback
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 LONGEST_TEXT = 1 << 20
@@ -36,6 +42,7 @@ MOST_COLUMNS = 50
 MOST_TABLES = 8
 MOST_IMAGES = 8
 LARGEST_IMAGE = 3 << 20
+NOTEBOOK_LINE = re.compile(r"^([ \t]*)(!|%(?=pip |matplotlib ))(.*)$", re.MULTILINE)
 
 
 def shorten(text: str, limit: int) -> str:
@@ -79,6 +86,77 @@ def table_of(value: Any) -> dict[str, object] | None:
         "row_count": len(value),
         "column_count": len(columns),
     }
+
+
+def as_python(line: re.Match[str]) -> str:
+    """Turns a notebook's `!command` or `%pip` into Python. Figures are always returned, so `%matplotlib` does nothing."""
+    indentation, sign, command = line.groups()
+    if sign == "%" and command.startswith("matplotlib"):
+        return f"{indentation}pass"
+    if sign == "%":
+        command = f"python3 -m {command}"
+    return f"{indentation}_exit_code = __import__('subprocess').call({command!r}, shell=True)"
+
+
+def parse(source: str, name: str) -> ast.Module:
+    try:
+        return ast.parse(source, name)
+    except SyntaxError:
+        # In valid Python, such a line can only be part of a string.
+        if not NOTEBOOK_LINE.search(source):
+            raise
+    return ast.parse(NOTEBOOK_LINE.sub(as_python, source), name)
+
+
+def find_new_packages() -> None:
+    """Python passes over the user's own packages if it had no directory for them at its start."""
+    own = site.getusersitepackages()
+    if site.ENABLE_USER_SITE and own not in sys.path and os.path.isdir(own):
+        site.addsitedir(own)
+    importlib.invalidate_caches()
+
+
+@contextlib.contextmanager
+def variables(own: dict[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in own if name in os.environ}
+    os.environ.update(own)
+    yield
+    for name in own:
+        os.environ.pop(name, None)
+    os.environ.update(earlier)
+
+
+class Messages:
+    """The way to the host, which a cell's threads share."""
+
+    def __init__(self) -> None:
+        self.file = os.fdopen(os.dup(2), "wb")
+        self.turn = threading.RLock()
+
+    def send(self, message: dict[str, Any]) -> None:
+        with self.turn:
+            self.file.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
+            self.file.flush()
+
+
+class Stderr(io.RawIOBase):
+    """What `sys.stderr` writes to. A logger holds on to that, so it stays the same for all cells."""
+
+    def __init__(self, messages: Messages) -> None:
+        self.messages = messages
+        self.is_apart = False
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 2
+
+    def write(self, data: Any) -> int:
+        if not self.is_apart:
+            return os.write(2, data)
+        self.messages.send({"stderr": bytes(data).decode(errors="replace")})
+        return len(data)
 
 
 class Result:
@@ -185,7 +263,8 @@ class Session:
         self.count += 1
         name = f"<cell {self.count}>"
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-        tree = ast.parse(source, name)
+        tree = parse(source, name)
+        find_new_packages()
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr):
             self.evaluate(tree, name)
@@ -220,9 +299,11 @@ def main() -> None:
     own_process = os.getpid()
     requests = os.fdopen(os.dup(0), "rb")
     output = os.dup(1)
-    results = os.fdopen(os.dup(2), "wb")
+    messages = Messages()
+    stderr = Stderr(messages)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(1, 2)
+    sys.stderr = io.TextIOWrapper(stderr, "utf-8", "backslashreplace", write_through=True)
     os.environ.setdefault("MPLBACKEND", "agg")
     warnings.filterwarnings("ignore", message=".*(non-interactive|non-GUI backend).*")
     sys.path[:] = SEARCH_PATH
@@ -231,13 +312,15 @@ def main() -> None:
     signal.signal(signal.SIGINT, session.on_interrupt)
     # The first result is empty, and says that the session is ready.
     while os.getpid() == own_process:
-        results.write(json.dumps(vars(session.result), ensure_ascii=False).encode(errors="replace") + b"\n")
-        results.flush()
+        messages.send(vars(session.result))
         os.write(output, marker)
-        request = requests.readline()
-        if not request:
+        line = requests.readline()
+        if not line:
             break
-        session.run(json.loads(request))
+        request = json.loads(line)
+        stderr.is_apart = request["keeps_stderr_apart"]
+        with variables(request["env"]):
+            session.run(request["code"])
     # A process that a cell has forked ends here too, and no thread of a cell holds the exit up.
     os._exit(0)
 

@@ -1,16 +1,21 @@
 //! A Python session that keeps its variables from one cell to the next.
 
 mod cell;
+mod printed;
 mod process;
 mod tool;
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use cell::{Cell, Exception, Image, Table};
 use cofferdam_runtime::{Action, Error, Outcome, Result, Sandbox};
-use process::Process;
-use tokio::sync::{Mutex, oneshot, watch};
+use printed::Listener;
+pub use printed::Printed;
+use process::{Process, Request};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 pub(crate) use tool::RunPython;
 
 use crate::tool::Tool;
@@ -33,14 +38,42 @@ impl Interpreter {
         Self { sandbox: sandbox.into(), session: Arc::default() }
     }
 
+    /// Works like [`new`](Self::new), for a session that starts in this directory, with these variables.
+    pub fn in_directory(
+        sandbox: impl Into<Arc<dyn Sandbox>>,
+        directory: impl AsRef<Path>,
+        env: BTreeMap<String, String>,
+    ) -> Self {
+        let directory = Some(directory.as_ref().into());
+        let session = Arc::new(PythonSession { directory, env, ..PythonSession::default() });
+        Self { sandbox: sandbox.into(), session }
+    }
+
     /// Runs a cell, after those that are waiting. An exception is part of the result, and no error.
     ///
     /// The cell is interrupted after `timeout`, or the sandbox's time-out for commands if that is
     /// shorter, or when the future is dropped.
     pub async fn run(&self, code: &str, timeout: Duration) -> Result<Cell> {
-        let action = Action::tool(RunPython::NAME).with_input(code);
+        self.pass_and_run(Request::plain(code), timeout).await
+    }
+
+    /// Works like [`run`](Self::run), with variables for this cell alone. Its lines also go to `printed` as they
+    /// come, up to 8 MiB. What it writes to `sys.stderr` goes only there.
+    pub async fn run_streaming(
+        &self,
+        code: &str,
+        timeout: Duration,
+        env: BTreeMap<String, String>,
+        printed: mpsc::UnboundedSender<Printed>,
+    ) -> Result<Cell> {
+        let listener = Some(Listener::new(printed, LARGEST_OUTPUT));
+        self.pass_and_run(Request { code: code.into(), env, listener }, timeout).await
+    }
+
+    async fn pass_and_run(&self, request: Request, timeout: Duration) -> Result<Cell> {
+        let action = Action::tool(RunPython::NAME).with_input(&request.code);
         let permit = crate::toolbox::admit(self.sandbox.gate(), action).await?;
-        let cell = self.session.run(&*self.sandbox, code, timeout, LARGEST_OUTPUT).await;
+        let cell = self.session.run(&*self.sandbox, request, timeout, LARGEST_OUTPUT).await;
         let is_success = cell.as_ref().is_ok_and(Cell::success);
         permit.finish(if is_success { Outcome::Success } else { Outcome::Failure }).await?;
         cell
@@ -64,6 +97,8 @@ cofferdam_runtime::debug_shows!(Interpreter, sandbox);
 pub(crate) struct PythonSession {
     state: Arc<Mutex<SessionState>>,
     interrupts: watch::Sender<()>,
+    directory: Option<PathBuf>,
+    env: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
@@ -81,7 +116,7 @@ impl PythonSession {
     async fn run(
         &self,
         sandbox: &dyn Sandbox,
-        code: &str,
+        request: Request,
         timeout: Duration,
         budget: usize,
     ) -> Result<Cell> {
@@ -96,11 +131,10 @@ impl PythonSession {
         }
         let mut process = match state.process.take() {
             Some(process) => process,
-            None => Process::start(sandbox, budget).await?,
+            None => Process::start(sandbox, self, budget).await?,
         };
 
         // The cell runs on a task of its own, so that dropping this future leaves the session in order.
-        let code = code.to_owned();
         let (mut reply, result) = oneshot::channel();
         tokio::spawn(async move {
             let _in_use = in_use;
@@ -110,7 +144,7 @@ impl PythonSession {
                     () = reply.closed() => {}
                 }
             };
-            let mut cell = process.run(&code, timeout, interrupted).await;
+            let mut cell = process.run(request, timeout, interrupted).await;
             if let Ok(cell) = &mut cell {
                 cell.earlier_crash = state.unreported_crash.take();
                 state.process = cell.crash.is_none().then_some(process);

@@ -1,12 +1,15 @@
 //! One Python process that runs `driver.py`, which describes the messages.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use cofferdam_runtime::{Child, Command, Error, Event, Result, Sandbox, Signal};
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::Cell;
+use super::{Cell, Listener, PythonSession};
 use crate::excerpt::Excerpt;
 
 const DRIVER: &str = include_str!("driver.py");
@@ -20,6 +23,25 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_secs(1);
 const INTERRUPTS_BEFORE_KILL: u32 = 5;
 /// More events than this cannot have been waiting, so they come from a thread that prints on and on.
 const MOST_WAITING_EVENTS: usize = 10_000;
+
+pub(super) struct Request {
+    pub(super) code: String,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) listener: Option<Listener>,
+}
+
+impl Request {
+    pub(super) fn plain(code: &str) -> Self {
+        Self { code: code.into(), env: BTreeMap::new(), listener: None }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Message {
+    Printed { stderr: String },
+    Result(Cell),
+}
 
 pub(super) struct Process {
     child: Child,
@@ -35,6 +57,7 @@ struct Transcript {
     has_marker: bool,
     line: Vec<u8>,
     result: Option<Cell>,
+    listener: Option<Listener>,
 }
 
 impl Transcript {
@@ -46,6 +69,7 @@ impl Transcript {
             has_marker: false,
             line: Vec::new(),
             result: None,
+            listener: None,
         }
     }
 
@@ -56,7 +80,17 @@ impl Transcript {
             self.has_marker = true;
         }
         let certain = self.held_back.len().saturating_sub(self.marker.len());
-        self.output.push(self.held_back.drain(..certain).as_slice());
+        // The marker has no line end, so a whole line need not wait.
+        let whole_lines = memchr::memrchr(b'\n', &self.held_back).map_or(0, |at| at + 1);
+        self.release(certain.max(whole_lines));
+    }
+
+    fn release(&mut self, length: usize) {
+        let released = self.held_back.drain(..length);
+        self.output.push(released.as_slice());
+        if let Some(listener) = &mut self.listener {
+            listener.push(false, released.as_slice());
+        }
     }
 
     /// Lines that are no result are Python's own complaints, from before the driver started.
@@ -65,9 +99,13 @@ impl Transcript {
             self.line.extend_from_slice(piece);
             if piece.ends_with(b"\n") || self.line.len() > LARGEST_RESULT {
                 let line = std::mem::take(&mut self.line);
-                match serde_json::from_slice(&line) {
-                    Ok(result) => self.result = Some(result),
-                    Err(_) => self.output.push(&line),
+                match (serde_json::from_slice(&line), &mut self.listener) {
+                    (Ok(Message::Result(result)), _) => self.result = Some(result),
+                    (Ok(Message::Printed { stderr }), Some(listener)) => {
+                        listener.push(true, stderr.as_bytes())
+                    }
+                    (Ok(Message::Printed { stderr }), None) => self.output.push(stderr.as_bytes()),
+                    (Err(_), _) => self.output.push(&line),
                 }
             }
         }
@@ -79,7 +117,10 @@ impl Transcript {
 
     /// Only what the driver is meant to say is taken from its result.
     fn take(&mut self) -> Cell {
-        self.output.push(&std::mem::take(&mut self.held_back));
+        self.release(self.held_back.len());
+        if let Some(mut listener) = self.listener.take() {
+            listener.finish();
+        }
         self.output.close();
         self.has_marker = false;
         let Cell { value, error, tables, images, .. } = self.result.take().unwrap_or_default();
@@ -88,14 +129,24 @@ impl Transcript {
 }
 
 impl Process {
-    pub(super) async fn start(sandbox: &dyn Sandbox, budget: usize) -> Result<Self> {
+    pub(super) async fn start(
+        sandbox: &dyn Sandbox,
+        session: &PythonSession,
+        budget: usize,
+    ) -> Result<Self> {
         let marker = format!("\u{1}{:016x}\u{1}", RandomState::new().hash_one(0));
-        let command = Command::new("python3").args(["-u", "-c", BOOTSTRAP, &marker]);
+        let mut command = Command::new("python3").args(["-u", "-c", BOOTSTRAP, &marker]);
+        if let Some(directory) = &session.directory {
+            command = command.current_dir(directory);
+        }
+        for (name, value) in &session.env {
+            command = command.env(name, value);
+        }
         let mut child = sandbox.spawn(command.stdin_piped().timeout(LONGEST_SESSION)).await?;
         // A session that waits for its next cell does not keep the sandbox from being idle.
         cofferdam_runtime::remote::take_use(&mut child);
         let mut process = Self { child, transcript: Transcript::new(&marker, budget) };
-        let ready = process.run(DRIVER, START_TIMEOUT, std::future::pending()).await?;
+        let ready = process.exchange(DRIVER.into(), START_TIMEOUT, std::future::pending()).await?;
         if ready.success() {
             return Ok(process);
         }
@@ -122,11 +173,22 @@ impl Process {
     /// Runs a cell until it ends, its time is up or `interrupted` is ready.
     pub(super) async fn run(
         &mut self,
-        code: &str,
+        Request { code, env, listener }: Request,
         limit: Duration,
         interrupted: impl Future<Output = ()>,
     ) -> Result<Cell> {
-        let request = format!("{}\n", serde_json::Value::from(code));
+        let request = json!({ "code": code, "env": env, "keeps_stderr_apart": listener.is_some() });
+        self.transcript.listener = listener;
+        self.exchange(request, limit, interrupted).await
+    }
+
+    async fn exchange(
+        &mut self,
+        request: Value,
+        limit: Duration,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<Cell> {
+        let request = format!("{request}\n");
         let handle = self.child.handle();
         let send = async {
             // If the process is gone, its exit says why.

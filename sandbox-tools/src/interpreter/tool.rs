@@ -43,7 +43,7 @@ impl Tool for RunPython {
             python.restart().await;
         }
         let timeout = Duration::from_secs(self.timeout_seconds.into());
-        let cell = python.run(sandbox, &self.code, timeout, budget).await?;
+        let cell = python.run(sandbox, super::Request::plain(&self.code), timeout, budget).await?;
         let text = match Excerpt::of(&cell.to_string(), budget) {
             text if text.is_empty() => "[no output]".into(),
             text => text,

@@ -73,6 +73,26 @@ pub(crate) fn scan(
     Ok((scanned, rules))
 }
 
+impl HostWorkspace {
+    /// Scans a directory whose files are to go elsewhere than into a sandbox. `patterns` are those of a workspace.
+    /// git is left out wherever it could show a hidden file. This call blocks.
+    pub fn for_copying(directory: &Path, patterns: &[String]) -> Result<Self> {
+        let rules = ScanRules { patterns: patterns.into(), shown_live: Vec::new() };
+        let scanned = Self::open(directory, &rules, Depth::Names, None)?;
+        if find(&scanned, &rules, None)?.is_empty() {
+            return Ok(scanned);
+        }
+        Self::open(directory, &without_git(&rules), Depth::Names, None)
+    }
+
+    /// The relative path of all that is not hidden.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        self.tree.walk("".as_ref(), &mut |path, _| paths.push(path.to_owned()));
+        paths
+    }
+}
+
 pub(crate) fn without_git(rules: &ScanRules) -> ScanRules {
     let mut rules = rules.clone();
     rules.patterns.push(".git".into());

@@ -8,6 +8,7 @@ use cofferdam_runtime::{Result, Snapshot};
 use super::store_of;
 
 pub(super) const HOME_FILE: &str = "home.tar";
+pub(super) const TMP_FILE: &str = "tmp.tar";
 pub(super) const SYSTEM_FILE: &str = "system.tar";
 
 /// The files of an environment. They go with this value.
@@ -34,6 +35,11 @@ impl Environment {
         self.directory.path().join(HOME_FILE)
     }
 
+    /// The file with `/tmp`. Only the snapshots of a server have it.
+    pub fn tmp(&self) -> PathBuf {
+        self.directory.path().join(TMP_FILE)
+    }
+
     /// The digest of the image and the file with the system layer, if there is one.
     pub fn system(&self) -> Option<(&str, PathBuf)> {
         Some((self.image.as_deref()?, self.directory.path().join(SYSTEM_FILE)))
@@ -42,6 +48,7 @@ impl Environment {
     /// Each file, with its name in a saved snapshot.
     pub(super) fn files(&self) -> Vec<(&'static str, PathBuf)> {
         let system = self.system().map(|(_, file)| (SYSTEM_FILE, file));
-        [(HOME_FILE, self.home())].into_iter().chain(system).collect()
+        let tmp = self.tmp().exists().then(|| (TMP_FILE, self.tmp()));
+        [(HOME_FILE, self.home())].into_iter().chain(system).chain(tmp).collect()
     }
 }

@@ -15,6 +15,7 @@ use cofferdam_leftovers::{OwnedDirectory, temporary_directory};
 use cofferdam_runtime::{Error, Result, Snapshot, Workspace};
 use tar::EntryType;
 
+use super::environment::TMP_FILE;
 use super::format::{
     BASE, CHECKSUM, CONTESTED, ENVIRONMENT, HIDDEN, LAYER, MANIFEST, Meter, Metered, PLAIN_VERSION,
     REMOVED, VERSION,
@@ -178,7 +179,8 @@ impl Unpacked {
             (REMOVED, _) => _ = self.layer.insert(path, None),
             (CONTESTED, _) => _ = self.contested.insert(path),
             (ENVIRONMENT, EntryKind::File) => {
-                let mut files = self.environment.iter().flat_map(Environment::files);
+                let tmp = self.environment.iter().map(|environment| (TMP_FILE, environment.tmp()));
+                let mut files = self.environment.iter().flat_map(Environment::files).chain(tmp);
                 let file = files.find(|(name, _)| path == Path::new(name));
                 let (_, file) = file.ok_or_else(|| damaged("its manifest names no such part"))?;
                 io::copy(&mut content, &mut File::create_new(file)?)?;

@@ -2,6 +2,7 @@
 
 pub(crate) mod cluster;
 mod faults;
+mod served;
 
 use std::sync::LazyLock;
 

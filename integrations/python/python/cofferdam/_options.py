@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from . import _native
@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
 
     policy: PolicySource | None
     ceiling: PolicySource | None
+    allow: Sequence[str]
+    root: bool
     approver: Approver | None
     approval_timeout: float | None
     audit: StrPath | Sink | None
@@ -60,6 +62,8 @@ DEFAULTS: dict[str, Any] = {
     "hide": (),
     "readable": (),
     "env": {},
+    "allow": (),
+    "root": False,
     "waive": (),
     "git_settings": True,
     "save_work": False,
@@ -82,7 +86,12 @@ def check_names(options: Options) -> None:
         raise TypeError(f"a sandbox has no option {name!r}; it has {', '.join(Options.__annotations__)}")
 
 
-def begin_creation(options: Options, loop: asyncio.AbstractEventLoop | None) -> _native.Call:
+def begin_creation(
+    options: Options,
+    loop: asyncio.AbstractEventLoop | None,
+    begin: Callable[[dict[str, Any]], _native.Call] = _native.Sandbox.create,
+) -> _native.Call:
+    """`begin` is the native call that takes the options."""
     check_names(options)
     given = {**DEFAULTS, **options}
     given["env"] = dict(given["env"])
@@ -106,7 +115,7 @@ def begin_creation(options: Options, loop: asyncio.AbstractEventLoop | None) -> 
 
     callbacks = attach_callbacks(given)
     try:
-        call = _native.Sandbox.create(given)
+        call = begin(given)
     except TypeError as error:
         # The native module names the option, and the cause says what is wrong with it.
         name = str(error).rpartition(".")[2]
