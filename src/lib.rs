@@ -122,6 +122,7 @@ pub mod storage {
 #[doc = include_str!("../docs/docker.md")]
 #[doc = include_str!("../docs/backends.md")]
 #[doc = include_str!("../docs/images.md")]
+#[doc = include_str!("../docs/dockerfiles.md")]
 #[doc = include_str!("../docs/history.md")]
 #[doc = include_str!("../docs/kit.md")]
 #[doc = include_str!("../docs/tools.md")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::contenders::Bench;
 use crate::measure::verdict;
 
-fn megabytes(file: &str, keys: &[&str]) -> f64 {
+pub(crate) fn megabytes(file: &str, keys: &[&str]) -> f64 {
     let text = fs::read_to_string(file).unwrap();
     let lines = text.lines().filter(|line| keys.iter().any(|key| line.starts_with(key)));
     lines

@@ -151,3 +151,55 @@ fn install(bench: &Bench, backend: &ProcessBackend, name: &str) {
         &[],
     );
 }
+
+/// The first step installs packages, the second copies 500 files, and the last is a short command.
+pub(crate) fn dockerfile(bench: &Bench) {
+    let (Some(root), Some((_server, url))) =
+        (fetched("debian-small.tar"), package_repository(&bench.path("")))
+    else {
+        return;
+    };
+    let context = bench.workspace("context", 50, 10);
+    let policy = bench.path("build.toml");
+    fs::write(&policy, format!("extends = ['debian']\npackages.debian.index = '{url}'")).unwrap();
+    let name = format!("cofferdam-bench:{}", std::process::id());
+    let ours = |options: &str| {
+        let mut cli = bench.cli_with(&context, options, &[]);
+        run(cli
+            .env("XDG_CACHE_HOME", bench.path("build-cache"))
+            .stderr(std::process::Stdio::null()));
+    };
+    ours(&format!("image import {} {name}-base", root.display()));
+    docker(&format!("import {} {name}-base", root.display()));
+    let text = format!(
+        "FROM {name}-base\nLABEL {name}=1\nRUN echo deb [trusted=yes] {url} / > /etc/apt/sources.list && apt-get update \
+         && apt-get install -y {PACKAGES}\nWORKDIR /app\nCOPY . .\nARG WORD\nRUN echo $WORD > word"
+    );
+    fs::write(context.join("Dockerfile"), text).unwrap();
+
+    let built = std::cell::Cell::new(0);
+    for (measure, step) in
+        [("a build whose last step has changed", 1), ("a build with nothing changed", 0)]
+    {
+        let options = || format!("--build-arg WORD={}", built.replace(built.get() + step));
+        let mut with_ours = || {
+            timed(|| {
+                ours(&format!("image build --policy {} {} . {name}", policy.display(), options()))
+            })
+        };
+        let mut with_docker = || {
+            let arguments =
+                format!("build -q --network host {} -t {name} {}", options(), context.display());
+            timed(|| run(docker_command(&arguments, &[]).stderr(std::process::Stdio::null())))
+        };
+        let [ours, theirs] = medians(9, [&mut with_ours, &mut with_docker]);
+        compare(measure, ours, ("`docker build`", theirs), Target::AtMost(0.5), &[]);
+    }
+    on_host(
+        "/".as_ref(),
+        &format!(
+            "docker rmi {name} $(docker images -qf dangling=true -f label={name}) {name}-base"
+        ),
+    );
+    ours(&format!("image rm build-cache {name} {name}-base"));
+}

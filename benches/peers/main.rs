@@ -32,6 +32,7 @@ mod mcp;
 mod measure;
 mod named;
 mod python;
+mod served;
 #[path = "../../tests/it/servers.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod servers;
@@ -72,7 +73,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 38] = [
+    let rows: [(&str, Row); 41] = [
         ("start", start::all),
         ("live", live),
         ("mcp", mcp::call),
@@ -109,6 +110,9 @@ fn main() {
         ("container", docker::start),
         ("contained", docker::live),
         ("image", images::all),
+        ("dockerfile", images::dockerfile),
+        ("serve", served::once),
+        ("clients", served::many_clients),
         ("vm", vm::start),
         ("pod", kubernetes::start_and_live),
     ];

@@ -30,6 +30,9 @@ const TIME_TO_RETRY: Duration = Duration::from_secs(60);
 /// The sandbox's own lifetime must not end it before the pause at its time-out is done.
 const TIME_TO_PAUSE: Duration = Duration::from_secs(60);
 
+/// A client may ask for just the whole lifetime, of which the start has taken a little.
+const TOLERANCE: Duration = Duration::from_secs(60);
+
 pub(crate) struct Fleet {
     pub(crate) templates: Templates,
     pub(crate) most_running: usize,
@@ -90,13 +93,13 @@ impl Entry {
     pub(crate) fn set_timeout(&self, sandbox: &dyn Sandbox, timeout: Duration) -> Answer<()> {
         let margin =
             if self.record.lock().pauses_at_timeout { TIME_TO_PAUSE } else { Duration::ZERO };
-        if let Some(left) = sandbox.time_remaining().map(|left| left.saturating_sub(margin))
-            && timeout > left
-        {
-            let message =
-                format!("on this server, the sandbox can run for {} more seconds", left.as_secs());
+        let left = sandbox.time_remaining().unwrap_or(timeout);
+        if timeout > left + TOLERANCE {
+            let message = format!("on this server, the sandbox can run for {} more seconds", left.as_secs());
             return Err(Refusal::invalid(message));
         }
+        let last = sandbox.time_remaining().map(|left| left.saturating_sub(margin));
+        let timeout = timeout.min(last.unwrap_or(timeout));
         self.deadline.send_replace(SystemTime::now() + timeout);
         Ok(())
     }

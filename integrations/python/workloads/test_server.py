@@ -64,6 +64,7 @@ def test_a_client_narrows_the_policy_and_never_widens_it(serve, packages, tmp_pa
     assert reached(narrowed) == "ab"
     with pytest.raises(SandboxException, match="grants at most"):
         Sandbox.create(memory_mb=2048, **server.key())
+    narrowed.set_timeout(24 * 3600)
     with pytest.raises(SandboxException, match="more seconds"):
         narrowed.set_timeout(10**6)
     with pytest.raises(SandboxException, match="system.root"):

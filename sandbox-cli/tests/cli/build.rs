@@ -159,7 +159,9 @@ fn no_hidden_file_enters_an_image() {
         .prints("/app/.env /app/d/notes /more/.env /more/notes\n");
 
     place.sh("git add -f .env; git commit -qm secret; git rm -q --cached .env; cofferdam image build . built").expect(0);
-    place.sh("cofferdam run -q --hide .git --image built -- ls -A /app").prints("Dockerfile\nd\nlink\n");
+    place
+        .sh("cofferdam run -q --hide .git --image built -- ls -A /app")
+        .prints("Dockerfile\nd\nlink\n");
     for (source, cause) in [
         (".env", "--reveal"),
         ("link", "--reveal"),
