@@ -63,7 +63,8 @@ pub(crate) fn steps(bench: &Bench) {
         timed_script(&by_git, "git add -A; git write-tree")
     };
     let step_by_nono = || {
-        on_host(&by_nono, EDIT);
+        // nono misses an edit that leaves the size and the second as they were in its last snapshot.
+        on_host(&by_nono, &format!("sleep 1; {EDIT}"));
         nono.as_ref()?.time("step")
     };
     let steps = medians(

@@ -95,7 +95,8 @@ impl Entry {
             if self.record.lock().pauses_at_timeout { TIME_TO_PAUSE } else { Duration::ZERO };
         let left = sandbox.time_remaining().unwrap_or(timeout);
         if timeout > left + TOLERANCE {
-            let message = format!("on this server, the sandbox can run for {} more seconds", left.as_secs());
+            let message =
+                format!("on this server, the sandbox can run for {} more seconds", left.as_secs());
             return Err(Refusal::invalid(message));
         }
         let last = sandbox.time_remaining().map(|left| left.saturating_sub(margin));

@@ -10,7 +10,15 @@ import time
 import e2b
 import httpx
 import pytest
-from e2b import AsyncSandbox, CommandExitException, PtySize, SandboxException, SandboxQuery, SandboxState, TimeoutException
+from e2b import (
+    AsyncSandbox,
+    CommandExitException,
+    PtySize,
+    SandboxException,
+    SandboxQuery,
+    SandboxState,
+    TimeoutException,
+)
 from e2b_code_interpreter import Sandbox
 from websockets.sync.client import connect
 

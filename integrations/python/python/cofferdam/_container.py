@@ -12,7 +12,14 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from . import AsyncImageStore, AsyncSandbox, Options, Output, SandboxError, UnavailableError
+from . import (
+    AsyncImageStore,
+    AsyncSandbox,
+    Options,
+    Output,
+    SandboxError,
+    UnavailableError,
+)
 from ._adapters import failure_to_start
 
 # At /workspace, it would cover what an image has there.
@@ -57,7 +64,8 @@ class Container:
         """With no image, it has this machine's programs and no root."""
         image = options.get("image")
         own: Options = {"at": WORKSPACE, "lifetime": None, "step_budget": 0, "git_settings": False, "root": image is not None}
-        sandbox = await AsyncSandbox(**{**own, **options})
+        own.update(options)
+        sandbox = await AsyncSandbox(**own)
         if image is None:
             return cls(sandbox, None, WORKSPACE, False)
         try:
