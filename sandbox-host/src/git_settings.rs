@@ -15,14 +15,12 @@ use cofferdam_workspace::{GitSettings, Remotes};
 use crate::Launch;
 use crate::channel::egress::Gateway;
 
-/// Asks the host's git, if the caller wants that. The result borrows nothing, so it can run beside the start.
+/// The result borrows nothing, so it can run beside the start.
 pub(crate) fn read(spec: &Spec, launch: &Launch) -> impl Future<Output = GitSettings> + use<> {
-    let has_remotes = spec.traffic().is_some_and(|traffic| !traffic.network().remotes.is_empty());
-    let is_wanted = (spec.uses_git_settings() || has_remotes) && launch.is_for_the_caller();
-    let directory = launch.placement.workspace().root().map(PathBuf::from);
-    async move {
-        if is_wanted { GitSettings::of(directory.as_deref()).await } else { GitSettings::default() }
-    }
+    let is_wanted = launch.is_for_the_caller();
+    let workspace = launch.placement.workspace().clone();
+    let spec = spec.clone();
+    async move { if is_wanted { workspace.git_settings(&spec).await } else { GitSettings::default() } }
 }
 
 /// Lends the sandbox its repository's remotes, and returns the file that leads its git to them.

@@ -126,7 +126,11 @@ impl ProcessBackend {
             Some(image) => image.has_room_at(path),
             None => Layout::is_free_on_the_host(path),
         });
-        let files = WorkspaceFiles::open(spec).await?;
+        // A process's first sandbox copies the guest, which need not wait for the workspace. If that
+        // fails, it does so again when the guest is started.
+        let copying = tokio::task::spawn_blocking(|| cofferdam_image::guest_command().ok());
+        let (files, _) = tokio::join!(WorkspaceFiles::open(spec), copying);
+        let files = files?;
         let mut refusal = None;
         loop {
             let request = CreateRequest {

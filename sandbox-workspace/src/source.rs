@@ -12,6 +12,7 @@ use cofferdam_runtime::{Error, Result, WorkspaceSource};
 use crate::blocking::{Job, run_cancellable};
 use crate::freeze::{self, Freezer, Frozen, Sharing};
 use crate::git::clone::clone_workspace;
+use crate::git::settings::{GitInquiry, GitSettings};
 use crate::live::send::{self, Manner};
 use crate::private::{self, Private, temporary_layers};
 use crate::saved::{WorkDirectory, layers_in, work};
@@ -42,16 +43,24 @@ pub struct WorkspaceFiles {
     root: Option<PathBuf>,
     notes: Vec<String>,
     flattened: Parts<OnceLock<Snapshot>>,
+    git: GitInquiry,
 }
 
 impl WorkspaceFiles {
     /// Freezes the workspace's directory, clones its URL, or opens its snapshot.
     pub async fn open(spec: &Spec) -> Result<Arc<Self>> {
+        let git = GitInquiry::begin(spec);
         let clone = clone_workspace(spec).await?;
         let owned = spec.clone();
         let open =
             move |job: &Job| Self::prepare(&owned, clone.as_ref().map(|clone| clone.path()), job);
-        run_cancellable(&spec.work().progress, open).await.map(Arc::new)
+        let files = run_cancellable(&spec.work().progress, open).await?;
+        Ok(Arc::new(Self { git, ..files }))
+    }
+
+    /// What the host's git says for the user's directory, if the sandbox has a use for that.
+    pub async fn git_settings(&self, spec: &Spec) -> GitSettings {
+        self.git.answer(spec, self.root()).await
     }
 
     /// A directory that is copied in whole, and whose changes are carried back. This call blocks.

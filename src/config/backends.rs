@@ -162,15 +162,17 @@ impl Config {
         observer: Observer,
         defers_removal: bool,
     ) -> ProcessBackend {
-        let mut backend =
-            ProcessBackend::new().defer_removal(defers_removal).tier(match self.tier {
-                None if agreement_file().is_some_and(|file| file.exists()) => {
-                    crate::Tier::BestAvailable
-                }
-                None => crate::Tier::Automatic,
-                Some(super::TierKind::Namespaces) => crate::Tier::Namespaces,
-                Some(super::TierKind::Landlock) => crate::Tier::Landlock,
-            });
+        // Settings are read anew for each sandbox, and only the clones of one backend share its spare.
+        static SHARED: std::sync::LazyLock<ProcessBackend> =
+            std::sync::LazyLock::new(ProcessBackend::new);
+        let mut backend = SHARED.clone().defer_removal(defers_removal).tier(match self.tier {
+            None if agreement_file().is_some_and(|file| file.exists()) => {
+                crate::Tier::BestAvailable
+            }
+            None => crate::Tier::Automatic,
+            Some(super::TierKind::Namespaces) => crate::Tier::Namespaces,
+            Some(super::TierKind::Landlock) => crate::Tier::Landlock,
+        });
         let Some(image) = image else { return backend };
         if let Some(script) = &self.set_up {
             backend = backend.set_up(script);

@@ -37,6 +37,7 @@ mod ssh;
 mod state;
 mod stores;
 mod subscriptions;
+mod system_calls;
 mod terminal;
 mod timeline;
 mod tmux;

@@ -2,11 +2,14 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_runtime::backend::Spec;
 use cofferdam_runtime::directories;
 use cofferdam_runtime::secrets::holds_credential;
 use tokio::process::Command;
+use tokio::sync::OnceCell;
 
 use super::REPOSITORY_VARIABLES;
 use crate::is_likely_secret;
@@ -97,9 +100,36 @@ pub struct GitSettings {
     pub(crate) on_host: Listing,
 }
 
+/// Asks the host's git once for a sandbox, and as early as it can, because that takes a process.
+#[derive(Debug, Default)]
+pub(crate) struct GitInquiry(Arc<OnceCell<GitSettings>>);
+
+impl GitInquiry {
+    /// The directory of a snapshot or of saved work is not known yet, so their question waits.
+    pub(crate) fn begin(spec: &Spec) -> Self {
+        let inquiry = Self::default();
+        if let Some(directory) = spec.workspace().source().directory() {
+            let shared = Self(inquiry.0.clone());
+            let spec = spec.clone();
+            let directory = directory.to_owned();
+            tokio::spawn(async move { shared.answer(&spec, Some(&directory)).await });
+        }
+        inquiry
+    }
+
+    pub(crate) async fn answer(&self, spec: &Spec, directory: Option<&Path>) -> GitSettings {
+        let has_remotes =
+            spec.traffic().is_some_and(|traffic| !traffic.network().remotes.is_empty());
+        if spec.is_set_up() || !(spec.uses_git_settings() || has_remotes) {
+            return GitSettings::default();
+        }
+        self.0.get_or_init(|| GitSettings::of(directory)).await.clone()
+    }
+}
+
 impl GitSettings {
     /// Asks the host's git. There are no settings if it is missing, or cannot read its configuration.
-    pub async fn of(directory: Option<&Path>) -> Self {
+    async fn of(directory: Option<&Path>) -> Self {
         let mut git = Command::from(Listing::command(directory.unwrap_or("/".as_ref())));
         let asked = tokio::time::timeout(TIMEOUT, git.kill_on_drop(true).output());
         let Ok(Ok(output)) = asked.await else { return Self::default() };
