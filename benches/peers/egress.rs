@@ -128,7 +128,7 @@ pub(crate) fn request(bench: &Bench) {
         measure,
         added(ours),
         ("tinyproxy", added(proxied)),
-        Target::AtMost(2.0),
+        Target::AtMost(1.8),
         &[("a direct request", direct)],
     );
 }

@@ -19,6 +19,7 @@ mod egress;
 #[path = "../../tests/it/docker/host.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod engine;
+mod everyday;
 #[path = "../../tests/it/images/fixtures.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod fixtures;
@@ -73,7 +74,7 @@ fn main() {
         "| measure | cofferdam | compared with | ratio | target | others |\n|---|---|---|---|---|---|"
     );
     // Streaming goes before the large workspace, which would spoil its figure for memory.
-    let rows: [(&str, Row); 41] = [
+    let rows: [(&str, Row); 42] = [
         ("start", start::all),
         ("live", live),
         ("mcp", mcp::call),
@@ -93,6 +94,7 @@ fn main() {
         ("apply", work::apply),
         ("patch", work::patch),
         ("named", named::exec),
+        ("everyday", everyday::all),
         ("allow", named::allow),
         ("remotes", named::remotes),
         ("idle-named", named::idle),

@@ -1,6 +1,7 @@
 //! What a day's work adds: named sandboxes, kept homes and package presets.
 
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use cofferdam::remote::Registry;
 
@@ -10,15 +11,18 @@ use crate::measure::{Seconds, Target, compare, medians, timed};
 use crate::support::on_host;
 
 /// A named sandbox would outlive the benchmark, so this removes it.
-struct Running<'a> {
+pub(crate) struct Running<'a> {
     bench: &'a Bench,
     work: PathBuf,
 }
 
 impl<'a> Running<'a> {
     fn create(bench: &'a Bench) -> Self {
-        let work = bench.workspace("small", 2, 10);
-        run(&mut bench.cli_with(&work, "create dev --quiet", &[]));
+        Self::on(bench, bench.workspace("small", 2, 10), "")
+    }
+
+    pub(crate) fn on(bench: &'a Bench, work: PathBuf, options: &str) -> Self {
+        run(&mut bench.cli_with(&work, &format!("create dev --quiet {options}"), &[]));
         Self { bench, work }
     }
 
@@ -55,7 +59,10 @@ pub(crate) fn exec(bench: &Bench) {
 /// The command returns once the rule is in force.
 pub(crate) fn allow(bench: &Bench) {
     let sandbox = Running::create(bench);
-    let change = |verb| run(&mut bench.cli_with(&sandbox.work, verb, &["dev", "example.test"]));
+    let change = |verb| {
+        let mut command = bench.cli_with(&sandbox.work, verb, &["dev", "example.test"]);
+        run(command.stderr(Stdio::null()));
+    };
     let mut allow = || {
         change("deny");
         timed(|| change("allow"))
@@ -74,8 +81,7 @@ pub(crate) fn remotes(bench: &Bench) {
     const COMMIT: &str = "date +%N > new; git add new; git -c user.name=a -c user.email=a@example.test commit -qm new";
     let work = bench.workspace("with-remote", 100, 20);
     on_host(&work, SET_UP);
-    run(&mut bench.cli_with(&work, "create dev --quiet --policy ../remotes.toml", &[]));
-    let sandbox = Running { bench, work };
+    let sandbox = Running::on(bench, work, "--policy ../remotes.toml");
     let inside = |script: &str| {
         timed(|| run(&mut bench.cli_with(&sandbox.work, "exec dev -- sh -ec", &[script])))
     };

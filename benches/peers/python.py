@@ -1,9 +1,11 @@
 """Times one contender for each line of input, which names it. `python.rs` has them take turns."""
 
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import cofferdam
 import sandlock
@@ -42,6 +44,19 @@ def sandlock_start() -> bool:
     return bool(sandbox.run(["/usr/bin/true"]).success)
 
 
+def on_all_processors(one: Callable[[], bool]) -> bool:
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return all(threads.map(lambda _: one(), range(100)))
+
+
+def crowd() -> bool:
+    return on_all_processors(start)
+
+
+def sandlock_crowd() -> bool:
+    return on_all_processors(sandlock_start)
+
+
 def cell() -> bool:
     return interpreter.run(CELL).value == "4951"
 
@@ -52,7 +67,7 @@ def jupyter_cell() -> bool:
     return "4951" in str(messages)
 
 
-CONTENDERS: list[Callable[[], bool]] = [command, bare_command, start, sandlock_start, cell, jupyter_cell]
+CONTENDERS: list[Callable[[], bool]] = [command, bare_command, start, sandlock_start, crowd, sandlock_crowd, cell, jupyter_cell]
 BY_NAME = {contender.__name__: contender for contender in CONTENDERS}
 
 for line in sys.stdin:

@@ -5,8 +5,11 @@ use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use crate::contenders::Bench;
+use cofferdam::ProcessBackend;
+
+use crate::contenders::{Bench, once_on};
 use crate::measure::{Seconds, Target, compare, medians, timed};
+use crate::start::PAUSE;
 
 /// A Python program that times one contender for each line of its input.
 pub(crate) struct Timer {
@@ -56,15 +59,26 @@ pub(crate) fn all(bench: &Bench) {
     let peer = ("`subprocess.run`", bare);
     compare("Python: `true` in a live sandbox", ours, peer, Target::AtMost(1.2), &[]);
 
+    let backend = ProcessBackend::new();
+    let after_a_pause = |contender: &dyn Fn() -> Seconds| {
+        std::thread::sleep(PAUSE);
+        contender()
+    };
     let [ours, library, sandlock] = medians(
-        300,
-        [&mut || time("start"), &mut || timed(|| bench.once(&work)), &mut || {
-            time("sandlock_start")
-        }],
+        100,
+        [
+            &mut || after_a_pause(&|| time("start")),
+            &mut || after_a_pause(&|| timed(|| once_on(&bench.runtime, backend.clone(), &work))),
+            &mut || after_a_pause(&|| time("sandlock_start")),
+        ],
     );
-    let measure = "Python: create, run `true`, destroy";
-    compare(measure, ours, ("the Rust library", library), Target::AtMost(1.1), &[]);
-    compare(measure, ours, ("sandlock", sandlock), Target::AtMost(1.0), &[]);
+    let peer = ("sandlock", sandlock);
+    compare("Python: a start 50 ms after the last", ours, peer, Target::AtMost(0.5), &[]);
+    compare("library: a start 50 ms after the last", library, peer, Target::AtMost(0.5), &[]);
+
+    let [ours, sandlock] = medians(9, [&mut || time("crowd"), &mut || time("sandlock_crowd")]);
+    let measure = "Python: 100 sandboxes on all processors";
+    compare(measure, ours, ("sandlock", sandlock), Target::SpeedAtLeast(1.5), &[]);
 
     let [ours, jupyter] = medians(500, [&mut || time("cell"), &mut || time("jupyter_cell")]);
     let peer = ("a Jupyter kernel", jupyter);

@@ -12,7 +12,7 @@ use crate::measure::{Seconds, Target, compare, medians, timed};
 /// The argument with which the benchmark starts itself to time a process's first sandbox.
 pub(crate) const FIRST: &str = "--first-sandbox";
 
-const PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const PAUSE: Duration = Duration::from_millis(50);
 /// So many in a row show what one sandbox leaves for the next to pay.
 const IN_A_ROW: u32 = 10;
 
@@ -44,7 +44,10 @@ fn from_nothing(bench: &Bench, work: &Path) {
         ],
     );
     let peer = ("bubblewrap", bubblewrap);
-    compare("`cofferdam run -- true`", cli, peer, Target::AtMost(1.2), &[("sandlock", sandlock)]);
+    compare("`cofferdam run -- true`", cli, peer, Target::None, &[]);
+    if sandlock.is_some() {
+        compare("`cofferdam run -- true`", cli, ("sandlock", sandlock), Target::AtMost(0.9), &[]);
+    }
     compare("library: the first sandbox in a process", first, peer, Target::AtMost(1.0), &[]);
     compare("library: the first sandbox of a backend", library, peer, Target::AtMost(1.0), &[]);
 }

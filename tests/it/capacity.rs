@@ -1,6 +1,8 @@
 //! Many agents under one cap.
 
+use std::cell::Cell;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use cofferdam::{ByteSize, Capacity, Limits, Restriction, SandboxBuilder, Workspace};
 use futures_util::FutureExt;
@@ -49,12 +51,20 @@ async fn a_sandbox_that_can_never_fit_is_refused_at_once() {
 
 #[tokio::test]
 async fn agents_take_turns_and_a_large_sandbox_is_not_overtaken() {
-    let builder = builder().capacity(Capacity::new(9).with_cpus(2.0));
+    let capacity = Capacity::new(9).with_cpus(2.0);
+    let builder = builder().capacity(capacity.clone());
     let order = Mutex::new(vec![]);
+    let started = Cell::new(0);
     let work = async |(agent, cpus): (&'static str, f64)| {
         let builder = builder.clone().agent(agent).limits(Limits::new().with_cpus(cpus));
         let sandbox = builder.create().await.unwrap();
         order.lock().unwrap().push(agent);
+        started.update(|count| count + 1);
+        // A slow start must not look like a late turn, so room is given back only once all that were let in have started.
+        while started.get() < capacity.in_use() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        started.update(|count| count - 1);
         sandbox.destroy().await.unwrap();
     };
     let busy = ("busy", 1.5);
