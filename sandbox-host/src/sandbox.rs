@@ -283,6 +283,13 @@ impl Sandbox for GuestSandbox {
         Ok(self.life.work.collector.changes().await?.with_notes(notes))
     }
 
+    async fn changes_without_ignored(&self) -> Result<Changes> {
+        if self.life.write_back.is_some() || self.saved_work().await?.is_some() {
+            return self.changes().await;
+        }
+        self.life.work.collector.changes_without_ignored().await
+    }
+
     async fn changed_files(&self) -> Result<Vec<Change>> {
         let Some(recorder) = self.saved_work().await? else {
             return self.life.work.collector.changed_files().await;

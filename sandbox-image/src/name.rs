@@ -83,15 +83,19 @@ pub fn spellings(reference: &Reference, digests: &[String]) -> Vec<String> {
 /// Puts the image of this name to the policy, for a backend whose engine finds it. A name that only
 /// the engine understands, such as an id, has no other spelling.
 pub async fn admit(spec: &Spec, name: &str) -> Result<()> {
-    spec.admit_image(name, spellings_of_any(name, &[])).await
+    spec.admit_image(name, spellings_for(spec, name, &[])).await
 }
 
 /// Refuses that image after all, if the policy denies one of the digests that it has turned out to have.
 pub async fn recheck(spec: &Spec, name: &str, digests: &[String]) -> Result<()> {
-    spec.recheck_image(name, spellings_of_any(name, digests)).await
+    spec.recheck_image(name, spellings_for(spec, name, digests)).await
 }
 
-fn spellings_of_any(name: &str, digests: &[String]) -> Vec<String> {
+fn spellings_for(spec: &Spec, name: &str, digests: &[String]) -> Vec<String> {
+    // Parsing is slow the first time, and only a policy reads the spellings.
+    if !spec.gate().has_policy() {
+        return Vec::new();
+    }
     match parse(name) {
         Ok(reference) => spellings(&reference, digests),
         Err(_) => [&[name.to_owned()], digests].concat(),

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use cofferdam_host::wire::{self, Fault};
 use cofferdam_host::{LaunchError, connect};
@@ -13,9 +14,13 @@ use cofferdam_workspace::blocking::run_blocking;
 use crate::image::{self, ImageRoot, ImageSource};
 use crate::layout::Layout;
 use crate::plan::{CreateRequest, ResourcePlan};
-use crate::spare::SpareSlot;
+use crate::shell::{Shell, ShellOptions};
+use crate::spare::{self, SpareSlot};
 use crate::survey::HostSurvey;
 use crate::{kernel, landlock_tier, scratch};
+
+/// How long namespaces wait for their workspace to be frozen or cloned.
+const LONGEST_FREEZE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Sandboxes made of Linux namespaces, seccomp, Landlock and cgroups. It needs Linux 5.14.
 ///
@@ -126,11 +131,17 @@ impl ProcessBackend {
             Some(image) => image.has_room_at(path),
             None => Layout::is_free_on_the_host(path),
         });
-        // A process's first sandbox copies the guest, which need not wait for the workspace. If that
-        // fails, it does so again when the guest is started.
-        let copying = tokio::task::spawn_blocking(|| cofferdam_image::guest_command().ok());
-        let (files, _) = tokio::join!(WorkspaceFiles::open(spec), copying);
-        let files = files?;
+        let (files, mut early) =
+            tokio::join!(WorkspaceFiles::open(spec), self.start_early(spec, image.as_ref()));
+        let files = match files {
+            Ok(files) => files,
+            Err(error) => {
+                if let Some(shell) = early {
+                    shell.supervisor.abandon().await;
+                }
+                return Err(error);
+            }
+        };
         let mut refusal = None;
         loop {
             let request = CreateRequest {
@@ -141,7 +152,7 @@ impl ProcessBackend {
                 image: image.clone(),
                 home: spec.users_home(),
             };
-            match self.launch(request).await {
+            match self.launch(request, early.take()).await {
                 Ok(sandbox) => {
                     if let Some(slot) = self.spare_slot().filter(|_| image.is_none()) {
                         slot.refill(!self.no_cgroups);
@@ -166,14 +177,33 @@ impl ProcessBackend {
         }
     }
 
+    /// Namespaces need nothing of the workspace, so they are made while that is scanned, unless a spare has
+    /// them already. If this fails, it does so again when they are needed.
+    async fn start_early(&self, spec: &Spec, image: Option<&ImageRoot>) -> Option<Shell> {
+        let mut options = ShellOptions::of_sandbox(self, spec, image);
+        let has_image = image.is_some();
+        if !has_image && self.spare_slot().is_some_and(|slot| slot.is_filled()) {
+            return None;
+        }
+        let start = move || {
+            options.spare = (!has_image).then(|| spare::plan(LONGEST_FREEZE));
+            Shell::start(options)
+        };
+        run_blocking(start).await.ok()
+    }
+
     /// The host is surveyed while the supervisor starts on what it can already do.
-    async fn launch(&self, request: CreateRequest) -> Result<Box<dyn Sandbox>, LaunchError> {
+    async fn launch(
+        &self,
+        request: CreateRequest,
+        early: Option<Shell>,
+    ) -> Result<Box<dyn Sandbox>, LaunchError> {
         let request = Arc::new(request);
         let for_survey = request.clone();
         let for_start = request.clone();
         let surveying = run_blocking(move || HostSurvey::take(&for_survey));
         let starting = run_blocking(move || {
-            let mut shell = for_start.shell()?;
+            let mut shell = early.map_or_else(|| for_start.shell(), Ok)?;
             let resources = ResourcePlan::plan(&for_start, &shell);
             for resources in resources.iter() {
                 shell.supervisor.send_plan(&resources.plan);

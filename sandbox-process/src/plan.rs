@@ -34,7 +34,7 @@ impl CreateRequest {
         self.files.store().filter(|_| self.spec.work().store.is_some())
     }
 
-    /// The name of the sandbox's scratch directory and cgroups.
+    /// The name of the sandbox's scratch directory.
     fn name(&self) -> String {
         cofferdam_leftovers::name(self.spec.identity().sandbox())
     }
@@ -46,11 +46,7 @@ impl CreateRequest {
         if let Some(spare) = slot.and_then(|slot| slot.take(uses_cgroups)) {
             return Ok(spare);
         }
-        Shell::start(ShellOptions {
-            cgroup_name: uses_cgroups.then(|| self.name()),
-            root: self.image.as_ref().and_then(ImageRoot::ids),
-            spare: None,
-        })
+        Shell::start(ShellOptions::of_sandbox(&self.backend, &self.spec, self.image.as_ref()))
     }
 }
 

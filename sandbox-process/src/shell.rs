@@ -4,10 +4,12 @@ use cofferdam_host::wire::OsBytes;
 use cofferdam_host::wire::namespaces::{SANDBOX_ID, ShellPlan, SparePlan};
 use cofferdam_host::wire::root::Ids;
 use cofferdam_image::etc::HOSTNAME;
+use cofferdam_runtime::backend::Spec;
 use cofferdam_runtime::{Limits, Result};
 
+use crate::image::ImageRoot;
 use crate::supervisor::Supervisor;
-use crate::{cgroup, kernel};
+use crate::{ProcessBackend, cgroup, kernel};
 
 /// What a shell is made from. None of it comes from a workspace.
 pub(crate) struct ShellOptions {
@@ -17,6 +19,21 @@ pub(crate) struct ShellOptions {
     pub(crate) root: Option<Ids>,
     /// Its cgroups are left empty here, because only the shell knows where they go.
     pub(crate) spare: Option<SparePlan>,
+}
+
+impl ShellOptions {
+    pub(crate) fn of_sandbox(
+        backend: &ProcessBackend,
+        spec: &Spec,
+        image: Option<&ImageRoot>,
+    ) -> Self {
+        let name = || cofferdam_leftovers::name(spec.identity().sandbox());
+        Self {
+            cgroup_name: (!backend.no_cgroups).then(name),
+            root: image.and_then(ImageRoot::ids),
+            spare: None,
+        }
+    }
 }
 
 /// A supervisor that is at work on its namespaces, and waits for the rest of the plan.

@@ -41,9 +41,20 @@ impl AsyncRead for Reader {
     ) -> Poll<io::Result<()>> {
         loop {
             ready!(self.0.poll_read_ready(context))?;
-            match self.0.try_read(buffer.initialize_unfilled()) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                read => return Poll::Ready(read.map(|count| buffer.advance(count))),
+            let before = buffer.filled().len();
+            let read = self.0.try_io(|| {
+                let count = rustix::io::read(&self.0, buffer.initialize_unfilled())?;
+                buffer.advance(count);
+                // A short read has emptied the socket, and saying so spares the call that would find that out.
+                let is_emptied = count > 0 && buffer.remaining() > 0;
+                if is_emptied { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
+            });
+            match read {
+                Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                    return Poll::Ready(Err(error));
+                }
+                Err(_) if buffer.filled().len() == before => {}
+                _ => return Poll::Ready(Ok(())),
             }
         }
     }

@@ -56,6 +56,10 @@ struct State {
 }
 
 impl SpareSlot {
+    pub(crate) fn is_filled(&self) -> bool {
+        self.state.lock().spare.is_some()
+    }
+
     /// The spare, if there is one and a new shell would be just like it.
     pub(crate) fn take(&self, uses_cgroups: bool) -> Option<Shell> {
         let mut state = self.state.lock();
@@ -120,15 +124,15 @@ impl Spare {
         let path = "/proc/self/mounts";
         let mounts = File::open(path).map_err(|error| Error::io("open", path, error))?;
         let inherited = inherited();
-        let items = system_items();
-        let sources = sources(&items);
+        let plan = plan(LIFETIME + GRACE);
+        let sources = sources(&plan.items);
         // A cgroup cannot be renamed, so this one never has its sandbox's id.
         let number = SPARES_STARTED.fetch_add(1, Ordering::Relaxed);
         let name = format!("cofferdam-spare{number}-{}", cofferdam_leftovers::owner());
         let shell = Shell::start(ShellOptions {
             cgroup_name: uses_cgroups.then_some(name),
             root: None,
-            spare: Some(SparePlan { patience: LIFETIME + GRACE, cgroups: Vec::new(), items }),
+            spare: Some(plan),
         })?;
         let runtime = Handle::current().id();
         Ok(Self { shell, uses_cgroups, started, runtime, inherited, mounts, sources })
@@ -145,13 +149,13 @@ impl Spare {
     }
 }
 
-/// The read-only mounts that every sandbox without an image has.
-fn system_items() -> Vec<Item> {
+/// Has a shell make the read-only mounts that every sandbox without an image has, and then wait this long.
+pub(crate) fn plan(patience: Duration) -> SparePlan {
     let mut layout = Layout::new(false);
     etc::add(&mut layout, false, None);
     let mut items = layout.items();
     items.retain(|item| matches!(item.node, Node::SystemDirectory(_) | Node::SystemFile(_)));
-    items
+    SparePlan { patience, cgroups: Vec::new(), items }
 }
 
 fn sources(items: &[Item]) -> Vec<Option<(u64, u64)>> {

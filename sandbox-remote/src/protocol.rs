@@ -88,6 +88,8 @@ pub(crate) enum ControlRequest {
 pub(crate) enum WorkRequest {
     /// The reply has the handle, the changes, the refs and the notes.
     Changes,
+    /// The reply is as to `Changes`.
+    ChangesWithoutIgnored,
     ChangedFiles,
     /// Each reply is a piece of the patch, and an empty one ends it.
     Patch(Handle, ApplyOptions),

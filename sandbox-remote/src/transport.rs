@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Postcard goes by position, so this rises with any change to a message or to a type in one.
-const VERSION: u32 = 10;
+const VERSION: u32 = 11;
 const GREETING: &str = "cofferdam remote ";
 const LONGEST_GREETING: usize = 64;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);

@@ -46,7 +46,9 @@ impl Tool for ShowChanges {
         let mut shown = Excerpt::new(budget);
         if self.diff && !listed.is_empty() {
             let options = ApplyOptions::new().only([within]).include_ignored(shows_ignored);
-            read_patch(&sandbox.changes().await?, &options, &mut shown).await?;
+            let collecting =
+                if shows_ignored { sandbox.changes() } else { sandbox.changes_without_ignored() };
+            read_patch(&collecting.await?, &options, &mut shown).await?;
         } else {
             for change in listed {
                 let note = change.withheld.map(|why| format!(" (will not be kept: {why})"));

@@ -43,6 +43,7 @@ pub use cofferdam_layers::{HostDir, Stamp, Timestamp};
 pub use entry::{Entry, EntryKind, tar_header};
 pub use git::config::without_logins;
 pub use git::control::is_control_file;
+pub use git::host_git;
 pub use git::link::LINKED_GIT;
 pub use git::remotes::{Remotes, remotes_of};
 pub use git::settings::GitSettings;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 /// The address of a repository's remote `origin`, without any login.
 pub(super) fn origin_of(project: &Path) -> Option<String> {
-    let mut git = std::process::Command::new("git");
+    let mut git = cofferdam_workspace::host_git().ok()?;
     git.args(["config", "--local", "remote.origin.url"]).current_dir(project);
     // Where git cannot say, the project has no origin that an entry could match.
     let output = git.output().ok().filter(|output| output.status.success())?;

@@ -242,6 +242,32 @@ pub(super) async fn an_ignored_file_never_conflicts(harness: &Harness) {
     assert_eq!(on_host(&work, "cat cache/*"), "user\nsandbox\n");
 }
 
+pub(super) async fn changes_without_the_ignored_files_lose_nothing(harness: &Harness) {
+    let work = harness.repository("work", "echo built > .gitignore; echo old > text");
+    let sandbox = harness.copy_of(&work).await;
+    run(
+        &*sandbox,
+        "echo new > text; mkdir built; for n in $(seq 300); do echo $n > built/$n; done",
+    )
+    .await;
+    let changes = sandbox.changes_without_ignored().await.unwrap();
+    assert_eq!(changes.iter().filter(|change| change.is_ignored).count(), 300);
+    changes.apply_to(&work).await.unwrap();
+    assert_eq!(on_host(&work, "ls; cat text"), "text\nnew\n");
+
+    run(&*sandbox, "git add --force built/7").await;
+    sandbox.changes_without_ignored().await.unwrap().apply_to(&work).await.unwrap();
+    assert_eq!(on_host(&work, "cat built/*"), "7\n");
+
+    // A backend may have copied them after all.
+    let with_ignored = ApplyOptions::new().include_ignored(true);
+    if let Err(error) = changes.apply(&work, &with_ignored).await {
+        assert!(error.to_string().contains("without the files that git ignores"), "{error}");
+        sandbox.changes().await.unwrap().apply(&work, &with_ignored).await.unwrap();
+    }
+    assert_eq!(on_host(&work, "cat built/* | sort -n"), on_host(&work, "seq 300"));
+}
+
 pub(super) async fn what_only_the_user_has_removed_is_no_change(harness: &Harness) {
     let work = harness.directory("work", "mkdir -p build/deep; touch build/deep/out a");
     let sandbox = harness.copy_of(&work).await;

@@ -166,6 +166,7 @@ macro_rules! __conformance_cases {
                 edits_of_one_file_are_merged_and_the_patch_holds_only_the_sandboxs,
                 a_file_in_a_directory_that_the_user_has_replaced_is_a_conflict,
                 an_ignored_file_never_conflicts,
+                changes_without_the_ignored_files_lose_nothing,
                 what_only_the_user_has_removed_is_no_change,
                 links_holes_and_depth_cost_no_other_work,
                 a_patch_applies_in_a_sha_256_repository_and_in_a_subdirectory;

@@ -171,6 +171,10 @@ async fn files_are_listed_and_searched_and_changes_shown() {
     assert_eq!(search(json!({ "pattern": "needle" })).await, "No matches.");
     run(&tools, "seq 9999 > /tmp/many").await;
     assert_has(&search(json!({ "pattern": "1", "path": "/tmp/many" })).await, "stopped early");
+    run(&tools, "for n in $(seq 10 34); do mkdir -p /tmp/tree/$n; echo x | tee /tmp/tree/$n/a > /tmp/tree/$n/b; done").await;
+    let in_order: String =
+        (10..35).map(|n| format!("/tmp/tree/{n}/a:1:x\n/tmp/tree/{n}/b:1:x\n")).collect();
+    assert_eq!(search(json!({ "pattern": "x", "path": "/tmp/tree" })).await, in_order);
     assert_has(&works(&tools, "show_changes", json!({})).await, "A src/b.py\n");
     assert_has(&works(&tools, "show_changes", json!({ "diff": true })).await, "\n+hay\n");
 }

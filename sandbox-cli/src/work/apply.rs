@@ -96,7 +96,10 @@ impl ApplyCommand {
             return Err(Error::invalid("usage", reason));
         }
         let changes = match &found.live {
-            Some(sandbox) => watcher.run(sandbox.changes()).await?,
+            // A branch also gets what has been applied already, for which git's rules may have been others.
+            Some(_) => {
+                watcher.run(found.changes(self.selection.ignored || self.branch.is_some())).await?
+            }
             None => {
                 let mut work = Machine::read()?.govern(work.clone())?;
                 if self.overrule_policy {

@@ -45,7 +45,7 @@ async fn show_diff(
     let Some(found) = watcher.run(selection.find(&store)).await? else { return Ok(()) };
     let changes = match step {
         Some(step) => watcher.run(found.changes_in(*step)).await?,
-        None => watcher.run(found.changes()).await?,
+        None => watcher.run(found.changes(selection.ignored)).await?,
     };
     selection.check_paths(&found.work, &changes)?;
     let options = selection.options(&found.work)?;

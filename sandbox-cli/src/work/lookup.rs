@@ -92,9 +92,10 @@ impl Found {
         }
     }
 
-    pub(super) async fn changes(&self) -> Result<Changes> {
+    pub(super) async fn changes(&self, needs_ignored: bool) -> Result<Changes> {
         match &self.live {
-            Some(sandbox) => sandbox.changes().await,
+            Some(sandbox) if needs_ignored => sandbox.changes().await,
+            Some(sandbox) => sandbox.changes_without_ignored().await,
             None => self.work.changes().await,
         }
     }

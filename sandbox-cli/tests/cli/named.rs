@@ -103,6 +103,20 @@ fn an_apply_to_a_running_sandbox_can_be_undone_and_made_again() {
 }
 
 #[test]
+fn a_diff_and_an_apply_copy_ignored_files_only_if_they_are_asked_for() {
+    let place = Place::new(REPOSITORY);
+    let edit =
+        "echo new > other; mkdir build; for n in $(seq 50); do echo $n > build/part-$n; done";
+    let copies = "find ~/.local/state/cofferdam/layers -name \"part-*\" | wc -l";
+    place.sh(&format!("cofferdam create dev; cofferdam exec dev -- sh -ec '{edit}'")).expect(0);
+    place.sh("cofferdam diff dev").shows("+new").says("50 ignored files not shown");
+    place.sh(&format!("cofferdam apply dev >&2; cat other; {copies}")).prints("new\n0\n");
+    place.sh("cofferdam diff dev --ignored").shows("+50");
+    place.sh(copies).prints("50\n");
+    place.sh("cofferdam apply dev --ignored >&2; cat build/part-7").prints("7\n");
+}
+
+#[test]
 fn background_processes_have_logs_and_can_be_attached_to() {
     let place = Place::new("cofferdam create dev");
     let script = "echo early; until test -e /tmp/go; do sleep 0.05; done; echo late; exit 4";

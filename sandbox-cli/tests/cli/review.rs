@@ -97,3 +97,13 @@ fn a_program_that_suspends_itself_stops_the_job_until_fg() {
         window.enters("fg").shows("went on").enters("echo status $?").shows("status 0");
     }
 }
+
+#[test]
+fn a_relative_directory_on_path_never_makes_the_host_run_a_workspaces_git() {
+    let plant = r"mkdir bin; printf '#!/bin/sh\ntouch $HOME/ran\n' > bin/git; chmod +x bin/git";
+    let place = Place::new(&format!("{}; {plant}", crate::named::REPOSITORY));
+    let commit = "echo new > other; /usr/bin/git commit -qam second";
+    place.sh(&format!("PATH=bin:$PATH cofferdam run --apply -- sh -ec '{commit}'")).expect(0);
+    place.sh("git log -1 --format=%s; test ! -e ~/ran").expect(0).prints("second\n");
+    place.sh("PATH=bin:$PATH git status; test -e ~/ran").expect(0);
+}

@@ -14,8 +14,10 @@ const REPEATS: usize = 20;
 
 /// The fewest calls that our processes have made for a script. The first round also fills the caches.
 fn calls_of(place: &Place, script: &str) -> usize {
-    // The loader would search each directory of Cargo's library path.
-    let trace = "env -u LD_LIBRARY_PATH strace -f -qq --decode-pids=comm -e status=successful,failed -e signal=none";
+    // The loader would search each directory of Cargo's library path. A start would search the build directory
+    // for secrets if that were on `PATH`.
+    let script = script.replace("cofferdam ", "$PROGRAM ");
+    let trace = "env -u LD_LIBRARY_PATH PROGRAM=$(command -v cofferdam) PATH=/usr/bin:/bin strace -f -qq --decode-pids=comm -e status=successful,failed -e signal=none";
     let count = |_| {
         place.sh(&format!("{trace} -o ../calls bash -ec '{script}'")).expect(0);
         let calls = std::fs::read_to_string(place.path("home/calls")).unwrap();
@@ -46,7 +48,7 @@ fn assert_near(counted: usize, recorded: usize) {
 fn of_a_start() {
     if is_installed("strace") {
         let place = Place::new("echo one > a.txt");
-        assert_near(calls_of(&place, "cofferdam run -- true"), 1650);
+        assert_near(calls_of(&place, "cofferdam run -- true"), 1610);
     }
 }
 
@@ -67,7 +69,7 @@ fn of_an_inspected_request() {
         let script = format!(
             "{variables} cofferdam run --allow \"GET api.example.test/**\" -- curl -fsS \"https://api.example.test/[1-COUNT]\""
         );
-        assert_near(calls_of_each(&place, &script), 57);
+        assert_near(calls_of_each(&place, &script), 56);
         assert_eq!(server.requests().len(), ROUNDS * (REPEATS + 2));
     }
 }

@@ -143,6 +143,10 @@ impl Sandbox for RemoteSandbox {
         work::changes(&self.link, WorkRequest::Changes).await
     }
 
+    async fn changes_without_ignored(&self) -> Result<Changes> {
+        work::changes(&self.link, WorkRequest::ChangesWithoutIgnored).await
+    }
+
     async fn changed_files(&self) -> Result<Vec<Change>> {
         self.link.call(Request::Work(WorkRequest::ChangedFiles)).await
     }

@@ -17,6 +17,9 @@ pub(super) async fn answer(exchange: &mut Exchange, request: WorkRequest) -> Res
     let sandbox = exchange.served.sandbox.clone();
     match request {
         WorkRequest::Changes => lend(exchange, sandbox.changes().await?).await,
+        WorkRequest::ChangesWithoutIgnored => {
+            lend(exchange, sandbox.changes_without_ignored().await?).await
+        }
         WorkRequest::ChangesIn(step) => lend(exchange, sandbox.changes_in(step).await?).await,
         WorkRequest::History => exchange.reply(json(sandbox.history().await?)?).await,
         WorkRequest::Rewind(step) => {

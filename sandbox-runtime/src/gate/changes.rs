@@ -30,6 +30,16 @@ impl ChangeLog {
         Ok(changes)
     }
 
+    /// The trail has the digest of each changed file, so a sandbox with one must still copy them all.
+    pub(super) async fn collect_without_ignored(&self, sandbox: &dyn Sandbox) -> Result<Changes> {
+        if sandbox.gate().0.journal.is_kept() {
+            return self.collect(sandbox).await;
+        }
+        let mut changes = sandbox.changes_without_ignored().await?;
+        changes.gate = Some(sandbox.gate().clone());
+        Ok(changes)
+    }
+
     async fn record(&self, gate: &Gate, changes: &Changes) -> Result<()> {
         let journal = &gate.0.journal;
         if !journal.is_kept() {

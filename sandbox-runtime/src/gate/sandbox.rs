@@ -144,6 +144,12 @@ impl Sandbox for Governed {
         self.life.changes.collect(self.inner()).instrument(span).await
     }
 
+    async fn changes_without_ignored(&self) -> Result<Changes> {
+        let _in_use = self.in_use_for_reading();
+        let span = tracing::info_span!("changes", sandbox = %self.inner().id());
+        self.life.changes.collect_without_ignored(self.inner()).instrument(span).await
+    }
+
     async fn changed_files(&self) -> Result<Vec<Change>> {
         let _in_use = self.in_use_for_reading();
         let span = tracing::info_span!("changes", sandbox = %self.inner().id());

@@ -62,6 +62,12 @@ pub trait Sandbox: Plumbing {
     /// Copies out what has changed in the workspace, to show, save or apply.
     async fn changes(&self) -> Result<Changes>;
 
+    /// Works like [`changes`](Self::changes), and is quicker beside many new files that git ignores. Those are
+    /// listed, but may not have been copied, and selecting one is then an error.
+    async fn changes_without_ignored(&self) -> Result<Changes> {
+        self.changes().await
+    }
+
     /// Lists what has changed, withheld or not, without copying its content.
     async fn changed_files(&self) -> Result<Vec<Change>>;
 

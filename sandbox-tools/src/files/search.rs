@@ -1,10 +1,11 @@
 //! Searches the text of files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cofferdam_runtime::{Error, FileType, Metadata, Result, Sandbox};
 use encoding_rs::UTF_8;
+use futures_util::future::join_all;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use regex::bytes::Regex;
 use schemars::JsonSchema;
@@ -20,6 +21,8 @@ const LARGEST_FILE: u64 = 4 << 20;
 const LARGEST_IGNORE_FILE: u64 = 64 << 10;
 const MOST_ENTRIES: usize = 200_000;
 const LONGEST_LINE: usize = 300;
+/// One read at a time would mostly wait for the sandbox.
+const AT_ONCE: usize = 24;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -37,6 +40,20 @@ pub(crate) struct SearchFiles {
 /// The `.gitignore` files above an entry, the nearest last.
 type Ignores = Vec<Arc<Gitignore>>;
 
+enum Item {
+    Unvisited(Metadata, Ignores),
+    /// A line of the answer, which waits for the files before its own.
+    Match(String),
+}
+
+struct Search<'a> {
+    sandbox: &'a dyn Sandbox,
+    pattern: Regex,
+    wanted: Gitignore,
+    root: PathBuf,
+    budget: usize,
+}
+
 impl Tool for SearchFiles {
     const NAME: &'static str = "search_files";
     const DESCRIPTION: &'static str = "Finds lines in text files, as path:line:text. It passes over \
@@ -50,33 +67,27 @@ impl Tool for SearchFiles {
         let wanted = wanted.add_line(None, &self.glob).and_then(|builder| builder.build());
         let wanted = wanted.map_err(|error| Failure(format!("glob: {error}")))?;
         let root = sandbox.stat(inside(sandbox, &self.path)).await?;
-        let root_path = root.path.clone();
-        let mut pending = vec![(root, Ignores::new())];
+        let search = Search { sandbox, pattern, wanted, root: root.path.clone(), budget };
+        // The last item is the next to be shown.
+        let mut pending = vec![Item::Unvisited(root, Ignores::new())];
         let mut shown = String::new();
         let mut unread = 0;
         let mut seen = 0;
-        while let Some((entry, ignores)) = pending.pop() {
-            let is_directory = entry.file_type == FileType::Directory;
-            let is_root = entry.path == root_path;
-            let is_wanted = entry.file_type == FileType::File
-                && (wanted.is_empty() || wanted.matched(&entry.path, false).is_ignore());
-            if !(is_root || is_directory || is_wanted) {
-                continue;
-            } else if !is_root && !is_freely_read(sandbox, &entry.path).await {
-                unread += 1;
-                continue;
+        while !pending.is_empty() {
+            let next = pending.split_off(pending.len().saturating_sub(AT_ONCE));
+            for visited in join_all(next.into_iter().map(|item| search.visit(item))).await {
+                let Some(items) = visited? else {
+                    unread += 1;
+                    continue;
+                };
+                seen += items.iter().filter(|item| matches!(item, Item::Unvisited(..))).count();
+                pending.extend(items.into_iter().rev());
             }
-            let outcome = if is_directory {
-                enter(sandbox, &entry.path, ignores).await.map(|entries| {
-                    seen += entries.len();
-                    pending.extend(entries.into_iter().rev());
-                })
-            } else {
-                find(sandbox, &entry, &pattern, (&mut shown, budget)).await
-            };
-            match outcome {
-                Err(Error::Io { .. } | Error::Denied(_)) if !is_root => unread += 1,
-                other => other?,
+            let is_next = |item: &mut Item| matches!(item, Item::Match(_));
+            while shown.len() <= budget
+                && let Some(Item::Match(line)) = pending.pop_if(is_next)
+            {
+                shown += &line;
             }
             if shown.len() > budget || seen > MOST_ENTRIES {
                 return Ok(with_status(&shown, "stopped early; narrow the pattern, path or glob"));
@@ -88,11 +99,58 @@ impl Tool for SearchFiles {
     }
 }
 
-async fn enter(
-    sandbox: &dyn Sandbox,
-    directory: &Path,
-    mut ignores: Ignores,
-) -> Result<Vec<(Metadata, Ignores)>> {
+impl Search<'_> {
+    /// Returns what takes the item's place, or `None` if it cannot be read.
+    async fn visit(&self, item: Item) -> Result<Option<Vec<Item>>> {
+        let Item::Unvisited(entry, ignores) = item else { return Ok(Some(vec![item])) };
+        let is_directory = entry.file_type == FileType::Directory;
+        let is_root = entry.path == self.root;
+        let is_wanted = entry.file_type == FileType::File
+            && (self.wanted.is_empty() || self.wanted.matched(&entry.path, false).is_ignore());
+        if !(is_root || is_directory || is_wanted) {
+            return Ok(Some(Vec::new()));
+        }
+        if !is_root && !is_freely_read(self.sandbox, &entry.path).await {
+            return Ok(None);
+        }
+        let items = if is_directory {
+            enter(self.sandbox, &entry.path, ignores).await
+        } else {
+            self.find(&entry).await
+        };
+        match items {
+            Err(Error::Io { .. } | Error::Denied(_)) if !is_root => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// The file's matches, as far as they could be shown.
+    async fn find(&self, file: &Metadata) -> Result<Vec<Item>> {
+        if file.size > LARGEST_FILE {
+            return Err(Error::io("search", &file.path, std::io::ErrorKind::FileTooLarge));
+        }
+        let content = self.sandbox.read_range(&file.path, 0, LARGEST_FILE).await?;
+        let mut matches = Vec::new();
+        if is_binary(&content) {
+            return Ok(matches);
+        }
+        let mut length = 0;
+        let (text, _) = UTF_8.decode_with_bom_removal(&content);
+        for (index, line) in text.split_inclusive('\n').enumerate() {
+            let line = line.strip_suffix('\n').unwrap_or(line);
+            let line = line.strip_suffix('\r').unwrap_or(line);
+            if length <= self.budget && self.pattern.is_match(line.as_bytes()) {
+                let text = Excerpt::of(line, LONGEST_LINE).replace('\n', " ");
+                let shown = format!("{}:{}:{text}\n", show(self.sandbox, &file.path), index + 1);
+                length += shown.len();
+                matches.push(Item::Match(shown));
+            }
+        }
+        Ok(matches)
+    }
+}
+
+async fn enter(sandbox: &dyn Sandbox, directory: &Path, mut ignores: Ignores) -> Result<Vec<Item>> {
     let entries = sandbox.list(directory).await?;
     let rules = entries.iter().find(|entry| entry.path.ends_with(".gitignore"));
     if let Some(rules) = rules
@@ -114,31 +172,5 @@ async fn enter(
             || matches.find(|found| !found.is_none()).is_some_and(|found| found.is_ignore())
     };
     let kept = entries.into_iter().filter(|entry| !is_ignored(entry));
-    Ok(kept.map(|entry| (entry, ignores.clone())).collect())
-}
-
-/// Adds the file's matches, until the budget is passed.
-async fn find(
-    sandbox: &dyn Sandbox,
-    file: &Metadata,
-    pattern: &Regex,
-    (shown, budget): (&mut String, usize),
-) -> Result<()> {
-    if file.size > LARGEST_FILE {
-        return Err(Error::io("search", &file.path, std::io::ErrorKind::FileTooLarge));
-    }
-    let content = sandbox.read_range(&file.path, 0, LARGEST_FILE).await?;
-    if is_binary(&content) {
-        return Ok(());
-    }
-    let (text, _) = UTF_8.decode_with_bom_removal(&content);
-    for (index, line) in text.as_bytes().split_inclusive(|&byte| byte == b'\n').enumerate() {
-        let line = line.strip_suffix(b"\n").unwrap_or(line);
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        if shown.len() <= budget && pattern.is_match(line) {
-            let text = Excerpt::of(&String::from_utf8_lossy(line), LONGEST_LINE).replace('\n', " ");
-            shown.push_str(&format!("{}:{}:{text}\n", show(sandbox, &file.path), index + 1));
-        }
-    }
-    Ok(())
+    Ok(kept.map(|entry| Item::Unvisited(entry, ignores.clone())).collect())
 }

@@ -14,6 +14,7 @@ use crate::changes::{Comparison, budget, is_directory};
 use crate::git::branch::BranchWork;
 use crate::git::control::within_git;
 use crate::git::export::Export;
+use crate::state::Part;
 
 pub(crate) fn to_branch(request: &Request<'_>, branch: &str, disk_limit: u64) -> Result<Applied> {
     let Request { target, options, job, .. } = *request;
@@ -32,7 +33,12 @@ pub(crate) fn to_branch(request: &Request<'_>, branch: &str, disk_limit: u64) ->
     // The branch has all of the work, even what has been applied to the directory.
     let state = basis.state.clone().unapplied();
     let comparison = Comparison { state: &state, write_mode: WriteMode::Isolated, disk_limit, job };
-    let whole = comparison.run()?;
+    let is_unmoved = |part| {
+        state.merge_base[part].tree().compare(basis.state.merge_base[part].tree()).is_empty()
+    };
+    let is_all_new = !request.shares_work_tree && Part::ALL.into_iter().all(is_unmoved);
+    let anew = if is_all_new { None } else { Some(comparison.run()?) };
+    let whole = anew.as_ref().unwrap_or(request.changeset);
     let chosen = whole.choose(options).into_iter();
     let is_file = |node: &Option<_>| node.is_some() && !is_directory(node);
     let chosen = chosen.filter(|found| is_file(&found.old) || is_file(&found.new));

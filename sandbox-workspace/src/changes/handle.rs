@@ -48,9 +48,9 @@ impl ChangesHandle {
         self.start.as_ref()?.live.as_ref()
     }
 
-    fn check_isolated(&self) -> Result<()> {
+    fn check_has(&self, options: &ApplyOptions) -> Result<()> {
         if self.write_mode != WriteMode::Direct {
-            return Ok(());
+            return self.changeset.check_has(options);
         }
         let reason = "a read-write workspace already holds its changes, and not what they replaced";
         Err(Error::invalid("request", reason))
@@ -76,7 +76,7 @@ impl ChangesHandle {
         options: &ApplyOptions,
         job: &Job,
     ) -> Result<Applied> {
-        self.check_isolated()?;
+        self.check_has(options)?;
         self.changeset.check_is_work()?;
         let target = directory
             .canonicalize()
@@ -124,7 +124,7 @@ impl ChangesHandle {
 #[async_trait]
 impl ChangeStore for ChangesHandle {
     async fn write_patch(&self, out: Box<dyn Write + Send>, options: &ApplyOptions) -> Result<()> {
-        self.check_isolated()?;
+        self.check_has(options)?;
         let changeset = self.changeset.clone();
         let options = options.clone();
         run_cancellable(&self.progress, move |job| {
@@ -135,7 +135,7 @@ impl ChangeStore for ChangesHandle {
     }
 
     async fn save_patch(&self, file: &Path, options: &ApplyOptions) -> Result<()> {
-        self.check_isolated()?;
+        self.check_has(options)?;
         let changeset = self.changeset.clone();
         let options = options.clone();
         let file = file.to_owned();
@@ -160,7 +160,7 @@ impl ChangeStore for ChangesHandle {
     }
 
     async fn line_counts(&self, options: &ApplyOptions) -> Result<BTreeMap<PathBuf, LineCounts>> {
-        self.check_isolated()?;
+        self.check_has(options)?;
         let changeset = self.changeset.clone();
         let options = options.clone();
         run_cancellable(&self.progress, move |job| {

@@ -11,7 +11,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use cofferdam_layers::paths::parent_of;
-use cofferdam_layers::{HostDir, Node};
+use cofferdam_layers::{Content, HostDir, Node};
 use cofferdam_runtime::{ApplyOptions, Change, ChangeKind, FileType, Withheld};
 pub(crate) use compare::{Comparison, HOLE_DISCOUNT, budget, danger_of};
 pub(crate) use handle::ChangesHandle;
@@ -20,7 +20,7 @@ use sha2::{Digest as _, Sha256};
 use crate::blocking::Job;
 use crate::git::enclosing::EnclosingRepository;
 use crate::git::export::Commits;
-use crate::state::{Origin, State, Trees};
+use crate::state::{Origin, Part, State, Trees};
 
 pub(crate) const BUFFER_SIZE: usize = 32 << 10;
 
@@ -70,6 +70,10 @@ pub(crate) fn is_directory(node: &Option<Node>) -> bool {
     matches!(node, Some(Node::Directory(_)))
 }
 
+fn is_unread(node: Option<&Node>) -> bool {
+    node.and_then(Node::as_file).is_some_and(|file| matches!(file.content, Content::Unread))
+}
+
 /// Whether there is no change from the one to the other. Times do not count.
 pub(crate) fn are_alike(path: &Path, old: Option<&Node>, new: Option<&Node>) -> io::Result<bool> {
     Ok(match (old, new) {
@@ -111,6 +115,31 @@ impl Changeset {
         }
         let reason =
             "the changes of one step can only be shown; fork at that step, and take the fork's";
+        Err(cofferdam_runtime::Error::invalid("request", reason))
+    }
+
+    /// git may have added an ignored file by force, which shows only once the commits have been read.
+    pub(crate) fn lacks_only_ignored_content(&self) -> bool {
+        let has_all = |Basis { state, merge_base }: &Basis| {
+            let before = state.merge_base[Part::Workspace].tree();
+            !before.compare(&merge_base[Part::Workspace]).iter().any(|found| is_unread(found.new))
+        };
+        self.differences.iter().all(|found| found.is_ignored || !is_unread(found.new.as_ref()))
+            && self.basis.as_ref().is_none_or(has_all)
+    }
+
+    /// Refuses options that select an ignored file whose content was not collected.
+    pub(crate) fn check_has(&self, options: &ApplyOptions) -> cofferdam_runtime::Result<()> {
+        let is_lacking = |found: &Difference| {
+            found.is_ignored
+                && is_unread(found.new.as_ref())
+                && options.selects_path(&found.path, true)
+        };
+        if !self.differences.iter().any(is_lacking) {
+            return Ok(());
+        }
+        let reason =
+            "these changes were collected without the files that git ignores; use changes()";
         Err(cofferdam_runtime::Error::invalid("request", reason))
     }
 

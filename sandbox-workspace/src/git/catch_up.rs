@@ -41,7 +41,7 @@ pub(super) fn catch_up(
     let files = &mut merge_base[Part::Workspace];
     for (tracked, staged) in &entries {
         let path = export.repository.work_tree.join(tracked);
-        let is_sparse = after.staged(tracked).is_some_and(|it| it.flags.skip_worktree);
+        let is_sparse = after.index.get(tracked).is_some_and(|it| it.flags.skip_worktree);
         match staged {
             None => remove(&path, files, current),
             Some(staged) if staged.is_submodule() || is_sparse => {}
@@ -57,7 +57,7 @@ pub(super) fn catch_up(
 
     let mut moves = Moves::default();
     for (path, staged) in entries {
-        let flags = after.staged(&path).map(|it| it.flags).unwrap_or_default();
+        let flags = after.index.get(&path).map(|it| it.flags).unwrap_or_default();
         moves.index.push((path, staged.map(|staged| Staged { flags, ..staged })));
     }
     if let Some((branch, commit)) = shared.branch.as_ref().zip(shared.commit.as_ref())

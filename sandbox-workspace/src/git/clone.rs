@@ -1,6 +1,5 @@
 //! Clones a repository with the host's own git, so that no credential enters the sandbox.
 
-use std::io::ErrorKind;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -50,7 +49,11 @@ async fn fetch(source: &GitSource, directory: &Path, timeout: Duration) -> Resul
 
 /// The inner error is what git said.
 async fn run(source: &GitSource, directory: &Path, args: &[&str]) -> Result<Result<(), String>> {
-    let mut git = Command::new("git");
+    let git = super::host_git().map_err(|_| Error::Unavailable {
+        reason: "git is not on PATH".into(),
+        fix: "install git to use a URL as the workspace".into(),
+    });
+    let mut git = Command::from(git?);
     git.args([
         "-c",
         "protocol.ext.allow=never",
@@ -77,10 +80,6 @@ async fn run(source: &GitSource, directory: &Path, args: &[&str]) -> Result<Resu
                 .collect::<Vec<_>>()
                 .join(" "),
         ))),
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::Unavailable {
-            reason: "git is not on PATH".into(),
-            fix: "install git to use a URL as the workspace".into(),
-        }),
         Err(error) => Err(Error::io("run", "git", error)),
     }
 }

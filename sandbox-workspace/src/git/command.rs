@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+
 use super::spool::Spool;
 
 /// The most that is read of one command's output. A crafted tree can list without end.
@@ -30,11 +33,20 @@ pub(super) fn is_empty_blob(id: &str) -> bool {
 }
 
 pub(crate) fn is_installed() -> bool {
-    static IS_INSTALLED: LazyLock<bool> = LazyLock::new(|| {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        std::env::split_paths(&path).any(|directory| directory.join("git").is_file())
-    });
+    static IS_INSTALLED: LazyLock<bool> = LazyLock::new(|| host_git().is_ok());
     *IS_INSTALLED
+}
+
+/// A command that starts the git on `PATH`, by its absolute path.
+///
+/// Given a bare name and a new environment, the standard library would fork the application to search for it,
+/// which takes longer the more memory that has. A relative directory of `PATH` would lead into a work tree.
+pub fn host_git() -> io::Result<Command> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).filter(|directory| directory.is_absolute());
+    let is_program = |file: &PathBuf| file.is_file() && access(file, Access::EXEC_OK).is_ok();
+    let program = directories.map(|directory| directory.join("git")).find(is_program);
+    Ok(Command::new(program.ok_or(Errno::NOENT)?))
 }
 
 /// One repository to run git in.
@@ -172,7 +184,7 @@ impl Git {
         stdin.file.rewind()?;
         let mut stderr = Spool::new()?;
 
-        let mut command = Command::new("git");
+        let mut command = host_git()?;
         for setting in SETTINGS {
             command.args(["-c", setting]);
         }

@@ -9,7 +9,8 @@ use cofferdam_layers::{Node, RegularFile};
 
 use super::export::Commits;
 use super::repository::Repository;
-use super::standing::{Staged, read_index, update_index};
+use super::staged::Index;
+use super::standing::{Staged, update_index};
 use super::view::View;
 use super::{EXECUTABLE, Git, REGULAR, SYMLINK, index};
 use crate::state::{Part, Trees};
@@ -54,7 +55,7 @@ pub(crate) fn commit_files(
     let repository = &commits.quarantine.repository;
     let head = &commits.change.head_after.commit;
     let git = View::new(&commits.quarantine, &current[repository.part])?.git;
-    let staged = read_index(&git)?;
+    let staged = Index::read(&git)?;
     let tracked = paths.iter().filter_map(|path| path.strip_prefix(&repository.work_tree).ok());
     let filtered = filtered_files(&git, repository, current, &tracked.collect())?;
 
@@ -62,7 +63,7 @@ pub(crate) fn commit_files(
     let mut unhashed = Vec::new();
     for path in paths {
         let Ok(tracked) = path.strip_prefix(&repository.work_tree) else { continue };
-        let staged = staged.get(tracked).and_then(Option::as_ref);
+        let staged = staged.get(tracked);
         let as_staged = staged.map(|it| Staged::new(it.mode, &it.id));
         let stand_in = git.work_tree().join(unhashed.len().to_string());
         match current[Part::Workspace].get(path) {

@@ -140,15 +140,12 @@ impl Export<'_> {
         }
 
         let mut index = Vec::new();
-        let paths: BTreeSet<&PathBuf> = before.index.keys().chain(after.index.keys()).collect();
-        for path in paths {
-            let was = before.staged(path);
-            let now = after.staged(path);
-            if now != was && !after.is_unmerged(path) && !self.is_concealed(path) {
+        for path in before.index.changed_in(&after.index) {
+            if !self.is_concealed(path) {
                 index.push(IndexUpdate {
-                    path: path.clone(),
-                    before: was.cloned(),
-                    after: now.cloned(),
+                    path: path.into(),
+                    before: before.index.get(path).cloned(),
+                    after: after.index.get(path).cloned(),
                 });
             }
         }

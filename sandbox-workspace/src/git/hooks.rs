@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::{fs, io};
 
 use super::link;
@@ -70,7 +70,7 @@ impl Search<'_> {
         let dot_git = self.work_tree.join(".git");
         let git_directory = link::git_directory_of(&dot_git).unwrap_or(dot_git);
         let mut hooks = link::common_directory_of(&git_directory).join("hooks");
-        let mut git = Command::new("git");
+        let mut git = super::host_git()?;
         git.args(["config", "--list", "-z", "--show-origin"]).current_dir(self.work_tree);
         // A repository that is named is read even if another user owns it.
         git.env("GIT_DIR", git_directory).env_remove("GIT_WORK_TREE").env_remove("GIT_COMMON_DIR");

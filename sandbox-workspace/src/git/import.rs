@@ -116,7 +116,7 @@ impl<'a> Import<'a> {
             update.name != DETACHED && host.refs.get(&update.name) != update.after.as_ref()
         };
         let is_entry_pending =
-            |update: &IndexUpdate| host.staged(&update.path) != update.after.as_ref();
+            |update: &IndexUpdate| host.index.get(&update.path) != update.after.as_ref();
         let mut pending = self.change.clone();
         pending.refs.retain(is_ref_pending);
         pending.index.retain(is_entry_pending);
@@ -179,8 +179,8 @@ impl<'a> Import<'a> {
         }
         if follows {
             let is_untouched = |update: &&IndexUpdate| {
-                host.staged(&update.path) == update.before.as_ref()
-                    && !host.is_unmerged(&update.path)
+                host.index.get(&update.path) == update.before.as_ref()
+                    && !host.index.is_unmerged(&update.path)
             };
             let entry = |update: &IndexUpdate| (update.path.clone(), update.after.clone());
             let untouched: Vec<_> = change.index.iter().filter(is_untouched).map(entry).collect();

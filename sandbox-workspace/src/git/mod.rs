@@ -20,10 +20,12 @@ pub(crate) mod remotes;
 pub(crate) mod repository;
 pub(crate) mod settings;
 mod spool;
+mod staged;
 pub(crate) mod standing;
 mod target;
 pub(crate) mod view;
 
+pub use command::host_git;
 pub(crate) use command::{Git, is_installed};
 pub(crate) use history::paths_between;
 

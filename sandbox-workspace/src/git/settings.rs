@@ -58,14 +58,14 @@ pub(crate) struct Listing(String);
 
 impl Listing {
     /// The command that prints it for a directory.
-    pub(super) fn command(directory: &Path) -> std::process::Command {
-        let mut git = std::process::Command::new("git");
+    pub(super) fn command(directory: &Path) -> std::io::Result<std::process::Command> {
+        let mut git = super::host_git()?;
         git.args(["config", "--list", "-z"]).current_dir(directory);
         for name in REPOSITORY_VARIABLES {
             git.env_remove(name);
         }
         git.stdin(Stdio::null()).stderr(Stdio::null());
-        git
+        Ok(git)
     }
 
     pub(super) fn new(output: &[u8]) -> Self {
@@ -130,7 +130,10 @@ impl GitInquiry {
 impl GitSettings {
     /// Asks the host's git. There are no settings if it is missing, or cannot read its configuration.
     async fn of(directory: Option<&Path>) -> Self {
-        let mut git = Command::from(Listing::command(directory.unwrap_or("/".as_ref())));
+        let Ok(git) = Listing::command(directory.unwrap_or("/".as_ref())) else {
+            return Self::default();
+        };
+        let mut git = Command::from(git);
         let asked = tokio::time::timeout(TIMEOUT, git.kill_on_drop(true).output());
         let Ok(Ok(output)) = asked.await else { return Self::default() };
         let listing = Listing::new(&output.stdout);

@@ -1,7 +1,6 @@
 //! Where a repository's `HEAD`, refs, stashes and index stand, and moving them.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Git;
+use super::staged::Index;
 
 pub(crate) const STASH: &str = "refs/stash";
 /// The refs that come home under their own names.
@@ -61,9 +61,6 @@ impl Staged {
     }
 }
 
-/// A path with an unresolved merge has no entry of its own.
-pub(crate) type Index = BTreeMap<PathBuf, Option<Staged>>;
-
 #[derive(Debug, Clone)]
 pub(crate) struct Standing {
     pub(crate) head: Head,
@@ -89,7 +86,7 @@ impl Standing {
             stashes.extend(log.lines().filter(|id| *id != top).map(str::to_owned));
             stashes.insert(0, top);
         }
-        Ok(Self { head: Head::read(git)?, refs, other_refs, stashes, index: read_index(git)? })
+        Ok(Self { head: Head::read(git)?, refs, other_refs, stashes, index: Index::read(git)? })
     }
 
     /// Reads a merge base, which has notes of ours among its refs.
@@ -101,14 +98,6 @@ impl Standing {
         let noted = standing.other_refs.iter().filter(|(name, _)| name.starts_with(BASE_STASHES));
         standing.stashes.extend(noted.map(|(_, id)| id.clone()));
         Ok(standing)
-    }
-
-    pub(crate) fn staged(&self, path: &Path) -> Option<&Staged> {
-        self.index.get(path)?.as_ref()
-    }
-
-    pub(crate) fn is_unmerged(&self, path: &Path) -> bool {
-        self.index.get(path) == Some(&None)
     }
 
     /// The ids from which all of its history can be reached.
@@ -126,37 +115,6 @@ fn parse_refs(listing: &str) -> BTreeMap<String, String> {
         }
     }
     refs
-}
-
-pub(super) fn read_index(git: &Git) -> io::Result<Index> {
-    let listing = git.bytes(&["ls-files", "--stage", "-v", "-z"], io::empty())?;
-    let mut index = Index::new();
-    for line in listing.split(|&byte| byte == 0).filter(|line| !line.is_empty()) {
-        let (path, staged) = parse_staged(line)
-            .ok_or_else(|| io::Error::other("git lists its index in an unknown form"))?;
-        index.insert(path.into(), staged);
-    }
-    // git lists no such flag, and every entry that has it is empty.
-    if index.values().flatten().any(|staged| super::command::is_empty_blob(&staged.id)) {
-        super::index::entries(&std::fs::read(git.directory().join("index"))?, |entry| {
-            if let Some(Some(staged)) = index.get_mut(entry.path) {
-                staged.flags.intent_to_add = entry.is_intended();
-            }
-        });
-    }
-    Ok(index)
-}
-
-/// A line is `TAG MODE ID STAGE`, a tab and the path.
-fn parse_staged(line: &[u8]) -> Option<(&Path, Option<Staged>)> {
-    let tab = line.iter().position(|&byte| byte == b'\t')?;
-    let path = Path::new(OsStr::from_bytes(&line[tab + 1..]));
-    let fields: Vec<&str> = str::from_utf8(&line[..tab]).ok()?.split(' ').collect();
-    let [tag, mode, id, stage] = fields[..] else { return None };
-    let mut staged = Staged::new(u32::from_str_radix(mode, 8).ok()?, id);
-    staged.flags.assume_unchanged = matches!(tag, "h" | "s");
-    staged.flags.skip_worktree = matches!(tag, "S" | "s");
-    Some((path, (stage == "0").then_some(staged)))
 }
 
 /// New places for parts of a repository.

@@ -44,6 +44,21 @@ pub(crate) struct Listed {
     budget: u64,
 }
 
+impl Listed {
+    /// Leaves these files unread if they are nearly all that is to be fetched, and returns whether it has.
+    pub(crate) fn spare_if_most(&mut self, mut can_spare: impl FnMut(&Path) -> bool) -> bool {
+        const SPARED_FOR_EACH_NEEDED: usize = 10;
+        let (mut spared, needed): (Vec<_>, Vec<_>) =
+            self.wanted.drain(..).partition(|wanted| can_spare(&wanted.path));
+        let is_most = spared.len() > SPARED_FOR_EACH_NEEDED * needed.len();
+        self.wanted = needed;
+        if !is_most {
+            self.wanted.append(&mut spared);
+        }
+        is_most
+    }
+}
+
 impl Capture<'_> {
     /// `mounted` is what the sandbox started with, and `last` what it had at the last capture.
     pub(crate) fn read(

@@ -15,6 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use send::Manner;
 
 use crate::blocking::{Job, run_blocking, run_cancellable};
+use crate::changes::ignored::IgnoreRules;
 use crate::changes::{ChangesHandle, Changeset, Comparison, budget};
 use crate::git::control::within_git;
 use crate::ledger::Ledger;
@@ -28,8 +29,18 @@ use crate::{LINKED_GIT, SandboxFiles, StepKeeper, WorkspaceFiles};
 pub(crate) enum Detail {
     /// Fetch only as much content as it takes to tell whether a file changed.
     Names,
+    /// Leave out the new files that git ignores, if they are most of it. Such a capture is not remembered.
+    Unignored,
     /// Fetch all of it.
     Content,
+}
+
+/// What a capture has found, besides the trees.
+pub(crate) struct Captured {
+    /// The private files that the sandbox has removed.
+    removed: Vec<(Part, PathBuf)>,
+    /// Whether it has all of the content, so that the next one can build on it.
+    is_whole: bool,
 }
 
 /// How a sandbox's writes relate to the host's directory.
@@ -176,6 +187,21 @@ impl Collector {
         Ok(collected.await?.into_changes())
     }
 
+    /// Works like [`changes`](Self::changes), but may leave out the content of the files that git ignores.
+    pub async fn changes_without_ignored(&self) -> Result<Changes> {
+        let collected = self.in_turn(|it, session, job| {
+            // An apply must not get ahead of the saved work, so a capture that is saved has to be whole.
+            if it.options.write_mode == WriteMode::Isolated && !session.saves_captures {
+                let handle = it.collect(session, Detail::Unignored, job)?;
+                if handle.changeset.lacks_only_ignored_content() {
+                    return Ok(handle);
+                }
+            }
+            it.collect(session, Detail::Content, job)
+        });
+        Ok(collected.await?.into_changes())
+    }
+
     /// Lists the changes, without their content.
     pub async fn changed_files(&self) -> Result<Vec<Change>> {
         self.in_turn(|it, session, job| {
@@ -229,11 +255,12 @@ impl Collector {
         let detail =
             if self.options.write_mode == WriteMode::Direct { Detail::Names } else { detail };
         let layers = match detail {
-            Detail::Content => session.ledger.layers().map_err(failed)?,
+            Detail::Unignored | Detail::Content => session.ledger.layers().map_err(failed)?,
             Detail::Names => temporary_layers(),
         };
         let mut state = session.ledger.read().map_err(failed)?;
-        let removed = self.capture_into(&mut state, session, &layers, detail, job)?;
+        let Captured { removed, is_whole } =
+            self.capture_into(&mut state, session, &layers, detail, job)?;
         let private = session.start.private.clone();
         let keep_bases = |state: &mut State, layers: &LayerStore| {
             let is_removed =
@@ -246,10 +273,11 @@ impl Collector {
         }
 
         let current = state.current.clone();
-        let has_merged = Part::ALL
-            .into_iter()
-            .any(|part| !current[part].names().starts_with(&session.last[part].names()));
-        session.last = current.clone();
+        let is_merged = |part| !current[part].names().starts_with(&session.last[part].names());
+        let has_merged = is_whole && Part::ALL.into_iter().any(is_merged);
+        if is_whole {
+            session.last = current.clone();
+        }
         if session.saves_captures || !private.is_empty() {
             let record = |state: &mut State, layers: &LayerStore| {
                 let stored = std::mem::replace(&mut state.current, current.clone());
@@ -267,7 +295,7 @@ impl Collector {
         Ok(State { current, ..state })
     }
 
-    /// Sets what the state has as current. Returns the private files that the sandbox has removed.
+    /// Sets what the state has as current.
     pub(crate) fn capture_into(
         &self,
         state: &mut State,
@@ -275,17 +303,18 @@ impl Collector {
         layers: &LayerStore,
         detail: Detail,
         job: &Job,
-    ) -> Result<Vec<(Part, PathBuf)>> {
+    ) -> Result<Captured> {
         job.begin(WorkStage::Collecting);
         let failed = |error| Error::io("keep a copy of", "the changes", error);
         let CollectorOptions { write_mode, .. } = *self.options;
         let start = &session.start;
         let mut removed = Vec::new();
+        let mut is_whole = detail != Detail::Names;
         state.current = session.last.clone();
         for part in self.writable_parts(state) {
             let merge_base = state.merge_base[part].tree();
             let mut wants = |path: &Path, file: &RegularFile| match (detail, write_mode, part) {
-                (Detail::Content, ..) | (.., Part::LinkedGit) => true,
+                (Detail::Unignored | Detail::Content, ..) | (.., Part::LinkedGit) => true,
                 (_, WriteMode::Direct, _) => {
                     state.origin.repositories.iter().any(|it| it.is_state_file(path))
                 }
@@ -307,12 +336,21 @@ impl Collector {
                 wants: &mut wants,
                 remembers: write_mode == WriteMode::Mirrored,
             };
-            let listed = capture.read(
+            let mut listed = capture.read(
                 entries,
                 reading,
                 start.mounted[part].tree(),
                 session.last[part].tree(),
             )?;
+            if (detail, part) == (Detail::Unignored, Part::Workspace) {
+                let mut rules = IgnoreRules::new(&state.origin, &state.merge_base.trees());
+                let is_new = |path: &Path| {
+                    merge_base.get(path).is_none() && start.mounted[part].tree().get(path).is_none()
+                };
+                is_whole = !listed.spare_if_most(|path| {
+                    rules.is_ignored(path, false) && within_git(path).is_none() && is_new(path)
+                });
+            }
             let mut seen = capture.fetch(listed, &draft)?;
             let gone = start
                 .private
@@ -320,15 +358,14 @@ impl Collector {
                 .filter(|(own, path)| *own == part && seen.get(path).is_none());
             removed.extend(gone.map(|(part, path)| (part, path.clone())));
             start.private.lift_from(part, &mut seen, state.base[part].tree());
-            state.current[part] = match detail {
-                Detail::Names => Snapshot::unstacked(seen),
-                Detail::Content => {
-                    let captured = draft.publish(&session.last[part], &seen).map_err(failed)?;
-                    layers.compact(captured, start.state.current[part].depth()).map_err(failed)?
-                }
+            state.current[part] = if is_whole {
+                let captured = draft.publish(&session.last[part], &seen).map_err(failed)?;
+                layers.compact(captured, start.state.current[part].depth()).map_err(failed)?
+            } else {
+                Snapshot::unstacked(seen)
             };
         }
-        Ok(removed)
+        Ok(Captured { removed, is_whole })
     }
 
     pub(crate) fn writable_parts(&self, state: &State) -> Vec<Part> {

@@ -8,7 +8,7 @@ use std::io;
 use std::path::PathBuf;
 
 use cofferdam_layers::Node;
-use cofferdam_runtime::{Changes, Error, Result, Withheld};
+use cofferdam_runtime::{ApplyOptions, Changes, Error, Result, Withheld};
 
 use super::{Collector, Detail, WriteMode};
 use crate::changes::{ChangesHandle, Changeset, Difference, are_alike, edit};
@@ -31,6 +31,7 @@ impl Collector {
             ));
         };
         changeset.check_is_work()?;
+        changeset.check_has(&ApplyOptions::new().include_ignored(true))?;
         if self.options.write_mode != WriteMode::Isolated {
             return Err(Error::invalid(
                 "request",

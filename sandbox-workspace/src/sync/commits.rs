@@ -180,18 +180,14 @@ impl Sides {
 
     fn merge_index(&self, outcome: &mut Outcome, committed: &BTreeSet<PathBuf>) {
         let Self { host, base, own } = self;
-        let paths: BTreeSet<&PathBuf> = host.index.keys().chain(base.index.keys()).collect();
-        for path in paths.into_iter().filter(|path| !host.is_unmerged(path)) {
-            let [theirs, common, ours] = [host, base, own].map(|side| side.staged(path));
-            if theirs == common {
-                continue;
-            }
-            outcome.base.index.push((path.clone(), theirs.cloned()));
-            if ours == common && !own.is_unmerged(path) {
-                outcome.own.index.push((path.clone(), theirs.cloned()));
+        for path in base.index.changed_in(&host.index) {
+            let [theirs, common, ours] = [host, base, own].map(|side| side.index.get(path));
+            outcome.base.index.push((path.into(), theirs.cloned()));
+            if ours == common && !own.index.is_unmerged(path) {
+                outcome.own.index.push((path.into(), theirs.cloned()));
             } else if ours != theirs && committed.contains(path) && own.head != host.head {
                 // The sandbox's next commit would take the user's back.
-                outcome.conflicts.push(path.clone());
+                outcome.conflicts.push(path.into());
             }
         }
     }

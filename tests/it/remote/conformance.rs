@@ -118,6 +118,10 @@ impl Sandbox for BothSides {
         self.client.changes().await
     }
 
+    async fn changes_without_ignored(&self) -> Result<Changes> {
+        self.client.changes_without_ignored().await
+    }
+
     async fn changed_files(&self) -> Result<Vec<Change>> {
         self.client.changed_files().await
     }

@@ -18,7 +18,7 @@ pub fn remotes_of(directory: &Path) -> BTreeSet<String> {
         return BTreeSet::new();
     }
     // Where git cannot say, it could not talk to a remote either.
-    let output = Listing::command(directory).output().map(|output| output.stdout);
+    let output = Listing::command(directory).and_then(|mut git| Ok(git.output()?.stdout));
     let listing = Listing::new(&output.unwrap_or_default());
     let keys = listing.settings().map(|(key, _)| key);
     let names = keys.filter_map(|key| key.strip_prefix("remote.")?.strip_suffix(".url"));

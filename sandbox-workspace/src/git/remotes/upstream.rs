@@ -90,7 +90,7 @@ impl Upstream {
         objects: &Path,
         arguments: &[&str],
     ) -> io::Result<()> {
-        let mut git = Command::new("git");
+        let mut git = Command::from(crate::git::host_git()?);
         for name in REPOSITORY_VARIABLES {
             git.env_remove(name);
         }
