@@ -101,24 +101,24 @@ pub(super) async fn a_rewind_brings_all_back_and_leaves_ignored_files_and_proces
         run(&*sandbox, script).await;
         looks.push(run(&*sandbox, LOOK).await);
     }
-    let ticking = "while sleep 0.02; do echo >> /tmp/ticks; done";
+    let ticking = "while sleep 0.02; do echo >> ~/ticks; done";
     let _process = sandbox.spawn(Command::shell(ticking)).await.unwrap();
-    run(&*sandbox, "touch /tmp/before; sleep 0.02").await;
+    run(&*sandbox, "touch ~/before; sleep 0.02").await;
     for step in [1, 2, 1] {
         assert!(sandbox.rewind(step).await.unwrap().step.is_some());
         assert_eq!(run(&*sandbox, LOOK).await, looks[step as usize]);
     }
     assert_eq!(
-        run(&*sandbox, "find f d/g -newer /tmp/before; git fsck --no-dangling").await,
+        run(&*sandbox, "find f d/g -newer ~/before; git fsck --no-dangling").await,
         "f\nd/g\n"
     );
     assert_eq!(sandbox.rewind(1).await.unwrap().step, None);
 
     sandbox.rewind(0).await.unwrap();
-    assert_eq!(run(&*sandbox, "cat new/build/o; rm -r new /tmp/ticks").await, "kept\n");
+    assert_eq!(run(&*sandbox, "cat new/build/o; rm -r new ~/ticks").await, "kept\n");
     assert_eq!(run(&*sandbox, LOOK).await, looks[0]);
     assert_eq!(changed(&*sandbox).await, [""; 0]);
-    until(async || sandbox.stat("/tmp/ticks").await.is_ok()).await;
+    until(async || attempt(&*sandbox, "test -e ~/ticks").await.success()).await;
 }
 
 pub(super) async fn a_revert_takes_one_step_out_or_changes_nothing(harness: &Harness) {

@@ -12,7 +12,7 @@ use cofferdam::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::tempdir;
 
-use crate::support::{builder, eventually, on_host, runs_as, shell};
+use crate::support::{assert_has, builder, eventually, on_host, runs_as, shell};
 
 /// The host's ids of the processes that have this argument.
 pub(crate) fn on_host_with(argument: &str) -> Vec<i32> {
@@ -296,4 +296,17 @@ async fn a_command_that_is_killed_as_it_starts_still_ends() {
         let output = ended.unwrap_or_else(|_| panic!("command {round} has no end")).unwrap();
         assert_eq!(output.exit().signal(), Some(9));
     }
+}
+
+#[tokio::test]
+async fn a_slow_leak_is_killed_and_not_the_larger_process_beside_it() {
+    let limits = cofferdam::Limits::new().with_memory(cofferdam::ByteSize::mib(160));
+    let sandbox = builder().limits(limits).create().await.unwrap();
+    let leak = "import time; [(bytearray(b'x') * 200_000, time.sleep(0.01)) for _ in range(500)]";
+    let script = format!(
+        "{{ head -c 110M /dev/zero; python3 -c \"{leak}\"; echo leak $? >&2; }} | tail -n 1 | wc -c"
+    );
+    let output = sandbox.exec(Command::shell(script)).await.unwrap();
+    assert_has(&output.stderr().to_string(), "leak 137");
+    assert_eq!(output.stdout().to_string().trim(), "115343360");
 }

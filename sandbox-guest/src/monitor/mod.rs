@@ -73,6 +73,7 @@ pub(crate) struct Monitor {
     breached_since: Option<Instant>,
     /// When a sample last showed a process growing.
     last_growth: Instant,
+    last_to_grow: Option<i32>,
     /// How many processes the kernel had killed for want of memory, at the last sample.
     kills: u64,
     max_processes: usize,
@@ -97,6 +98,7 @@ impl Monitor {
             kernel_memory: (in_kernel && !sources.kills_all_at_once).then_some(config.memory),
             breached_since: None,
             last_growth: Instant::now(),
+            last_to_grow: None,
             kills: 0,
             max_processes: config.processes as usize,
             max_threads: sources.threads,
@@ -223,15 +225,17 @@ impl Monitor {
     /// The kernel kills the largest process, which may be the agent or another job. So once memory is short,
     /// those that are growing are put first. Returns whether it is.
     fn guide_the_kernel(&mut self) -> bool {
-        let is_any_growing = self.sample.iter().any(Process::has_grown);
-        if is_any_growing {
+        let grown = self.sample.iter().filter(|process| process.has_grown);
+        let fastest = grown.max_by_key(|process| process.growth);
+        if let Some(fastest) = fastest {
             self.last_growth = Instant::now();
+            self.last_to_grow = Some(fastest.pid);
         }
-        let may_lower = is_any_growing || self.last_growth.elapsed() > BURST_PAUSE;
+        let may_lower = fastest.is_some() || self.last_growth.elapsed() > BURST_PAUSE;
         let is_short = self.kernel_memory.is_some_and(|limit| self.resident() > limit / 2);
         if is_short {
             for process in &self.sample {
-                process.rank_by_growth(may_lower);
+                process.rank_by_growth(may_lower, self.last_to_grow == Some(process.pid));
             }
         }
         is_short

@@ -24,6 +24,8 @@ static TOP_TAG: OnceLock<u64> = OnceLock::new();
 
 /// A process that has taken less than this since the last sample is not growing.
 const LEAST_GROWTH: u64 = 1 << 20;
+/// The mere start of a program takes less than this, however long it takes.
+const CLEAR_GROWTH: u64 = 2 << 20;
 
 pub(crate) struct Process {
     pub(super) pid: i32,
@@ -33,6 +35,10 @@ pub(crate) struct Process {
     /// How much more is resident than at the last sample.
     pub(super) growth: u64,
     is_new: bool,
+    /// Whether it has clearly grown beyond its mark, which then moves up.
+    pub(super) has_grown: bool,
+    /// The least that it has had since it last grew clearly.
+    mark: u64,
     pub(super) tag: u64,
     pub(super) threads: u64,
     pub(super) resident: u64,
@@ -155,6 +161,8 @@ impl Process {
             started: stat.number(22)?,
             growth: resident,
             is_new: true,
+            has_grown: false,
+            mark: resident,
             tag: exempt::tag_of(pid)?,
             threads: stat.number(20)?,
             resident,
@@ -168,6 +176,10 @@ impl Process {
         if let Some(before) = found.map(|at| &earlier[at]).filter(|it| it.started == self.started) {
             self.growth = self.resident.saturating_sub(before.resident);
             self.is_new = false;
+            self.has_grown = self.resident >= before.mark + CLEAR_GROWTH;
+            if !self.has_grown {
+                self.mark = before.mark.min(self.resident);
+            }
         }
     }
 
@@ -177,16 +189,17 @@ impl Process {
         Share { pid, group, tag, started, amount, growth: growth.min(amount) }
     }
 
-    /// Whether it has taken more since the last sample than the mere start of a program does.
-    pub(super) fn has_grown(&self) -> bool {
-        !self.is_new && self.growth >= 2 << 20
-    }
-
     /// Tells the kernel how soon to kill it for want of memory. The guest comes last in any case.
-    pub(super) fn rank_by_growth(&self, may_lower: bool) {
-        let is_suspect = self.is_new || self.growth >= LEAST_GROWTH;
+    ///
+    /// The one that was the last to grow stays ahead of those that hold still, since it may be growing slowly.
+    pub(super) fn rank_by_growth(&self, may_lower: bool, was_last_to_grow: bool) {
+        let is_suspect = self.is_new || self.has_grown || self.growth >= LEAST_GROWTH;
         if is_suspect || may_lower {
-            let score = if is_suspect { "1000" } else { "100" };
+            let score = match (is_suspect, was_last_to_grow) {
+                (true, _) => "1000",
+                (false, true) => "600",
+                (false, false) => "100",
+            };
             // If this fails, the limit still holds.
             std::fs::write(format!("/proc/{}/oom_score_adj", self.pid), score).ok();
         }
