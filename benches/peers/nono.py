@@ -1,4 +1,4 @@
-"""Times nono's snapshots of a directory, for each line of input: "step" or "rewind"."""
+"""Times nono's snapshots of a directory, for each line of input: "step" or "rewind". "wait" only waits for the first."""
 
 import sys
 import time
@@ -11,6 +11,9 @@ snapshots = SnapshotManager(f"{WORKSPACE}-by-nono", [WORKSPACE], ExclusionConfig
 earlier = snapshots.create_baseline().number
 
 for line in sys.stdin:
+    if line.strip() == "wait":
+        print(0, flush=True)
+        continue
     began = time.perf_counter()
     if line.strip() == "step":
         manifest, changes = snapshots.create_incremental()

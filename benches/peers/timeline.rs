@@ -58,6 +58,10 @@ pub(crate) fn steps(bench: &Bench) {
     let by_git = clone_for(bench, "for-git");
     let by_nono = clone_for(bench, "for-nono");
     let nono = Timer::start(bench, include_str!("nono.py"), &by_nono);
+    if let Some(nono) = &nono {
+        // An edit that came before its first snapshot would be no change.
+        nono.time("wait");
+    }
     let step_by_git = || {
         on_host(&by_git, EDIT);
         timed_script(&by_git, "git add -A; git write-tree")
